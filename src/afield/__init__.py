@@ -1,0 +1,1 @@
+"""Train image classifiers that keep working on domains they never saw."""

@@ -1,0 +1,47 @@
+"""What commands print: results on stdout, everything else on stderr."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting. May be repeated."),
+]
+
+
+def print_json(document: Any) -> None:
+    """Print the command's one JSON document."""
+    json.dump(document, sys.stdout, indent=2)
+    print()
+
+
+def printable(text: object) -> str:
+    """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """Print a table whose first `left` columns are aligned left and the others right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column, title in enumerate(header):
+        table.add_column(
+            Text(printable(title)), justify="left" if column < left else "right", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def percent(fraction: float | None) -> str:
+    """A fraction as people read it."""
+    return "-" if fraction is None else f"{100 * fraction:.1f}%"

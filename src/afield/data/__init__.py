@@ -1,0 +1,1 @@
+"""Images on disk or in memory: catalogue, decoding, splits, batches and downloads."""

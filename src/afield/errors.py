@@ -1,0 +1,41 @@
+"""The error that users are meant to read, and help in wording it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class AfieldError(Exception):
+    """A wrong call or bad input. The message names the cause and the cure."""
+
+
+def listing(names: Iterable[object], limit: int = 12) -> str:
+    """Join names for a message, cutting a long list short."""
+    texts = [str(name) for name in names]
+    shown = ", ".join(texts[:limit])
+    return shown if len(texts) <= limit else f"{shown} and {len(texts) - limit} more"
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> AfieldError:
+    """The error for a name that is not among `valid`. It offers the nearest one."""
+    choices = list(valid)
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    nearest = get_close_matches(str(name).lower(), by_lowercase, n=1, cutoff=0.5)
+    message = f"Unknown {kind} '{name}'."
+    if nearest:
+        message += f" Did you mean '{by_lowercase[nearest[0]]}'?"
+    if choices and (not nearest or len(choices) <= 12):
+        message += f" Choose from: {listing(choices, 20)}."
+    return AfieldError(message)
+
+
+def missing_extra(purpose: str, package: str, extra: str) -> AfieldError:
+    """The error for an optional dependency that is not installed."""
+    return AfieldError(
+        f"{purpose} needs {package}, part of afield's extra '{extra}'. Run: pip install {package}"
+    )
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,119 @@
+"""Typed settings: declaring them as dataclass fields, and filling them from what users type."""
+
+import dataclasses
+import math
+import numbers
+import operator
+import os
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from afield.errors import AfieldError, unknown_name
+
+Section = TypeVar("Section")
+Search = Callable[[np.random.RandomState], Any]
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_WITHIN = {
+    "at least": operator.ge,
+    "above": operator.gt,
+    "at most": operator.le,
+    "below": operator.lt,
+}
+_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+    search: Search | None = None,
+    affects_result: bool = True,
+) -> Any:
+    """A field of a settings dataclass, with its line of help and its range.
+
+    `search` draws a value for a random search. A setting with `affects_result=False` may change
+    between the start of a run and its resumption.
+    """
+    limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    return dataclasses.field(
+        default=default,
+        metadata={
+            "help": help,
+            "limits": {word: limit for word, limit in limits.items() if limit is not None},
+            "search": search,
+            "affects_result": affects_result,
+        },
+    )
+
+
+def build_section(section: type[Section], prefix: str, values: Mapping[str, Any]) -> Section:
+    """Make the dataclass `section` from values that may be text, checking names and ranges."""
+    fields = {field.name: field for field in dataclasses.fields(section)}  # type: ignore[arg-type]
+    hints = typing.get_type_hints(section)
+    converted = {}
+    for name, value in values.items():
+        key = f"{prefix}.{name}"
+        if name not in fields:
+            raise unknown_name("setting", key, [f"{prefix}.{valid}" for valid in fields])
+        converted[name] = _convert(key, value, hints[name])
+        _check_limits(key, converted[name], fields[name].metadata.get("limits", {}))
+    return section(**converted)
+
+
+def _convert(key: str, value: Any, hint: Any) -> Any:
+    origin, members = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        if value is None or (isinstance(value, str) and value.strip().lower() in ("", "none")):
+            return None
+        return _convert(key, value, members[0])
+    if origin is Literal:
+        word = str(value).strip().lower()
+        if word not in members:
+            raise unknown_name(key, value, members)
+        return word
+    if origin is tuple:
+        if isinstance(value, str):
+            value = [part for part in value.strip("[]() ").split(",") if part.strip()]
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(key, item, members[0]) for item in items)
+    if hint not in _WANTED:
+        return value
+    try:
+        return _scalar(value, hint)
+    except (ValueError, KeyError, OverflowError):
+        raise AfieldError(f"Setting {key} must be {_WANTED[hint]}, not {value!r}.") from None
+
+
+def _scalar(value: Any, kind: type) -> Any:
+    if kind is bool:
+        return _TRUTH[str(value).strip().lower()]
+    if kind is str:
+        if isinstance(value, str | os.PathLike):
+            return os.fspath(value)
+        raise ValueError(value)
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise ValueError(value)
+    if kind is int and str(value).strip().isdecimal():
+        return int(str(value))
+    number = float(value)
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError(value)
+    return kind(number)
+
+
+def _check_limits(key: str, value: Any, limits: Mapping[str, float]) -> None:
+    for number in value if isinstance(value, tuple) else [value]:
+        if number is None or all(_WITHIN[word](number, limit) for word, limit in limits.items()):
+            continue
+        allowed = " and ".join(f"{word} {limit:.10g}" for word, limit in limits.items())
+        raise AfieldError(f"Setting {key} must be {allowed}, not {number}.")

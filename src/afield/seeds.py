@@ -1,0 +1,16 @@
+"""Random streams named by their purpose, so that resuming needs no saved generator state."""
+
+import hashlib
+
+import numpy as np
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on `parts` alone, on every platform."""
+    text = "\0".join(str(part) for part in parts).encode("utf-8", "surrogatepass")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big") >> 1
+
+
+def stream(*parts: int | str) -> np.random.Generator:
+    """A generator of its own for the purpose that `parts` name."""
+    return np.random.default_rng(derive_seed(*parts))
