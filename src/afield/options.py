@@ -7,7 +7,7 @@ import operator
 import os
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from afield.errors import AfieldError, unknown_name
 
 Section = TypeVar("Section")
 Search = Callable[[np.random.RandomState], Any]
+Assignments = Mapping[str, Any] | Iterable[str] | None
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
@@ -117,3 +118,23 @@ def _check_limits(key: str, value: Any, limits: Mapping[str, float]) -> None:
             continue
         allowed = " and ".join(f"{word} {limit:.10g}" for word, limit in limits.items())
         raise AfieldError(f"Setting {key} must be {allowed}, not {number}.")
+
+
+def parse_assignments(assignments: Assignments) -> dict[str, Any]:
+    """Flatten `["a.b=1"]`, `{"a.b": 1}` or `{"a": {"b": 1}}` to values under dotted keys."""
+    flat: dict[str, Any] = {}
+    if isinstance(assignments, Mapping):
+        for key, value in assignments.items():
+            if isinstance(value, Mapping):
+                inner = parse_assignments(value)
+                flat |= {f"{key}.{name}": item for name, item in inner.items()}
+            else:
+                flat[str(key)] = value
+        return flat
+    for text in [assignments] if isinstance(assignments, str) else assignments or ():
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not key or not equals:
+            raise AfieldError(f"Cannot read the setting '{text}'. Write it as section.key=value.")
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+        flat[key] = value[1:-1] if quoted else value
+    return flat
