@@ -1,0 +1,1 @@
+"""Learning methods: one file each, stating its losses and nothing else. See `contract`."""

@@ -1,0 +1,146 @@
+"""What a learning method is, and what it is given.
+
+A method states losses. The trainer owns optimizers, precision, backward passes, averaging and
+resuming. All of a method's state must be in parameters and buffers, and all of its randomness must
+come from `batch.rng` or torch's generator; it then resumes exactly.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from afield.models.backbone import Backbone
+
+MAIN = "main"
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a method may know of its run."""
+
+    num_classes: int
+    num_domains: int
+    batch_size: int = 32
+    lr: float = 5e-5
+    weight_decay: float = 0.0
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a method cannot work without. A run that lacks it is refused at the start.
+
+    Attributes:
+        sources: The least number of source domains in a step.
+        batch_size: The least number of images per domain.
+        by_domain: Every step has equally many images of each of its domains (no pooling).
+        class_token: The backbone has a class token after every block.
+    """
+
+    sources: int = 1
+    batch_size: int = 1
+    by_domain: bool = False
+    class_token: bool = False
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's images, domain after domain.
+
+    Attributes:
+        images: Normalised, batch × 3 × height × width.
+        labels: The class of each image.
+        domains: The source of each image, from 0 to `task.num_domains` − 1.
+        sizes: How many images each domain of this step has. With many sources, a step has some.
+        step: Counted from 0.
+        rng: The method's own random stream for this step.
+    """
+
+    images: Tensor
+    labels: Tensor
+    domains: Tensor
+    sizes: tuple[int, ...]
+    step: int
+    rng: np.random.Generator
+
+    def by_domain(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+        """For each domain of this step, its rows of each tensor."""
+        return list(zip(*(tensor.split(self.sizes) for tensor in tensors), strict=True))
+
+
+@dataclass(frozen=True)
+class Update:
+    """A loss to minimise. The trainer has applied it by the time the generator goes on.
+
+    Attributes:
+        loss: A scalar.
+        metrics: Scalars for the records. By default `loss` is recorded under that name.
+        moves: The parameter group that moves; no other parameter gets a gradient.
+        accumulate: Only add to the group's gradient, for a later update of this step to apply.
+        reset_optimizer: Forget the group's optimizer state first.
+    """
+
+    loss: Tensor
+    metrics: Mapping[str, Tensor | float] | None = None
+    moves: str = MAIN
+    accumulate: bool = False
+    reset_optimizer: bool = False
+
+
+@dataclass(frozen=True)
+class Group:
+    """Modules that share an optimizer. What is None comes from the `optim` settings."""
+
+    modules: Sequence[nn.Module]
+    lr: float | None = None
+    weight_decay: float | None = None
+    betas: tuple[float, float] | None = None
+
+
+class Method(nn.Module):
+    """Subclass this and write `updates`. Everything else has a default."""
+
+    @dataclass(frozen=True)
+    class Settings:
+        """The `method` section of the settings: fields made by `afield.setting`."""
+
+    needs: ClassVar[Needs] = Needs()
+    # Modules and buffers that the saved model does without. Only methods that override
+    # `features` or `forward` need list them: the others are saved as backbone and head.
+    training_only: ClassVar[tuple[str, ...]] = ()
+    # Whether an image's prediction depends on the other images in its batch.
+    depends_on_batch: ClassVar[bool] = False
+    # Other settings that the method prefers. Config files and flags overrule them.
+    prefers: ClassVar[Mapping[str, Any]] = {}
+
+    def __init__(self, backbone: Backbone, task: Task, settings: Any = None) -> None:
+        super().__init__()
+        self.backbone, self.task = backbone, task
+        self.settings: Any = self.Settings() if settings is None else settings
+        self.head = nn.Linear(self.feature_width(), task.num_classes)
+        self.setup()
+
+    def setup(self) -> None:
+        """Add the method's own modules and buffers."""
+
+    def feature_width(self) -> int:
+        """The width of `features`."""
+        return self.backbone.num_features
+
+    def features(self, images: Tensor) -> Tensor:
+        """What the head classifies."""
+        return self.backbone(images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Logits, for inference."""
+        return self.head(self.features(images))
+
+    def groups(self) -> Mapping[str, Group]:
+        """The parameter groups that updates name. They may overlap."""
+        return {MAIN: Group([self])}
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        """Yield the losses of one step."""
+        raise NotImplementedError

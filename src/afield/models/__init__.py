@@ -1,0 +1,1 @@
+"""Backbones behind one contract, and their pretrained weights."""

@@ -1,0 +1,25 @@
+"""Learning a network's output shape by running it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from afield.errors import AfieldError, first_line
+
+
+def dry_run(network: nn.Module, function: Callable[[Tensor], Tensor], image_size: int) -> Tensor:
+    """What `function` makes of one blank image, with `network` in evaluation mode meanwhile."""
+    was_training = network.training
+    device = next(network.parameters(), torch.empty(0)).device
+    try:
+        network.eval()
+        with torch.no_grad():
+            return function(torch.zeros(1, 3, image_size, image_size, device=device))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise AfieldError(
+            f"The backbone cannot take RGB images of {image_size} × {image_size} pixels: "
+            f"{first_line(error)}. Choose another --image-size."
+        ) from error
+    finally:
+        network.train(was_training)

@@ -1,0 +1,115 @@
+"""Building a network, with random weights, from its description. Nothing here downloads."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import timm
+from timm.layers import Mlp, SwiGLUPacked
+from timm.models.deit import VisionTransformerDistilled
+from timm.models.vision_transformer import VisionTransformer
+from torch import nn
+
+from afield.errors import AfieldError, first_line
+from afield.models.alexnet import AlexNet
+from afield.models.convtran import ConvTran
+from afield.models.ibn import resnet_ibn_b
+from afield.models.settings import ConvTranSettings
+from afield.models.spec import Architecture
+from afield.models.t2t import T2TViT
+
+
+def build_network(architecture: Architecture, image_size: int, num_classes: int = 0) -> nn.Module:
+    """A network with timm's `forward_features` and `forward_head`; headless for 0 classes."""
+    return BUILDERS[architecture.family](image_size, num_classes, **architecture.arguments)
+
+
+def timm_network(image_size: int, num_classes: int, name: str, pretrained: bool = False) -> Any:
+    """A model from timm's registry. Only those with a fixed input size are told the size."""
+    if not timm.is_model(name):
+        raise AfieldError(f"The installed timm ({timm.__version__}) has no model '{name}'.")
+    config = timm.get_pretrained_cfg(name, allow_unregistered=True)
+    create = partial(timm.create_model, name, pretrained=pretrained, num_classes=num_classes)
+    if config is not None and not config.fixed_input_size:
+        return create()
+    try:
+        return create(img_size=image_size)
+    except (AssertionError, TypeError) as error:
+        if config is None or config.input_size[-1] == image_size:
+            return create()
+        raise AfieldError(
+            f"{name} cannot be built for {image_size} pixels: {first_line(error)}. "
+            "Leave out --image-size."
+        ) from error
+
+
+def _timm(image_size: int, num_classes: int, name: str) -> nn.Module:
+    return timm_network(image_size, num_classes, name)
+
+
+def _vit(
+    image_size: int,
+    num_classes: int,
+    *,
+    width: int,
+    depth: int,
+    heads: int,
+    mlp_width: int,
+    patch_size: int,
+    activation: str = "gelu",
+    norm_epsilon: float = 1e-6,
+    qkv_bias: bool = True,
+    layer_scale: float | None = None,
+    registers: int = 0,
+    distilled: bool = False,
+    pre_norm: bool = False,
+    gated_mlp: bool = False,
+) -> nn.Module:
+    network: Any = (VisionTransformerDistilled if distilled else VisionTransformer)(
+        img_size=image_size,
+        num_classes=num_classes,
+        patch_size=patch_size,
+        embed_dim=width,
+        depth=depth,
+        num_heads=heads,
+        mlp_ratio=(mlp_width + 0.5) / width,  # timm rounds width × ratio down.
+        qkv_bias=qkv_bias,
+        init_values=layer_scale,
+        reg_tokens=registers,
+        no_embed_class=registers > 0,
+        pre_norm=pre_norm,
+        act_layer=activation,
+        norm_layer=partial(nn.LayerNorm, eps=norm_epsilon),
+        mlp_layer=SwiGLUPacked if gated_mlp else Mlp,  # type: ignore[arg-type]
+    )
+    network.pretrained_cfg = {"classifier": ("head", "head_dist")}
+    return network
+
+
+def _t2t(image_size: int, num_classes: int, performer: bool) -> nn.Module:
+    return T2TViT(performer, image_size, num_classes)
+
+
+def _ibn(image_size: int, num_classes: int, depth: int) -> nn.Module:
+    return resnet_ibn_b(depth, num_classes)
+
+
+def _alexnet(image_size: int, num_classes: int, trunk_only: bool = False) -> nn.Module:
+    return AlexNet(num_classes, trunk_only)
+
+
+def _convtran(
+    image_size: int, num_classes: int, trunk: dict[str, Any], encoder: dict[str, Any]
+) -> nn.Module:
+    network = build_network(Architecture(**trunk), image_size)
+    return ConvTran(network, ConvTranSettings(**encoder), image_size, num_classes)
+
+
+BUILDERS: dict[str, Callable[..., nn.Module]] = {
+    "timm": _timm,
+    "vit": _vit,
+    "t2t": _t2t,
+    "ibn": _ibn,
+    "alexnet": _alexnet,
+    "convtran": _convtran,
+}

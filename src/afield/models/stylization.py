@@ -1,0 +1,45 @@
+"""Giving a backbone the stylization that the settings name."""
+
+from afield.errors import AfieldError
+from afield.models.backbone import Backbone
+from afield.styles.anatomy import find_anatomy
+from afield.styles.mixstyle import MixStyle
+from afield.styles.settings import SELECT_OF_STYLE, StyleSettings
+from afield.styles.tokens import stylization_of, stylize
+
+
+def attach_stylization(backbone: Backbone, settings: StyleSettings) -> str:
+    """Attach it, and return its name, with `auto` resolved."""
+    name = _automatic(backbone) if settings.name == "auto" else settings.name
+    if name == "mixstyle":
+        if not (stages := backbone.convolution_stages()):
+            raise AfieldError(
+                f"--stylize mixstyle needs a CNN's feature maps, and {backbone.spec.name} has "
+                "none. On a transformer, --stylize all is its counterpart."
+            )
+        MixStyle(settings.probability, settings.beta).attach(stages[: settings.stages])
+    elif name != "none":
+        try:
+            stylize(
+                backbone.network,
+                settings.layers,
+                settings.rate,
+                SELECT_OF_STYLE[name],
+                beta=settings.beta,
+                fixed=settings.fixed,
+            )
+        except AfieldError as error:
+            cure = "mixstyle or none" if backbone.convolution_stages() else "none"
+            raise AfieldError(
+                f"--stylize {name} cannot work on {backbone.spec.name}. {error} "
+                f"To train this backbone anyway, use --stylize {cure}."
+            ) from error
+    return name
+
+
+def _automatic(backbone: Backbone) -> str:
+    try:
+        unavailable = find_anatomy(backbone.network).obstacle or stylization_of(backbone.network)
+    except AfieldError:
+        return "none"
+    return "none" if unavailable else "atfs"

@@ -1,0 +1,1 @@
+"""Stylization: mixing feature statistics between the images of a batch, in training only."""

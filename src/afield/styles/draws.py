@@ -1,0 +1,40 @@
+"""Random draws that activation checkpointing repeats.
+
+A checkpointed block runs a second time, alone, with torch's generator rewound. So each block
+takes a ticket from that generator and derives its draws from the ticket. Only the choice of
+blocks spans the whole pass; it is remembered under the tickets of that pass.
+"""
+
+import numpy as np
+import torch
+
+# Enough for hundreds of forward passes that all wait for one backward pass.
+_REMEMBERED_TICKETS = 8192
+
+
+def take_ticket() -> int:
+    """A seed from torch's CPU generator, so that `torch.manual_seed` governs stylization."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+class BlockLottery:
+    """Chooses `count` distinct blocks out of `eligible` for each forward pass."""
+
+    def __init__(self, count: int, eligible: int) -> None:
+        self.count, self.eligible = count, eligible
+        self._chosen: frozenset[int] = frozenset()
+        self._last_block = eligible
+        self._chosen_by_ticket: dict[tuple[int, int], frozenset[int]] = {}
+
+    def is_chosen(self, block: int, ticket: int) -> bool:
+        """Whether `block`, which is about to run, is stylized in this pass."""
+        if (remembered := self._chosen_by_ticket.get((block, ticket))) is not None:
+            self._chosen = remembered
+        elif block <= self._last_block:
+            rng = np.random.default_rng([ticket, 1])
+            self._chosen = frozenset(rng.permutation(self.eligible)[: self.count].tolist())
+        self._last_block = block
+        self._chosen_by_ticket[block, ticket] = self._chosen
+        if len(self._chosen_by_ticket) > _REMEMBERED_TICKETS:
+            del self._chosen_by_ticket[next(iter(self._chosen_by_ticket))]
+        return block in self._chosen

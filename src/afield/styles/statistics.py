@@ -1,0 +1,64 @@
+"""The mathematics of stylization, on tokens of shape batch × tokens × channels.
+
+    φ(x) = (α σ + (1 − α) σ̃) · (x − μ) / σ + α μ + (1 − α) μ̃
+
+μ and σ are taken over the tokens, per image and channel, and the tilde marks the partner image
+(Noori et al., "TFS-ViT: Token-Level Feature Stylization for Domain Generalization").
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """For each image, the index of its partner and α, the weight of its own style."""
+
+    partner: Tensor
+    own_weight: Tensor
+
+    @classmethod
+    def draw(
+        cls, rng: np.random.Generator, images: int, beta: float, device: torch.device
+    ) -> "Pairing":
+        partner = torch.from_numpy(rng.permutation(images))
+        own_weight = torch.from_numpy(rng.beta(beta, beta, images).astype(np.float32))
+        return cls(partner.to(device), own_weight.to(device))
+
+
+def mix_styles(tokens: Tensor, pairing: Pairing) -> Tensor:
+    """φ(tokens). The statistics are constants to autograd, and at least float32."""
+    x = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
+    with torch.no_grad():
+        mean = x.mean(dim=1, keepdim=True)
+    centred = x - mean
+    with torch.no_grad():
+        variance = centred.square().sum(dim=1, keepdim=True) / max(x.shape[1] - 1, 1)
+        deviation = (variance + EPSILON).sqrt()
+        borrowed = 1 - pairing.own_weight.view(-1, 1, 1)
+        gain = borrowed * (deviation[pairing.partner] / deviation - 1)
+        shift = borrowed * (mean[pairing.partner] - mean)
+    # As a correction to x, so that α = 1 and being one's own partner change not a bit.
+    return (x + torch.addcmul(shift, centred, gain)).to(tokens.dtype)
+
+
+def stylize_tokens(tokens: Tensor, pairing: Pairing, chosen: Tensor) -> Tensor:
+    """Replace the tokens at `chosen` (batch × count indices) by their rows of φ(tokens)."""
+    mask = torch.zeros(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
+    mask.scatter_(1, chosen, True)
+    return torch.where(mask.unsqueeze(-1), mix_styles(tokens, pairing), tokens)
+
+
+def stylize_regions(tokens: Tensor, pairing: Pairing, regions: list[Tensor]) -> Tensor:
+    """Stylize each region (batch × count indices) by its own statistics and the partner's."""
+    for region in regions:
+        # A single token has no spread: φ would swap its content, not its style.
+        if region.shape[1] > 1:
+            rows = region.unsqueeze(-1).expand(-1, -1, tokens.shape[-1])
+            tokens = tokens.scatter(1, rows, mix_styles(tokens.gather(1, rows), pairing))
+    return tokens
