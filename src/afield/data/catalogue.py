@@ -1,0 +1,209 @@
+"""The list of a data set's images with their domains and classes."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from afield.data.images import read_image, unreadable_as_error
+from afield.data.intensity import DEFAULT_INTENSITY
+from afield.data.names import Part, name_key, tidy
+from afield.data.problems import Problem
+from afield.data.stores import DatasetStore, FileStore, PackedStrings
+from afield.errors import listing, unknown_name
+from afield.seeds import derive_seed
+
+_ROW = np.dtype(
+    [
+        ("group", np.uint64),
+        ("key", np.int32),
+        ("domain", np.int32),
+        ("label", np.int32),
+        ("spelling", np.int32),
+        ("part", np.int8),
+    ],
+    align=True,
+)
+
+
+class Entry(NamedTuple):
+    """One image, as a folder, a manifest or a data set lists it."""
+
+    domain: str
+    label: str
+    key: str
+    part: Part = Part.NONE
+    group: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Catalogue:
+    """Images in order of domain, class and path. It holds no Python object per image."""
+
+    domains: tuple[str, ...]
+    classes: tuple[str, ...]
+    problems: tuple[Problem, ...]
+    spellings: tuple[str, ...]
+    store: FileStore | DatasetStore
+    keys: PackedStrings
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return f"Catalogue({len(self)} images, {len(self.classes)} classes, {self.domains})"
+
+    @property
+    def domain_ids(self) -> np.ndarray:
+        """Per image, an index into `domains`."""
+        return self.rows["domain"]
+
+    @property
+    def label_ids(self) -> np.ndarray:
+        """Per image, an index into `classes`. For a model's classes, use `labels_for`."""
+        return self.rows["label"]
+
+    @property
+    def parts(self) -> np.ndarray:
+        """Per image, the `Part` that the data assigns it to."""
+        return self.rows["part"]
+
+    @property
+    def groups(self) -> np.ndarray:
+        """Per image, a hash of its group's name, or 0 if it has no group."""
+        return self.rows["group"]
+
+    def indices(self, domain: str) -> np.ndarray:
+        """The images of one domain."""
+        if domain not in self.domains:
+            raise unknown_name("domain", domain, self.domains)
+        return np.flatnonzero(self.domain_ids == self.domains.index(domain))
+
+    def indices_of(self, domains: Iterable[str]) -> np.ndarray:
+        """The images of several domains, in the catalogue's order."""
+        return np.concatenate([np.arange(0), *map(self.indices, sorted(set(domains)))])
+
+    def domain(self, index: int) -> str:
+        """The name of an image's domain."""
+        return self.domains[self.domain_ids[index]]
+
+    def key(self, index: int) -> str:
+        """An image's path within the data, or its index within its data set."""
+        return self.keys[int(self.rows["key"][index])]
+
+    def name(self, index: int) -> str:
+        """A path that can be opened, or `domain[12]` for an item of a data set."""
+        return self.store.name(self.domain(index), self.key(index))
+
+    def source(self, index: int) -> Any:
+        """An image before it is decoded: its path, or what its data set returns."""
+        with unreadable_as_error(self.name(index)):
+            return self.store.source(self.domain(index), self.key(index))
+
+    def read(
+        self, index: int, *, intensity: str = DEFAULT_INTENSITY, min_size: int | None = None
+    ) -> Image.Image:
+        """Decode an image with `read_image`."""
+        source, name = self.source(index), self.name(index)
+        return read_image(source, intensity=intensity, min_size=min_size, name=name)
+
+    def classes_of(self, domains: Iterable[str]) -> tuple[str, ...]:
+        """The sorted classes that these domains have, spelt as most of them spell each."""
+        rows = self.rows[self.indices_of(domains)]
+        return tuple(sorted(_usual_spellings(rows, self.spellings).values()))
+
+    def labels_for(self, classes: Sequence[str]) -> np.ndarray:
+        """Per image, the index of its class in `classes`, or -1 where that has no such class."""
+        exact = {name: index for index, name in enumerate(classes)}
+        loose = {name_key(name): index for index, name in enumerate(classes)}
+        by_spelling = [exact.get(tidy(s), loose.get(name_key(s), -1)) for s in self.spellings]
+        return np.array(by_spelling, np.int64)[self.rows["spelling"]]
+
+    def counts(self) -> np.ndarray:
+        """The number of images, domains x classes."""
+        shape = len(self.domains), len(self.classes)
+        cells = self.domain_ids.astype(np.int64) * shape[1] + self.label_ids
+        return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
+
+    def without(self, indices: np.ndarray) -> "Catalogue":
+        """The catalogue less some images. `domains` and `classes` stay as they are."""
+        return replace(self, rows=np.delete(self.rows, indices)) if len(indices) else self
+
+
+def build_catalogue(
+    entries: list[Entry],
+    store: FileStore | DatasetStore,
+    problems: Iterable[Problem] = (),
+    *,
+    exact_names: bool = False,
+) -> Catalogue:
+    """Catalogue entries that come in any order. The list is sorted in place."""
+    entries.sort(key=_image_folder_order)
+    domains = sorted({entry.domain for entry in entries})
+    spellings = sorted({entry.label for entry in entries})
+    rows = np.zeros(len(entries), _ROW)
+    rows["key"] = np.arange(len(entries))
+    rows["domain"] = _positions((entry.domain for entry in entries), domains)
+    rows["spelling"] = _positions((entry.label for entry in entries), spellings)
+    rows["part"] = [entry.part for entry in entries]
+    rows["group"] = [derive_seed(entry.group) | 1 if entry.group else 0 for entry in entries]
+
+    keys = [tidy(name) if exact_names else name_key(name) for name in spellings]
+    rows["label"] = _positions(keys, sorted(set(keys)))[rows["spelling"]]
+    usual = _usual_spellings(rows, spellings)
+    classes = sorted(usual.values())
+    rows["label"] = _positions((usual[i] for i in range(len(usual))), classes)[rows["label"]]
+
+    packed = PackedStrings.pack(entry.key for entry in entries)
+    catalogue = Catalogue(tuple(domains), tuple(classes), (), tuple(spellings), store, packed, rows)
+    return replace(catalogue, problems=(*problems, *_merged_classes(catalogue)))
+
+
+def _image_folder_order(entry: Entry) -> str:
+    """The order of torchvision's ImageFolder, on which DomainBed's split rests."""
+    folder, _, name = entry.key.rpartition("/")
+    return f"{entry.domain}\0{entry.label}\0{folder}\0{name}\0{entry.part}\0{entry.group}"
+
+
+def _positions(names: Iterable[str], among: Sequence[str]) -> np.ndarray:
+    position = {name: index for index, name in enumerate(among)}
+    return np.fromiter((position[name] for name in names), np.int32)
+
+
+def _first_uses(rows: np.ndarray) -> np.ndarray:
+    """The first row of each pair of a domain and a spelling."""
+    pairs = rows["domain"].astype(np.int64) << 32 | rows["spelling"]
+    return np.unique(pairs, return_index=True)[1]
+
+
+def _usual_spellings(rows: np.ndarray, spellings: Sequence[str]) -> dict[int, str]:
+    """Per label, the spelling that most domains use; then most images; then the last in order."""
+    uses = rows[_first_uses(rows)]
+    domains = Counter(uses["spelling"].tolist())
+    images = np.bincount(rows["spelling"])
+    label_of = dict(zip(uses["spelling"].tolist(), uses["label"].tolist(), strict=True))
+    rising = sorted(label_of, key=lambda spelling: (domains[spelling], images[spelling], spelling))
+    return {label_of[spelling]: tidy(spellings[spelling]) for spelling in rising}
+
+
+def _merged_classes(catalogue: Catalogue) -> Iterable[Problem]:
+    examples: dict[int, dict[str, int]] = {}
+    for index in _first_uses(catalogue.rows):
+        row = catalogue.rows[index]
+        spelling = catalogue.spellings[row["spelling"]]
+        examples.setdefault(int(row["label"]), {}).setdefault(spelling, index)
+    for label, found in sorted(examples.items()):
+        if len(found) > 1:
+            name = catalogue.classes[label]
+            show = repr if len(set(map(tidy, found))) == len(found) else ascii
+            forms = listing(f"{show(form)} in {catalogue.domain(i)}" for form, i in found.items())
+            yield Problem(
+                "merged_class",
+                catalogue.name(next(index for form, index in found.items() if form != name)),
+                f"{forms} are read as one class, '{name}'. If they are different classes, "
+                "rename them or set data.exact_names=true.",
+            )

@@ -1,0 +1,107 @@
+"""Problems that show in the data as a whole: duplicates, leaks, and how classes are spread."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from afield.data.catalogue import Catalogue
+from afield.data.names import Part
+from afield.data.problems import Problem, counted
+from afield.errors import listing
+
+RARE_BELOW = 5
+# A class gives away its domain when that domain has this share of it, all domains weighing alike.
+_TELLTALE_SHARE = 0.9
+
+
+def duplicate_problems(catalogue: Catalogue, digests: np.ndarray) -> Iterator[Problem]:
+    """Sets of images with the same content. A digest of 0 matches nothing."""
+    for copies in _sets_of_equals(digests):
+        names = [catalogue.name(index) for index in copies]
+        labels = [catalogue.classes[i] for i in np.unique(catalogue.label_ids[copies])]
+        same = f"{listing(names, 4)} are the same image"
+        if len(labels) > 1:
+            message = f"{same} under the labels {listing(labels)}. Keep the one that is right."
+            yield Problem("conflicting_labels", names[0], message)
+        if len(np.unique(catalogue.domain_ids[copies])) > 1:
+            message = (
+                f"{same} in different domains, which flatters the score when one of them is "
+                "held out. Keep it in one domain."
+            )
+            yield Problem("duplicate_across_domains", names[0], message)
+        elif len(labels) == 1:
+            message = f"{same}, which so counts {len(names)} times. Remove the copies."
+            yield Problem("duplicate", names[0], message)
+
+
+def leak_problems(
+    catalogue: Catalogue, digests: np.ndarray, inspected: np.ndarray
+) -> Iterator[Problem]:
+    """Duplicates and groups that the data's own split tears apart, and groups across domains."""
+    groups = np.zeros_like(catalogue.groups)
+    groups[inspected] = catalogue.groups[inspected]
+    for values, relation in ((digests, "the same image"), (groups, "of one group")):
+        for members in _sets_of_equals(values):
+            parts = catalogue.parts[members]
+            trained, scored = members[parts == Part.TRAIN], members[parts > Part.TRAIN]
+            if len(trained) and len(scored):
+                first, second = catalogue.name(trained[0]), catalogue.name(scored[0])
+                message = (
+                    f"{first} and {second} are {relation}, but the given split trains on one and "
+                    "scores the other, which flatters the score. Move them to one side."
+                )
+                yield Problem("split_leak", second, message)
+    for members in _sets_of_equals(groups):
+        if catalogue.domain(members[0]) != catalogue.domain(members[-1]):
+            first, second = catalogue.name(members[0]), catalogue.name(members[-1])
+            message = (
+                f"{first} and {second} are of one group but of different domains, which flatters "
+                "the score when one is held out. If they are unrelated, name the groups apart."
+            )
+            yield Problem("group_across_domains", second, message)
+
+
+def class_problems(catalogue: Catalogue, domains: Sequence[str]) -> Iterator[Problem]:
+    """Classes that are missing from a domain, rare, or typical of a single domain."""
+    domains = sorted(set(domains))
+    counts = catalogue.counts()[[catalogue.domains.index(domain) for domain in domains]]
+    present = np.flatnonzero(counts.sum(axis=0))
+    counts, classes = counts[:, present], [catalogue.classes[label] for label in present]
+    for domain, row in zip(domains, counts, strict=True):
+        if missing := [f"'{classes[label]}'" for label in np.flatnonzero(row == 0)]:
+            message = (
+                f"Domain '{domain}' has no images of {listing(missing)}. Classes are matched by "
+                "name, so no label shifts. Add images, or check the spelling."
+            )
+            yield Problem("missing_class", domain, message)
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    for name, column, share in zip(classes, counts.T, shares.T, strict=True):
+        home = domains[share.argmax()]
+        if column.sum() < RARE_BELOW:
+            message = (
+                f"Class '{name}' has only {counted(column.sum(), 'image')}, too few to learn and "
+                "to validate. Add images, or merge it into another class."
+            )
+            yield Problem("rare_class", name, message)
+        if len(domains) > 1 and np.count_nonzero(column) == 1:
+            message = (
+                f"Only domain '{home}' has class '{name}'. A model can learn the domain's look in "
+                f"place of the class, and with '{home}' held out these images count as wrong. "
+                "Add images of it from other domains."
+            )
+            yield Problem("class_in_one_domain", name, message)
+        elif len(domains) > 1 and share.max() >= _TELLTALE_SHARE * share.sum():
+            message = (
+                f"Class '{name}' is far more common in domain '{home}' than elsewhere, so a model "
+                "can learn the domain's look in place of the class. Add images of it from others."
+            )
+            yield Problem("class_reveals_domain", name, message)
+
+
+def _sets_of_equals(values: np.ndarray) -> list[np.ndarray]:
+    """The indices that share each value other than 0, where several do, in order."""
+    order = np.argsort(values, kind="stable")
+    distinct, starts, sizes = np.unique(values[order], return_index=True, return_counts=True)
+    shared = np.flatnonzero((sizes > 1) & (distinct != 0))
+    sets = [order[starts[i] : starts[i] + sizes[i]] for i in shared]
+    return sorted(sets, key=lambda members: members[0])

@@ -1,0 +1,44 @@
+"""When two names mean the same thing, and the names of a split's parts."""
+
+import re
+import unicodedata
+from enum import IntEnum
+
+_GAP = re.compile(r"[\s_\u200b\ufeff]+")
+_GAP_OUTSIDE_NUMBERS = re.compile(r"(?<!\d) | (?!\d)")
+
+
+class Part(IntEnum):
+    """The side of a split that the data itself assigns an image to."""
+
+    NONE = 0
+    TRAIN = 1
+    VALIDATION = 2
+    TEST = 3
+
+
+_PARTS = {
+    **dict.fromkeys(["train", "training", "trainset", "trainingset"], Part.TRAIN),
+    **dict.fromkeys(
+        ["val", "valid", "validation", "validate", "valset", "validationset", "crossval", "dev"],
+        Part.VALIDATION,
+    ),
+    **dict.fromkeys(["test", "testing", "testset"], Part.TEST),
+}
+
+
+def name_key(name: str) -> str:
+    """What is left of a name without its case, Unicode form, spaces and underscores."""
+    folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
+    # A gap between digits counts: '1 12' and '11 2' are two names.
+    return _GAP_OUTSIDE_NUMBERS.sub("", _GAP.sub(" ", folded)) or name
+
+
+def tidy(name: str) -> str:
+    """A name as it is shown: composed characters, no padding."""
+    return unicodedata.normalize("NFC", name).strip() or name
+
+
+def part_named(name: str) -> Part | None:
+    """The part that a folder or a cell names, if it names one."""
+    return _PARTS.get(name_key(name))

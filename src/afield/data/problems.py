@@ -1,0 +1,38 @@
+"""What is wrong with data, short of an error."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One finding. The message stands alone: it says where, what, and what to do about it."""
+
+    kind: str
+    path: str
+    message: str
+
+
+def condense(problems: Iterable[Problem], per_kind: int = 10) -> tuple[Problem, ...]:
+    """The first few problems of each kind, and a count of the others."""
+    by_kind: dict[str, list[Problem]] = {}
+    counts: Counter[str] = Counter()
+    for problem in problems:
+        counts[problem.kind] += 1
+        if counts[problem.kind] <= per_kind:
+            by_kind.setdefault(problem.kind, []).append(problem)
+    for kind, shown in by_kind.items():
+        if counts[kind] > per_kind:
+            message = (
+                f"{counts[kind] - per_kind:,} more of the kind '{kind}', {counts[kind]:,} in all. "
+                "`afield check DATA --json` lists every one."
+            )
+            shown.append(Problem(kind, "", message))
+    return tuple(problem for shown in by_kind.values() for problem in shown)
+
+
+def counted(number: int, noun: str) -> str:
+    """'1 image', '1,200 images', '2 classes'."""
+    plural = noun + ("es" if noun.endswith("s") else "s")
+    return f"{number:,} {noun if number == 1 else plural}"

@@ -1,0 +1,62 @@
+"""The `data.*` settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from afield.data.intensity import DEFAULT_INTENSITY, parse_intensity
+from afield.options import setting
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """How data is read and split."""
+
+    split: Literal["stratified", "domainbed", "official"] = setting(
+        "stratified",
+        "How validation images are chosen: by class, keeping groups and duplicates together; "
+        "as DomainBed does; or by a benchmark's official protocol.",
+    )
+    validation: float = setting(
+        0.2, "Share of each source domain kept for validation.", at_least=0, below=1
+    )
+    max_validation: int | None = setting(
+        None, "Most validation images per source in a stratified split.", at_least=1
+    )
+    lists: str | None = setting(
+        None, "Folder of PACS's official lists. Without it they are downloaded."
+    )
+    intensity: str = setting(
+        DEFAULT_INTENSITY,
+        "How images of more than 8 bits become 8-bit: auto, full, stretch, or LOW:HIGH.",
+    )
+    max_unreadable: float = setting(
+        0.05,
+        "Share of unreadable files above which a run stops.",
+        at_least=0,
+        at_most=1,
+        affects_result=False,
+    )
+    layout: Literal["auto", "domains", "classes"] = setting(
+        "auto", "What the folders at the top of a data folder are."
+    )
+    exact_names: bool = setting(
+        False, "Keep class names apart that differ only in case, spaces or Unicode form."
+    )
+    root: str | None = setting(
+        None,
+        "Folder that a manifest's paths start from. Without it, the manifest's own.",
+        affects_result=False,
+    )
+    sheet: str | None = setting(None, "The sheet to read in an xlsx manifest.")
+    path_column: str | None = setting(None, "The manifest's column of image paths.")
+    label_column: str | None = setting(None, "The manifest's column of classes.")
+    domain_column: str | None = setting(None, "The manifest's column of domains; - for none.")
+    group_column: str | None = setting(
+        None, "The manifest's column of groups, such as patients; - for none."
+    )
+    split_column: str | None = setting(
+        None, "The manifest's column of train, val and test; - for none."
+    )
+
+    def __post_init__(self) -> None:
+        parse_intensity(self.intensity)
