@@ -20,6 +20,8 @@ def duplicate_problems(catalogue: Catalogue, digests: np.ndarray) -> Iterator[Pr
         names = [catalogue.name(index) for index in copies]
         labels = [catalogue.classes[i] for i in np.unique(catalogue.label_ids[copies])]
         same = f"{listing(names, 4)} are the same image"
+        if len(set(names)) == 1:
+            same = f"{names[0]} is listed {len(names)} times"
         if len(labels) > 1:
             message = f"{same} under the labels {listing(labels)}. Keep the one that is right."
             yield Problem("conflicting_labels", names[0], message)
@@ -30,7 +32,7 @@ def duplicate_problems(catalogue: Catalogue, digests: np.ndarray) -> Iterator[Pr
             )
             yield Problem("duplicate_across_domains", names[0], message)
         elif len(labels) == 1:
-            message = f"{same}, which so counts {len(names)} times. Remove the copies."
+            message = f"{same}, so it weighs more than the others. Keep one."
             yield Problem("duplicate", names[0], message)
 
 

@@ -31,6 +31,12 @@ _PATTERN = re.compile(
 )
 
 
+def has_image_suffix(name: str) -> bool:
+    """Whether a file's name says that it is an image."""
+    _, dot, suffix = name.rpartition(".")
+    return bool(dot) and suffix.lower() in IMAGE_SUFFIXES
+
+
 def sniff_format(header: bytes) -> str | None:
     """The format of a file that starts with `header`, or None if afield reads no such image."""
     match = _PATTERN.match(header[:HEADER_BYTES])

@@ -1,7 +1,9 @@
 """When two names mean the same thing, and the names of a split's parts."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Sequence
 from enum import IntEnum
 
 _GAP = re.compile(r"[\s_\u200b\ufeff]+")
@@ -37,6 +39,12 @@ def name_key(name: str) -> str:
 def tidy(name: str) -> str:
     """A name as it is shown: composed characters, no padding."""
     return unicodedata.normalize("NFC", name).strip() or name
+
+
+def common_folder(paths: Sequence[str]) -> str:
+    """The folder, with its final slash, that all these paths start with. It may be empty."""
+    start = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (cut at a slash below)
+    return start[: start.rfind("/") + 1]
 
 
 def part_named(name: str) -> Part | None:

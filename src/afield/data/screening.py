@@ -1,7 +1,6 @@
 """The cheap checks that run before training."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,7 @@ import numpy as np
 from afield.data.catalogue import Catalogue
 from afield.data.findings import class_problems, duplicate_problems, leak_problems
 from afield.data.inspection import inspect_images
+from afield.data.names import common_folder
 from afield.data.problems import Problem, condense
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
@@ -87,7 +87,7 @@ def _fingerprint(catalogue: Catalogue, domain: str, digests: np.ndarray) -> str:
     indices = catalogue.indices(domain)
     keys = [catalogue.key(index) for index in indices.tolist()]
     # The folder that all of a domain's paths start with is its location, not its content.
-    location = os.path.commonprefix(keys).rfind("/") + 1
+    location = len(common_folder(keys))
     digest = hashlib.sha256()
     for key, spelling in zip(keys, catalogue.rows["spelling"][indices].tolist(), strict=True):
         line = f"{key[location:]}\0{catalogue.spellings[spelling]}\0"

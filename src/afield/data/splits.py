@@ -73,6 +73,12 @@ def split_data(
                 f"The data's own split gives domain '{domain}' no training images. Hold it out, "
                 "name the other domains as the sources, or mark some of its images as train."
             )
+        if settings.validation and not len(split.validation[domain]):
+            logger.warning(
+                "Domain '%s' has no validation images: each class keeps one for training, and "
+                "groups and duplicates are not parted. Add images, or use finer groups.",
+                domain,
+            )
     _warn_of_unseen_classes(catalogue, sources, split)
     return split
 

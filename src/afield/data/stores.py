@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from afield.data.sharing import SharedWithWorkers
+
 
 class MapDataset(Protocol):
     """A PyTorch-style data set whose items are (image, label)."""
@@ -15,7 +17,7 @@ class MapDataset(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class PackedStrings:
+class PackedStrings(SharedWithWorkers):
     """Strings in two arrays.
 
     Reading a list of strings writes their reference counts, so each forked loader worker would

@@ -1,4 +1,4 @@
-"""Setting aside a share of each class of each domain, without parting images that belong together."""
+"""Setting aside a share of each class, without parting images that belong together."""
 
 from collections import Counter
 from collections.abc import Iterator

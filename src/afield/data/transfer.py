@@ -56,7 +56,7 @@ def fetch_file(
     try:
         if _is_complete(target, sha256, md5):
             return target
-        with exclusive(target):
+        with exclusive(target.with_name(f".{target.name}.lock"), target):
             if not _is_complete(target, sha256, md5):
                 _download(url, partial, target.name, sha256, md5, attempts)
                 partial.replace(target)
@@ -71,10 +71,10 @@ def fetch_file(
 
 
 @contextmanager
-def exclusive(target: Path) -> Iterator[None]:
+def exclusive(lock_file: Path, target: Path) -> Iterator[None]:
     """Wait until no other process is making `target`, and keep others waiting meanwhile."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_file)
     try:
         lock.acquire(timeout=1)
     except Timeout:

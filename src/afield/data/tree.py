@@ -1,6 +1,6 @@
 """A data folder's tree of images, in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,6 +53,24 @@ def read_tree(root: Path, report: Report) -> Folder:
             folders[parts] = Folder(parts)
         else:
             (folders[parts].images if is_image else folders[parts].other_files).append(name)
+    return _linked(folders)
+
+
+def tree_of_paths(paths: Iterable[str]) -> Folder:
+    """The tree that images at these paths, with forward slashes, make up."""
+    folders: dict[Parts, Folder] = {(): Folder(())}
+    for path in paths:
+        *above, name = path.split("/")
+        parts = tuple(above)
+        if parts not in folders:
+            for depth in range(1, len(parts) + 1):
+                folders.setdefault(parts[:depth], Folder(parts[:depth]))
+        folders[parts].images.append(name)
+    return _linked(folders)
+
+
+def _linked(folders: dict[Parts, Folder]) -> Folder:
+    """Join folders, each listed after its parent, into a tree."""
     for folder in reversed(folders.values()):
         folder.total += len(folder.images)
         folder.children.reverse()

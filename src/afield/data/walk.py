@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from afield.data.formats import HEADER_BYTES, IMAGE_SUFFIXES, LOOKALIKE_SUFFIXES, sniff_format
+from afield.data.formats import HEADER_BYTES, LOOKALIKE_SUFFIXES, has_image_suffix, sniff_format
 from afield.data.problems import Problem
 from afield.files import PathLike
 
@@ -19,8 +19,17 @@ _LITTER = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
     | {"lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 )
-# Folders that all link to each other have factorially many paths without a loop in any of them.
-_MAX_LINKS_TO_A_FOLDER = 1000
+
+
+class _Level(NamedTuple):
+    """A folder that the walk is in."""
+
+    folder: Parts
+    real: Path
+    entries: Iterator[os.DirEntry[str]]
+    # Where links have led since the outermost link. Each such folder is entered once, because
+    # folders that all link to each other have factorially many paths without a loop.
+    linked: set[Path]
 
 
 def is_litter(name: str) -> bool:
@@ -44,25 +53,23 @@ def walk(root: Path, report: Report) -> Iterator[tuple[Parts, str, bool]]:
 
     Each folder is announced once, with an empty file name. Links are followed unless they loop.
     """
-    links_followed: Counter[Path] = Counter()
-    stack: list[tuple[Parts, Path, Iterator[os.DirEntry[str]]]]
-    stack = [((), root.resolve(), _entries(os.fspath(root), report))]
+    stack = [_Level((), root.resolve(), _entries(os.fspath(root), report), set())]
     while stack:
-        folder, real_folder, entries = stack[-1]
+        folder, real_folder, entries, linked = stack[-1]
         for entry in entries:
             if not _is_folder(entry):
                 yield folder, entry.name, _is_image(entry, report)
                 continue
-            real = real_folder / entry.name
+            real, linked_below = real_folder / entry.name, linked
             if entry.is_symlink():
                 real = real.resolve()
-                if any(above.is_relative_to(real) for _, above, _ in stack):
+                if real in linked or any(level.real.is_relative_to(real) for level in stack):
                     continue
-                links_followed[real] += 1
-                if links_followed[real] > _MAX_LINKS_TO_A_FOLDER:
-                    continue
-            stack.append(((*folder, entry.name), real, _entries(entry.path, report)))
-            yield stack[-1][0], "", False
+                linked_below = linked or set()
+                linked_below.add(real)
+            below = (*folder, entry.name)
+            stack.append(_Level(below, real, _entries(entry.path, report), linked_below))
+            yield below, "", False
             break
         else:
             stack.pop()
@@ -90,12 +97,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_image(entry: os.DirEntry[str], report: Report) -> bool:
-    _, dot, suffix = entry.name.lower().rpartition(".")
-    if dot and suffix in IMAGE_SUFFIXES:
+    if has_image_suffix(entry.name):
         return True
-    if dot and suffix in LOOKALIKE_SUFFIXES:
-        return False
     path = Path(entry.path)
+    if path.suffix[1:].lower() in LOOKALIKE_SUFFIXES:
+        return False
     try:
         entry.stat()
         if not entry.is_file():

@@ -1,0 +1,59 @@
+"""`afield check`: what is in the data, and what is wrong with it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from afield.data.problems import Problem
+from afield.data.screening import examine, why_unusable
+from afield.data.settings import DataSettings
+from afield.data.sources import DataSource, open_data
+from afield.errors import AfieldError
+from afield.options import Assignments, build_section, parse_assignments
+
+
+@dataclass(frozen=True)
+class DataReport:
+    """The findings of `check`. Counts are of readable images, duplicates included."""
+
+    images: int
+    classes: list[str]
+    domains: dict[str, dict[str, int]]
+    problems: list[Problem]
+    error: str | None  # Why the data cannot be trained on, if it cannot.
+
+    def to_json(self) -> dict[str, Any]:
+        """The document that `check --json` prints."""
+        return asdict(self)
+
+
+def check(data: DataSource, *, set: Assignments = None) -> DataReport:
+    """Decode every image, count them by domain and class, and list the problems.
+
+    `set` holds `data.*` settings, as {"data.label_column": "dx"} or ["data.label_column=dx"].
+    """
+    settings = _data_settings(parse_assignments(set))
+    listed = open_data(data, settings)
+    screening = examine(listed, settings, listed.domains, decode_all=True)
+    catalogue = screening.catalogue
+    counts = catalogue.counts()
+    classes = [name for name, column in zip(listed.classes, counts.T, strict=True) if column.any()]
+    domains = {
+        domain: {name: count for name, count in zip(listed.classes, row, strict=True) if count}
+        for domain, row in zip(listed.domains, counts.tolist(), strict=True)
+    }
+    error = why_unusable(screening, settings)
+    if error is None and len(classes) < 2:
+        error = (
+            f"The data has only the class '{classes[0]}', and training needs two. "
+            "Give the folder that holds the domains, or add a class."
+        )
+    return DataReport(len(catalogue), classes, domains, list(screening.problems), error)
+
+
+def _data_settings(assignments: Mapping[str, Any]) -> DataSettings:
+    for key in assignments:
+        if not key.startswith("data."):
+            raise AfieldError(f"Setting {key} has no bearing on a check. Only data.* settings do.")
+    values = {key.removeprefix("data."): value for key, value in assignments.items()}
+    return build_section(DataSettings, "data", values)

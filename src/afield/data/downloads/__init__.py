@@ -1,0 +1,1 @@
+"""Turning a benchmark's published files into a folder `domain/class/image`."""

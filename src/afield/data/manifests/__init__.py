@@ -1,0 +1,1 @@
+"""Manifests: files that list images with their labels."""

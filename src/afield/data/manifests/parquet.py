@@ -1,0 +1,58 @@
+"""Manifests in Parquet files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from afield.data.manifests.columns import find_columns
+from afield.data.manifests.table import Row, Table, cell_text, check_size
+from afield.data.settings import DataSettings
+from afield.errors import AfieldError, first_line, missing_extra
+
+PARQUET_START = b"PAR1"
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
+    """A `pyarrow.parquet.ParquetFile`. Damage found while it is open becomes a clear error."""
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError:
+        raise missing_extra(f"Reading {path}", "pyarrow", "tables") from None
+    try:
+        with path.open("rb") as file:
+            yield parquet.ParquetFile(file)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise AfieldError(
+            f"Cannot read {path} as Parquet: {first_line(error)}. Copy or write it again."
+        ) from error
+
+
+def read_parquet(path: Path, settings: DataSettings) -> Table:
+    """Read only the columns that are needed; the others may be large."""
+    with open_parquet(path) as file:
+        check_size(path, rows=file.metadata.num_rows)
+        schema = file.schema_arrow
+        columns = find_columns(path, Row(0, schema.names), settings)
+        if schema.field(columns["path"]).type.num_fields:
+            raise AfieldError(
+                f"{path}: column '{schema.names[columns['path']]}' holds images, not their paths. "
+                "Write the images to files, and list those."
+            )
+        names = list(dict.fromkeys(schema.names[position] for position in columns.values()))
+        groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+        chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
+        used = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in names]
+        check_size(path, size=sum(chunk.total_uncompressed_size for chunk in used))
+    return Table(Row(0, names), _rows(path, names))
+
+
+def _rows(path: Path, names: list[str]) -> Iterator[Row]:
+    number = 0
+    with open_parquet(path) as file:
+        for batch in file.iter_batches(batch_size=256, columns=names, use_threads=False):
+            for values in zip(*(batch[name].to_pylist() for name in names), strict=True):
+                number += 1
+                yield Row(number, [cell_text(value) for value in values])
