@@ -1,1 +1,77 @@
 """Train image classifiers that keep working on domains they never saw."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from afield.errors import AfieldError
+from afield.version import __version__
+
+if TYPE_CHECKING:
+    from afield.data.check import check
+    from afield.data.download import download
+    from afield.data.images import read_image
+    from afield.inference.classifier import Classifier, Prediction, load, predict
+    from afield.inference.evaluation import Evaluation, evaluate
+    from afield.methods.contract import Batch, Group, Method, Needs, Task, Update
+    from afield.models.create import create_model
+    from afield.options import setting
+    from afield.runs.demo import demo
+    from afield.runs.result import Run
+    from afield.runs.train import pretrain, train
+    from afield.styles.tokens import Stylization, stylization_of, stylize
+
+# Imported on first use, so that `import afield` does not import torch.
+_EXPORTS = {
+    "data.check": ("check",),
+    "data.download": ("download",),
+    "data.images": ("read_image",),
+    "inference.classifier": ("Classifier", "Prediction", "load", "predict"),
+    "inference.evaluation": ("Evaluation", "evaluate"),
+    "methods.contract": ("Batch", "Group", "Method", "Needs", "Task", "Update"),
+    "models.create": ("create_model",),
+    "options": ("setting",),
+    "runs.demo": ("demo",),
+    "runs.result": ("Run",),
+    "runs.train": ("pretrain", "train"),
+    "styles.tokens": ("Stylization", "stylization_of", "stylize"),
+}
+
+__all__ = [
+    "AfieldError",
+    "Batch",
+    "Classifier",
+    "Evaluation",
+    "Group",
+    "Method",
+    "Needs",
+    "Prediction",
+    "Run",
+    "Stylization",
+    "Task",
+    "Update",
+    "__version__",
+    "check",
+    "create_model",
+    "demo",
+    "download",
+    "evaluate",
+    "load",
+    "predict",
+    "pretrain",
+    "read_image",
+    "setting",
+    "stylization_of",
+    "stylize",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"afield.{module}"), name)
+    raise AttributeError(f"module 'afield' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -101,6 +101,8 @@ def _scalar(value: Any, kind: type) -> Any:
     if kind is str:
         if isinstance(value, str | os.PathLike):
             return os.fspath(value)
+        if type(value) is int:  # A name that happens to be a number, typed without quotes.
+            return str(value)
         raise ValueError(value)
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise ValueError(value)

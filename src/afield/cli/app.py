@@ -1,24 +1,84 @@
 """The `afield` program. Commands import the library when they run, so that help is instant."""
 
+import io
+import logging
+import os
 import sys
+from typing import Annotated
 
 import typer
 
+from afield.cli.check import check
+from afield.cli.demo import demo
+from afield.cli.download import download
+from afield.cli.evaluate import evaluate
+from afield.cli.listing import list_things
+from afield.cli.output import printable
+from afield.cli.predict import predict
+from afield.cli.pretrain import pretrain
+from afield.cli.train import train
 from afield.errors import AfieldError
+from afield.version import __version__
 
 app = typer.Typer(
-    help="Train image classifiers that keep working on domains they never saw.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+for command in (demo, check, train, evaluate, predict, download, pretrain):
+    app.command()(command)
+app.command("list")(list_things)
 
 
-def main() -> None:
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"afield {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train image classifiers that keep working on domains they never saw."""
+
+
+class _Warnings(logging.Handler):
+    """Looks sys.stderr up each time, because a progress bar swaps it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
     """Run the command line. Bad input ends in one message and exit status 2."""
+    _prepare_streams()
+    logger, handler = logging.getLogger("afield"), _Warnings()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if _leads() else logging.ERROR)
     try:
-        app(prog_name="afield")
+        app(arguments, prog_name="afield")
     except AfieldError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {printable(error)}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        logger.removeHandler(handler)
+
+
+def _leads() -> bool:
+    """Of the processes that torchrun starts, only the first speaks."""
+    return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def _prepare_streams() -> None:
+    if not _leads():
+        sys.stdout = io.StringIO()
+    elif isinstance(sys.stdout, io.TextIOWrapper):
+        # A file name that is not valid text goes out as the bytes that it is.
+        is_utf8 = sys.stdout.encoding.lower() == "utf-8"
+        sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")

@@ -1,8 +1,11 @@
 """What commands print: results on stdout, everything else on stderr."""
 
 import json
+import os
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -45,3 +48,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
 def percent(fraction: float | None) -> str:
     """A fraction as people read it."""
     return "-" if fraction is None else f"{100 * fraction:.1f}%"
+
+
+def quoted(path: Path | str) -> str:
+    """A path as a shell would need it typed."""
+    text = os.fspath(path)
+    return printable(shlex.quote(f"./{text}" if text.startswith("-") else text))

@@ -63,7 +63,9 @@ def find_method(method: "str | type[Method]") -> "type[Method]":
         try:
             return _checked(entry.load(), method)
         except (ImportError, AttributeError) as error:
-            raise AfieldError(f"Cannot import the method '{method}': {first_line(error)}.") from error
+            raise AfieldError(
+                f"Cannot import the method '{method}': {first_line(error)}."
+            ) from error
     raise unknown_name("method", method, [*BUILT_IN, *installed_methods()])
 
 
@@ -86,7 +88,9 @@ def _from_file(path: Path, class_name: str) -> Any:
         cause = f"{type(error).__name__}: {first_line(error)}"
         raise AfieldError(f"Cannot import the method's file {path}. {cause}.") from error
     if not hasattr(module, class_name):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == name]
+        own = [
+            key for key, value in vars(module).items() if getattr(value, "__module__", "") == name
+        ]
         raise unknown_name(f"class in {path}:", class_name, own)
     return getattr(module, class_name)
 

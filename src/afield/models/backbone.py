@@ -94,7 +94,9 @@ class Backbone(nn.Module):
         convolutions = (each for each in self.network.modules() if isinstance(each, nn.Conv2d))
         stem = next(convolutions, None)
         if stem is None or stem.in_channels != 3 or stem.groups != 1:
-            raise AfieldError(f"{self.spec.name} has no first convolution to give a fourth channel.")
+            raise AfieldError(
+                f"{self.spec.name} has no first convolution to give a fourth channel."
+            )
         wider = torch.cat([stem.weight, stem.weight[:, :1]], dim=1).detach()
         stem.weight, stem.in_channels = nn.Parameter(wider), 4
 

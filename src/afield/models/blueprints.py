@@ -67,7 +67,9 @@ def find_blueprint(name: str, convtran: ConvTranSettings) -> Blueprint:
 def _own(name: str) -> Blueprint:
     spec = BackboneSpec(name, OWN_ARCHITECTURES[name])
     if name not in PUBLISHED:
-        return Blueprint(replace(spec, image_size=32), None, spec.architecture.arguments["patch_size"])
+        return Blueprint(
+            replace(spec, image_size=32), None, spec.architecture.arguments["patch_size"]
+        )
     return Blueprint(
         replace(spec, pretraining="ImageNet-1k"),
         lambda size: read_weights(PUBLISHED[name].fetch()),
@@ -127,7 +129,9 @@ def _from_timm(name: str) -> Blueprint:
 
 def _from_repository(name: str, repository: Repository) -> Blueprint:
     if (config := repository.read_json("config.json")) is None:
-        raise AfieldError(f"{name} has no config.json, so it is no model in the transformers format.")
+        raise AfieldError(
+            f"{name} has no config.json, so it is no model in the transformers format."
+        )
     if "afield_version" in config:
         raise AfieldError(f"{name} is a run. Pass it as --weights, and its model as --backbone.")
     if "model_type" not in config and timm.is_model(str(config.get("architecture"))):

@@ -26,7 +26,7 @@ class ConvTran(ClassTokenTransformer):
         _, width, rows, columns = maps.shape
         if width % settings.heads:
             raise AfieldError(
-                f"Setting convtran.heads ({settings.heads}) must divide the trunk's {width} channels."
+                f"convtran.heads ({settings.heads}) must divide the trunk's {width} channels."
             )
         super().__init__(
             (_layer(width, settings) for _ in range(settings.layers)),

@@ -45,7 +45,12 @@ def create_model(
         image_size: The side of the input; by default the backbone's own.
         convtran: ConvTran's settings, such as `{"layers": 4, "mask": 3}`.
     """
-    values = dict(backbone=name, pretrained=pretrained, weights=weights, image_size=image_size)
+    values = {
+        "backbone": name,
+        "pretrained": pretrained,
+        "weights": weights,
+        "image_size": image_size,
+    }
     settings = build_section(ModelSettings, "model", values)
     encoder = build_section(ConvTranSettings, "convtran", convtran or {})
     return _start_named(settings, encoder, num_classes).network

@@ -69,7 +69,9 @@ def _compare(network: nn.Module, weights: Weights) -> tuple[Weights, list[str]]:
             if key in shapes and key not in fitting and matters(key)
         ],
     }
-    return fitting, [f"{len(keys)} {kind} ({listing(keys, 5)})" for kind, keys in kinds.items() if keys]
+    return fitting, [
+        f"{len(keys)} {kind} ({listing(keys, 5)})" for kind, keys in kinds.items() if keys
+    ]
 
 
 def _with_resampled_positions(network: Any, weights: Weights, antialias: bool) -> Weights:

@@ -14,11 +14,16 @@ MAX_IMAGE_SIZE = 2048
 class ModelSettings:
     """What computes the features."""
 
-    backbone: str = setting(DEFAULT_BACKBONE, "A name from `afield list`, timm or the Hub; a folder")
+    backbone: str = setting(
+        DEFAULT_BACKBONE, "A name from `afield list`, timm or the Hub; a folder"
+    )
     weights: str | None = setting(None, "A file or run to start from, not the published weights")
     pretrained: bool = setting(True, "Start from the published weights; false starts at random")
     image_size: int | None = setting(
-        None, "Side of the input in pixels; unset, the backbone's", at_least=8, at_most=MAX_IMAGE_SIZE
+        None,
+        "Side of the input in pixels; unset, the backbone's",
+        at_least=8,
+        at_most=MAX_IMAGE_SIZE,
     )
     patch_grid: int | None = setting(
         None, "With image_size unset, a ViT sees at most this many patches a side", at_least=2

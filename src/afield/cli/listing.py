@@ -1,0 +1,79 @@
+"""`afield list`."""
+
+from dataclasses import fields
+from json import dumps
+from typing import Annotated, Any
+
+import typer
+
+from afield.cli.output import JsonFlag, print_json, print_table
+from afield.errors import unknown_name
+
+_KINDS = ("methods", "backbones", "recipes", "benchmarks")
+
+
+def list_things(
+    what: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[WHAT]",
+            help="methods, backbones, recipes, benchmarks or settings; "
+            "or a method or a recipe, for its settings.",
+        ),
+    ] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Methods, backbones, recipes, benchmarks and settings."""
+    if what is None or what in _KINDS:
+        found = {kind: _names(kind) for kind in _KINDS if what in (None, kind)}
+        if json:
+            print_json(found)
+        for kind, names in () if json else found.items():
+            print_table((kind, ""), names.items(), left=2)
+            print()
+        return
+    settings = _settings(what)
+    if json:
+        print_json({"settings": settings})
+    elif settings:
+        rows = [(key, dumps(each["default"]), each["help"]) for key, each in settings.items()]
+        print_table(("setting", "default", "meaning"), rows, left=3)
+    else:
+        print(f"{what} has no settings of its own.")
+
+
+def _names(kind: str) -> dict[str, str]:
+    from afield.data.benchmarks import BENCHMARKS
+    from afield.methods.registry import BUILT_IN, installed_methods
+    from afield.models.names import BACKBONE_PATTERNS, BACKBONES
+    from afield.recipes import recipes
+
+    if kind == "methods":
+        return {name: about for name, (_, about) in BUILT_IN.items()} | installed_methods()
+    if kind == "benchmarks":
+        return {name: str(about) for name, about in BENCHMARKS.items()}
+    return BACKBONES | BACKBONE_PATTERNS if kind == "backbones" else recipes()
+
+
+def _settings(what: str) -> dict[str, dict[str, Any]]:
+    from afield.methods.registry import find_method
+    from afield.options import parse_assignments
+    from afield.recipes import read_recipe
+    from afield.runs.settings import SECTIONS
+
+    methods, recipes = _names("methods"), _names("recipes")
+    if what == "settings" or what in recipes:
+        values = parse_assignments(read_recipe("default" if what == "settings" else what))
+        sections = SECTIONS
+    elif what.lower() in methods or what in methods or ".py" in what:
+        values, sections = {}, {"method": find_method(what).Settings}
+    else:
+        raise unknown_name("topic", what, [*_KINDS, "settings", *methods, *recipes])
+    return {
+        f"{title}.{field.name}": {
+            "default": values.get(f"{title}.{field.name}", field.default),
+            "help": field.metadata.get("help", "").rstrip("."),
+        }
+        for title, section in sections.items()
+        for field in fields(section)
+    }

@@ -1,0 +1,110 @@
+"""`afield predict`."""
+
+import csv
+import json as json_format
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from afield.cli import flags
+from afield.cli.output import JsonFlag
+from afield.errors import AfieldError, listing
+from afield.files import atomic_path
+from afield.views.spreadsheet import path_cell, text_cell
+
+log = logging.getLogger(__name__)
+
+
+def predict(
+    run: flags.RunFolder,
+    images: Annotated[
+        list[Path], typer.Argument(metavar="IMAGES...", help="Files, or folders to search.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write the CSV here, not to stdout.")
+    ] = None,
+    device: flags.Device = None,
+    method: flags.OwnMethod = None,
+    json: JsonFlag = False,
+) -> None:
+    """Label images: path, label and confidence.
+
+    An unreadable file is named on stderr, and the others go on.
+    """
+    _check_paths(images, output)
+    from afield.inference.classifier import load
+    from afield.training.progress import Progress
+
+    model = load(run, device=device or "auto", method=method)
+    skipped = 0
+
+    def skip(error: AfieldError) -> None:
+        nonlocal skipped
+        skipped += 1
+        log.warning("%s It is skipped.", error)
+
+    predictions = model.stream(images, on_unreadable=skip)
+    if (first := next(predictions, None)) is None:
+        raise AfieldError(f"There is no readable image in {listing(images)}.")
+    rows: Iterable[dict[str, Any]] = (
+        {"path": each.path, "label": each.label, "confidence": each.confidence}
+        for each in chain([first], predictions)
+    )
+    # Rows on a terminal are their own progress.
+    progress, count = Progress(bool(output and not json) or not sys.stdout.isatty()), 0
+    with ExitStack() as stack:
+        if output is not None:
+            partial = stack.enter_context(atomic_path(output))
+            file = partial.open("w", encoding="utf-8", errors="surrogateescape", newline="")
+            rows = _written_as_csv(rows, stack.enter_context(file))
+        if json:
+            rows = _written_as_json(rows, sys.stdout)
+        elif output is None:
+            rows = _written_as_csv(rows, sys.stdout)
+        advance = stack.enter_context(progress.task("Labelling", None))
+        for _ in rows:
+            count += 1
+            advance(1)
+    left_out = f"; {skipped:,} unreadable file(s) skipped" if skipped else ""
+    print(f"Labelled {count:,} image(s){left_out}.", file=sys.stderr)
+
+
+def _check_paths(images: list[Path], output: Path | None) -> None:
+    missing = [path for path in images if not os.path.lexists(path)]
+    if len(missing) == len(images):
+        raise AfieldError(f"There is no file or folder {listing(missing)}.")
+    if output is not None and output.is_dir():
+        raise AfieldError(f"--output {output} is a folder. Name a file, such as labels.csv.")
+    if output is not None and output.exists() and not _is_text(output):
+        raise AfieldError(f"--output {output} exists and is no CSV file. Name another file.")
+
+
+def _is_text(path: Path) -> bool:
+    """Guards the image that a shell makes the --output of `--output *.jpg`."""
+    with path.open("rb") as file:
+        head = file.read(512)
+    return b"\0" not in head or head.startswith((b"\xff\xfe", b"\xfe\xff"))
+
+
+def _written_as_csv(rows: Iterable[dict[str, Any]], file: TextIO) -> Iterator[dict[str, Any]]:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(("path", "label", "confidence"))
+    for row in rows:
+        cells = path_cell(row["path"]), text_cell(row["label"]), f"{row['confidence']:.6f}"
+        writer.writerow(cells)
+        yield row
+
+
+def _written_as_json(rows: Iterable[dict[str, Any]], file: TextIO) -> Iterator[dict[str, Any]]:
+    file.write("[")
+    for number, row in enumerate(rows):
+        file.write(f"{',' if number else ''}\n  {json_format.dumps(row)}")
+        yield row
+    file.write("\n]\n")

@@ -1,0 +1,43 @@
+"""`afield pretrain`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from afield.cli import flags
+from afield.cli.output import JsonFlag, SetOption, quoted
+from afield.cli.train import print_run
+
+
+def pretrain(
+    data: Annotated[
+        str, typer.Argument(metavar="DATA", help="A folder with train/class/image and val/.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder.")],
+    recipe: flags.Recipe = None,
+    backbone: flags.Backbone = None,
+    weights: flags.Weights = None,
+    stylize: flags.Stylize = None,
+    steps: flags.Steps = None,
+    seed: flags.Seed = None,
+    image_size: flags.ImageSize = None,
+    batch_size: flags.BatchSize = None,
+    eval_every: flags.EvalEvery = None,
+    device: flags.Device = None,
+    config: flags.Config = None,
+    set: SetOption = None,
+    overwrite: flags.Overwrite = False,
+    json: JsonFlag = False,
+) -> None:
+    """Train a backbone from scratch, for --weights.
+
+    To start ConvTran from a trunk, give the trunk's file as --weights, or take its published
+    weights with --set model.pretrained=true.
+    """
+    options = flags.given(locals())
+    from afield.runs.train import pretrain
+
+    run = pretrain(**options)
+    start = f"--backbone {quoted(run.summary['backbone'])} --weights {quoted(run.path)}"
+    print_run(run, json, f"afield train DATA --holdout DOMAIN {start}")

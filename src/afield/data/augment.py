@@ -1,0 +1,73 @@
+"""Turning a decoded image into the square of pixels that a model takes."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from afield.options import setting
+
+_ASPECT_RANGE = (3 / 4, 4 / 3)
+
+
+@dataclass(frozen=True)
+class AugmentSettings:
+    """Training images are cropped, flipped, jittered and greyed. The defaults are DomainBed's."""
+
+    min_area: float = setting(0.7, "Least share of an image that a crop keeps", above=0, at_most=1)
+    flip: float = setting(0.5, "Chance of a left-right flip", at_least=0, at_most=1)
+    jitter: float = setting(
+        0.3, "Greatest change of brightness, contrast and saturation", at_least=0, at_most=1
+    )
+    hue: float = setting(0.3, "Greatest turn of the hue", at_least=0, at_most=0.5)
+    grayscale: float = setting(0.1, "Chance of losing all colour", at_least=0, at_most=1)
+    validation: bool = setting(False, "Augment validation images too, as DomainBed's code does")
+
+
+def resize(image: Image.Image, size: int) -> Image.Image:
+    """The whole image, squeezed into a square. Everything but training sees images this way."""
+    return image.resize((size, size), Image.Resampling.BILINEAR)
+
+
+def augment(
+    image: Image.Image, size: int, settings: AugmentSettings, rng: np.random.Generator
+) -> Image.Image:
+    """torchvision's transforms, with draws from `rng` so that threads cannot reorder them."""
+    from torchvision.transforms.v2 import functional as ops
+
+    image = resize(image.crop(random_box(*image.size, settings.min_area, rng)), size)
+    if rng.random() < settings.flip:
+        image = ops.horizontal_flip(image)
+    adjustments = [
+        (ops.adjust_brightness, 1, settings.jitter),
+        (ops.adjust_contrast, 1, settings.jitter),
+        (ops.adjust_saturation, 1, settings.jitter),
+        (ops.adjust_hue, 0, settings.hue),
+    ]
+    for index in rng.permutation(len(adjustments)):
+        adjust, neutral, reach = adjustments[index]
+        if reach:
+            image = adjust(image, rng.uniform(neutral - reach, neutral + reach))
+    if rng.random() < settings.grayscale:
+        image = ops.rgb_to_grayscale(image, num_output_channels=3)
+    return image
+
+
+def random_box(
+    width: int, height: int, min_area: float, rng: np.random.Generator
+) -> tuple[int, int, int, int]:
+    """Left, top, right and bottom of a random resized crop. An area of 1 keeps the whole image."""
+    if min_area == 1:
+        return 0, 0, width, height
+    for _ in range(10):
+        area = width * height * rng.uniform(min_area, 1)
+        aspect = math.exp(rng.uniform(*np.log(_ASPECT_RANGE)))
+        across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < across <= width and 0 < down <= height:
+            left, top = int(rng.integers(width - across + 1)), int(rng.integers(height - down + 1))
+            return left, top, left + across, top + down
+    across = min(width, round(height * _ASPECT_RANGE[1]))
+    down = min(height, round(width / _ASPECT_RANGE[0]))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down

@@ -1,0 +1,74 @@
+"""Which images a step trains on. It is a function of the step's number, so it resumes for free."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from afield.seeds import stream
+
+Sampling = Literal["balanced", "replacement", "pooled"]
+
+
+class Sampler:
+    """Draws from `pools`, the training images of each source.
+
+    "balanced" takes `batch_size` images per source, in shuffled passes over each; "replacement"
+    draws them independently, as DomainBed does; "pooled" takes `batch_size` in all, in shuffled
+    passes over the sources together. With more than `max_domains` sources, a step takes that many,
+    and they come round in shuffled turns.
+    """
+
+    def __init__(
+        self,
+        pools: Sequence[np.ndarray],
+        sampling: Sampling,
+        batch_size: int,
+        max_domains: int,
+        seed: int,
+    ) -> None:
+        self.pools, self.sampling, self.batch_size, self.seed = pools, sampling, batch_size, seed
+        self.domains_per_step = min(len(pools), max_domains)
+        self.images_per_step = batch_size * (1 if sampling == "pooled" else self.domains_per_step)
+        self._starts = np.cumsum([0, *map(len, pools)])
+        self._latest_pass: dict[int | str, tuple[int, np.ndarray]] = {}
+
+    def steps_for(self, epochs: float) -> int:
+        """The steps that draw `epochs` times as many images as there are."""
+        return int(np.ceil(epochs * self._starts[-1] / self.images_per_step))
+
+    def draw(self, step: int) -> dict[int, np.ndarray]:
+        """The step's images by source, sources in rising order."""
+        if self.sampling == "pooled":
+            places = self._next_places("pooled", int(self._starts[-1]), step)
+            owners = np.searchsorted(self._starts, places, side="right") - 1
+            return {
+                source: self.pools[source][places[owners == source] - self._starts[source]]
+                for source in np.unique(owners).tolist()
+            }
+        turn, sources = self._sources(step)
+        return {source: self._from_source(source, step, turn) for source in sources}
+
+    def _sources(self, step: int) -> tuple[int, list[int]]:
+        turn, place = divmod(step, len(self.pools) // self.domains_per_step)
+        order = stream(self.seed, "sources", turn).permutation(len(self.pools))
+        start = place * self.domains_per_step
+        return turn, sorted(order[start : start + self.domains_per_step].tolist())
+
+    def _from_source(self, source: int, step: int, turn: int) -> np.ndarray:
+        pool = self.pools[source]
+        if self.sampling == "replacement":
+            return stream(self.seed, "draw", source, step).choice(pool, self.batch_size)
+        return pool[self._next_places(source, len(pool), turn)]
+
+    def _next_places(self, name: int | str, size: int, turn: int) -> np.ndarray:
+        """A batch out of the endless sequence of shuffled passes over `size` places."""
+        start = turn * self.batch_size
+        passes, offsets = np.divmod(np.arange(start, start + self.batch_size), size)
+        places = np.empty_like(offsets)
+        for number in np.unique(passes).tolist():
+            if self._latest_pass.get(name, (None,))[0] != number:
+                order = stream(self.seed, "pass", name, number).permutation(size)
+                self._latest_pass[name] = number, order
+            places[passes == number] = self._latest_pass[name][1][offsets[passes == number]]
+        return places

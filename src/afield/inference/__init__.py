@@ -1,0 +1,1 @@
+"""The model file, and using a trained model."""

@@ -1,0 +1,173 @@
+"""model.safetensors: the weights, and in its metadata all that is needed to use them."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from afield.errors import AfieldError, first_line, listing
+from afield.files import PathLike, atomic_path
+from afield.methods.contract import Method, Task
+from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
+from afield.models.create import rebuild_backbone
+from afield.models.spec import BackboneSpec
+from afield.options import build_section
+from afield.version import __version__
+
+FORMAT_VERSION = 1
+FILE_NAME = "model.safetensors"
+# One entry, because safetensors writes several in an order that changes from run to run.
+_METADATA_KEY = "afield"
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """What a model file says beside its architecture."""
+
+    classes: tuple[str, ...]
+    sources: tuple[str, ...]
+    intensity: str
+
+
+def save_model(path: Path, method: Method, card: ModelCard) -> None:
+    """Store what inference needs. A method that predicts by head(backbone(x)) leaves no trace."""
+    kind = type(method)
+    plain = kind.forward is Method.forward and kind.features is Method.features
+    settings = asdict(method.settings) if is_dataclass(method.settings) else {}  # type: ignore[arg-type]
+    own_way = {
+        "name": built_in_name(kind),
+        "class": kind.__name__,
+        "settings": settings,
+        "task": asdict(method.task),
+    }
+    tensors = {
+        name: tensor.to("cpu", copy=True).contiguous()
+        for name, tensor in _inference_tensors(method, plain).items()
+    }
+    description = {
+        "format_version": FORMAT_VERSION,
+        "afield_version": __version__,
+        **asdict(card),
+        "backbone": asdict(method.backbone.spec),
+        "method": None if plain else own_way,
+    }
+    description["sha256"] = _checksum(json.loads(json.dumps(description)), tensors)
+    with atomic_path(path) as partial:
+        metadata = {_METADATA_KEY: json.dumps(description)}
+        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+def load_model(
+    location: PathLike,
+    backbone: nn.Module | None = None,
+    method: str | type[Method] | None = None,
+) -> tuple[Method, ModelCard]:
+    """Read a model file, or a run's. Nothing that the file names is imported or downloaded."""
+    path = _find_file(Path(location).expanduser())
+    description, tensors = _read(path)
+    try:
+        card = ModelCard(
+            tuple(description["classes"]), tuple(description["sources"]), description["intensity"]
+        )
+        with torch.random.fork_rng(devices=[]):
+            model = _rebuild(description, len(card.classes), backbone, method)
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged(path, f"its description makes no sense: {first_line(error)}") from error
+    wanted = _inference_tensors(model, plain=description["method"] is None)
+    misfits = [
+        name
+        for name in sorted(wanted.keys() | tensors.keys())
+        if name not in wanted or name not in tensors or wanted[name].shape != tensors[name].shape
+    ]
+    if misfits:
+        raise AfieldError(
+            f"{path} does not fit the model built for it, in {listing(misfits, 5)}. If it was "
+            "trained with your own module or method, pass the same one."
+        )
+    model.load_state_dict(tensors, strict=False)
+    return model.eval(), card
+
+
+def _rebuild(
+    description: dict[str, Any],
+    num_classes: int,
+    module: nn.Module | None,
+    method: str | type[Method] | None,
+) -> Method:
+    backbone = rebuild_backbone(BackboneSpec.from_json(description["backbone"]), module)
+    if (stored := description["method"]) is None:
+        return Method(backbone, Task(num_classes, len(description["sources"])))
+    if stored["name"] in BUILT_IN:
+        kind = built_in_method(stored["name"])
+    elif method is not None:
+        kind = find_method(method)
+    else:
+        raise AfieldError(
+            f"This model predicts through its own method, {stored['class']}, and a model file "
+            f"brings no code. Pass it again: --method FILE.py:{stored['class']}, or "
+            "afield.load(RUN, method=...)."
+        )
+    settings = build_section(kind.Settings, "method", stored["settings"])
+    return kind(backbone, Task(**stored["task"]), settings)
+
+
+def _inference_tensors(method: Method, plain: bool) -> dict[str, Tensor]:
+    def needed(part: str) -> bool:
+        return part in ("backbone", "head") if plain else part not in method.training_only
+
+    return {name: t for name, t in method.state_dict().items() if needed(name.partition(".")[0])}
+
+
+def _find_file(location: Path) -> Path:
+    path = location / FILE_NAME if location.is_dir() else location
+    if path.is_file():
+        return path
+    if (location / "config.json").is_file():
+        raise AfieldError(
+            f"{location} has no {FILE_NAME}. If the run has not finished, give its train command "
+            "again to resume it."
+        )
+    raise AfieldError(f"There is no model at {location}. Name a run folder or its {FILE_NAME}.")
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get(_METADATA_KEY)
+            if text is None:
+                raise AfieldError(
+                    f"{path} holds weights but is not an afield model. To train from it, "
+                    "pass it as --weights."
+                )
+            description = json.loads(text)
+            if description["format_version"] > FORMAT_VERSION:
+                raise AfieldError(f"{path} was written by a newer afield. Upgrade to open it.")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise AfieldError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise _damaged(path, first_line(error)) from error
+    if description.pop("sha256", None) != _checksum(description, tensors):
+        raise _damaged(path, "its checksum does not match")
+    return description, tensors
+
+
+def _checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _damaged(path: Path, cause: str) -> AfieldError:
+    return AfieldError(
+        f"The model file {path} is damaged or is no model file ({cause}). "
+        "Copy it again from where it came, or train again."
+    )

@@ -1,0 +1,23 @@
+"""Recipes: named sets of settings, one TOML file each."""
+
+import tomllib
+from importlib.resources import files
+from typing import Any
+
+from afield.errors import unknown_name
+
+
+def recipes() -> dict[str, str]:
+    """Each recipe's name and the first line of its file."""
+    found = sorted(files(__name__).iterdir(), key=lambda file: file.name)
+    return {
+        file.name.removesuffix(".toml"): file.read_text("utf-8").splitlines()[0].lstrip("# ")
+        for file in found
+        if file.name.endswith(".toml")
+    }
+
+
+def read_recipe(name: str) -> dict[str, Any]:
+    if name not in recipes():
+        raise unknown_name("recipe", name, recipes())
+    return tomllib.loads(files(__name__).joinpath(f"{name}.toml").read_text("utf-8"))

@@ -1,0 +1,1 @@
+"""One run, from settings and data to a finished folder."""

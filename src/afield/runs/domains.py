@@ -1,0 +1,39 @@
+"""Which domains train and which are held out."""
+
+from collections.abc import Sequence
+
+from afield.data.catalogue import Catalogue
+from afield.data.names import name_key
+from afield.errors import AfieldError, listing, unknown_name
+from afield.runs.settings import DomainSettings
+
+
+def choose_domains(catalogue: Catalogue, settings: DomainSettings) -> tuple[list[str], list[str]]:
+    """The sources and the held-out domains, each in the data's order."""
+    holdout = match_domains(settings.holdout, catalogue.domains)
+    sources = match_domains(settings.sources, catalogue.domains)
+    if both := [name for name in sources if name in holdout]:
+        raise AfieldError(f"{listing(both)} cannot be both a --source and a --holdout. Choose one.")
+    sources = sources or [name for name in catalogue.domains if name not in holdout]
+    if not sources:
+        raise AfieldError(
+            f"Every domain ({listing(holdout)}) is held out, so none is left to train on. "
+            "Hold out fewer, or leave out --holdout."
+        )
+    if len(classes := catalogue.classes_of(sources)) < 2:
+        raise AfieldError(
+            f"The sources ({listing(sources)}) have only the class '{classes[0]}', and a "
+            "classifier needs two. `afield check` shows how the data is read."
+        )
+    return sources, holdout
+
+
+def match_domains(names: Sequence[str], domains: Sequence[str]) -> list[str]:
+    """The domains that `names` mean. Unicode form and case may differ, where that is clear."""
+    meant = set()
+    for name in names:
+        alike = [domain for domain in domains if name_key(domain) == name_key(name)]
+        if name not in domains and len(alike) != 1:
+            raise unknown_name("domain", name, domains)
+        meant.add(name if name in domains else alike[0])
+    return [domain for domain in domains if domain in meant]

@@ -1,0 +1,237 @@
+"""One run: check everything, train, save the model, and only then score the holdout."""
+
+import logging
+import os
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from afield.data.batches import CatalogueReader, Preprocessing
+from afield.data.catalogue import Catalogue
+from afield.data.screening import Screening, screen
+from afield.data.sources import DataSource
+from afield.data.splits import Split, split_data
+from afield.inference.evaluation import Evaluation
+from afield.inference.model_file import ModelCard, load_model, save_model
+from afield.methods.contract import Method
+from afield.runs.assembly import assemble, check_batches
+from afield.runs.folder import RunFolder, locked
+from afield.runs.provenance import environment, input_digests
+from afield.runs.result import Run
+from afield.runs.settings import Settings
+from afield.runs.tensorboard import TensorBoardLog
+from afield.training.devices import choose_device, choose_precision, repeatable, set_precision
+from afield.training.feed import Feed
+from afield.training.history import DivergedError
+from afield.training.loop import Observers, Regimen, Trainer
+from afield.training.progress import Progress
+from afield.training.scoring import answer
+from afield.training.team import Team, join_team
+from afield.version import __version__
+from afield.views.run_report import write_run_report
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    """`module` is the user's own backbone, if there is one."""
+
+    data: DataSource
+    catalogue: Catalogue
+    sources: list[str]
+    holdout: list[str]
+    settings: Settings
+    folder: RunFolder
+    module: nn.Module | None = None
+    overwrite: bool = False
+    show_progress: bool = True
+
+    def run(self) -> Run:
+        began, train = time.monotonic(), self.settings.train
+        with join_team(choose_device(train.device)) as (team, device):
+            progress = Progress(self.show_progress and team.leads)
+            if team.by_leader(lambda: self.folder.is_finished) and not self.overwrite:
+                team.by_leader(self._require_same)
+                progress.say(f"{self.folder.path} is finished already.")
+            else:
+                with repeatable(device, train.exact):
+                    self._train(team, device, progress, began)
+            return team.by_leader(lambda: Run.read(self.folder))
+
+    @cached_property
+    def screening(self) -> Screening:
+        return screen(self.catalogue, self.settings.data, [*self.sources, *self.holdout])
+
+    def _require_same(self) -> None:
+        inputs = input_digests(self.settings, self.module)
+        self.folder.require_same(self.settings, self.screening.fingerprints, inputs)
+
+    def _train(self, team: Team, device: torch.device, progress: Progress, began: float) -> None:
+        settings, folder = self.settings, self.folder
+        check_batches(settings, len(self.sources), team.size)
+        board = TensorBoardLog(folder.tensorboard) if settings.train.tensorboard else None
+        assembly = assemble(settings, self.module)
+
+        # Up to here no image has been read.
+        catalogue = self.screening.catalogue
+        for problem in self.screening.problems if team.leads else ():
+            log.warning("%s", problem.message)
+        split = split_data(
+            self.screening, self.sources, self.holdout, settings.data, settings.train.seed
+        )
+        card = ModelCard(
+            catalogue.classes_of(self.sources), tuple(self.sources), settings.data.intensity
+        )
+        method = assembly.method(card.classes, card.sources).to(device)
+        precision = choose_precision(settings.train.precision, device)
+        set_precision(method, precision)
+        spec = method.backbone.spec
+        preprocessing = Preprocessing(spec.image_size, card.intensity)
+        reader = CatalogueReader(catalogue, preprocessing, settings.data.max_unreadable)
+        labels = catalogue.labels_for(card.classes)
+        feed = Feed(reader, labels, spec, device, settings.train.workers, team)
+        regimen = Regimen(
+            settings.train, settings.optim, settings.average, settings.head, settings.augment
+        )
+        trainer = Trainer(
+            method, feed, split.train, split.validation, regimen, folder.checkpoint, progress
+        )
+        trainer.began = began
+        derived = {
+            "backbone": spec.name,
+            "pretraining": spec.pretraining,
+            "image_size": spec.image_size,
+            "method": settings.method_name,
+            "stylize": assembly.stylization,
+            "steps": trainer.timetable.steps,
+            "eval_every": trainer.timetable.eval_every,
+        }
+        config = self._config(derived, split, environment(device, precision, team.size))
+
+        def recorded(records: list[dict[str, Any]]) -> None:
+            team.by_leader(lambda: folder.write_records(records))
+            if board and team.leads:
+                board.write(records)
+
+        with ExitStack() as held:
+            if not team.by_leader(lambda: self._claim(held, config)):
+                return
+            progress.say(_announcement(derived, split, device, precision))
+            tracked = split if settings.train.track_holdout else None
+            observers = Observers(
+                lambda: _holdout_figures(method, feed, tracked, progress), recorded
+            )
+            try:
+                step, validation = trainer.run(observers)
+            except DivergedError as error:
+                raise self._salvage(trainer, card, error) from error
+            team.by_leader(lambda: save_model(folder.model, method, card))
+
+            # The saved file is what gets scored, so `evaluate` and `predict` must agree.
+            saved = load_model(folder.model, self.module, settings.method_class)[0].to(device)
+            answers = answer(saved, feed, split.test, progress, "Scoring the held-out images")
+            scores = Evaluation.of(answers, catalogue)
+            unreadable = set().union(*team.gather(reader.unreadable))
+            unreadable |= {self.screening.listed.name(i) for i in self.screening.unreadable}
+            summary = {
+                "classes": list(card.classes),
+                "sources": self.sources,
+                "validation_accuracy": validation.accuracy,
+                "source_accuracy": validation.accuracies,
+                **{f"holdout_{name}": value for name, value in scores.to_json().items()},
+                "selected_step": step,
+                **derived,
+                "unreadable": sorted(unreadable),
+                "problems": [asdict(problem) for problem in self.screening.problems],
+                "seconds": round(time.monotonic() - trainer.began, 2),
+            }
+            team.by_leader(lambda: self._finish(summary, config, trainer.history.records))
+
+    def _config(
+        self, derived: dict[str, Any], split: Split, found: dict[str, Any]
+    ) -> dict[str, Any]:
+        parts = {"train": split.train, "validation": split.validation, "test": split.test}
+        in_memory = isinstance(self.data, Mapping)
+        return {
+            "afield_version": __version__,
+            "recipe": self.settings.recipe,
+            "settings": self.settings.to_json(),
+            "derived": derived,
+            "environment": found,
+            "inputs": input_digests(self.settings, self.module),
+            "data": {
+                "location": None if in_memory else os.fspath(self.data),  # type: ignore[arg-type]
+                "domains": list(self.catalogue.domains),
+                "sources": self.sources,
+                "holdout": self.holdout,
+                "images": {name: _sizes(part) for name, part in parts.items()},
+                "fingerprints": self.screening.fingerprints,
+            },
+        }
+
+    def _claim(self, held: ExitStack, config: dict[str, Any]) -> bool:
+        """Take the folder. False if another process finished this very run meanwhile."""
+        held.enter_context(locked(self.folder.path))
+        self.folder.claim(config, self.settings, self.overwrite)
+        first = self.folder.read_config().get("environment", {})
+        for name, now in config["environment"].items():
+            if first.get(name, now) != now:
+                log.warning(
+                    f"The run began with {name} {first[name]} and goes on with {now}, so its last "
+                    "digits may differ from an unbroken run's."
+                )
+        return not self.folder.is_finished
+
+    def _salvage(self, trainer: Trainer, card: ModelCard, error: DivergedError) -> DivergedError:
+        kept = ""
+        if self.folder.checkpoint.exists():
+            step = trainer.fall_back()
+            trainer.team.by_leader(lambda: save_model(self.folder.model, trainer.method, card))
+            kept = f" The last good weights, of step {step}, are kept in {self.folder.model}."
+        return DivergedError(
+            f"{error} A non-finite value cannot be trained on, so the run has stopped.{kept} "
+            f"Try a learning rate below {self.settings.optim.lr:g} (--set optim.lr=...) or "
+            "--set optim.clip=1, in another --out or with --overwrite."
+        )
+
+    def _finish(
+        self, summary: dict[str, Any], config: dict[str, Any], records: list[dict[str, Any]]
+    ) -> None:
+        write_run_report(self.folder.report, summary, config, records)
+        self.folder.finish(summary)
+
+
+def _holdout_figures(
+    method: Method, feed: Feed, split: Split | None, progress: Progress
+) -> dict[str, Any]:
+    if split is None:
+        return {}
+    return {
+        key: {
+            domain: each.accuracy
+            for domain, each in answer(method, feed, parts, progress, "Tracking").items()
+        }
+        for key, parts in (("holdout_accuracy", split.test), ("reserved_accuracy", split.reserved))
+    }
+
+
+def _sizes(part: Mapping[str, Any]) -> dict[str, int]:
+    return {domain: len(indices) for domain, indices in part.items()}
+
+
+def _announcement(
+    derived: Mapping[str, Any], split: Split, device: torch.device, precision: str
+) -> str:
+    images = sum(_sizes(split.train).values())
+    return (
+        "Training {backbone} at {image_size} pixels with method {method} and stylization "
+        "{stylize}: {steps:,} steps".format_map(derived)
+        + f" on {images:,} images from {len(split.train)} source(s), on {device} in {precision}."
+    )

@@ -1,0 +1,32 @@
+"""A run's records as TensorBoard scalars."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from afield.errors import missing_extra
+from afield.options import parse_assignments
+
+
+class TensorBoardLog:
+    def __init__(self, folder: Path) -> None:
+        if find_spec("tensorboard") is None:
+            raise missing_extra("train.tensorboard", "tensorboard", "tensorboard")
+        self.folder = folder
+        self._written = 0
+
+    def write(self, records: list[dict[str, Any]]) -> None:
+        """Add the new records. The first call replaces what an interrupted run had logged."""
+        from torch.utils.tensorboard import SummaryWriter
+
+        if not self._written:
+            for stale in self.folder.glob("events.out.tfevents.*"):
+                stale.unlink()
+        if not records[self._written :]:
+            return
+        with SummaryWriter(str(self.folder), filename_suffix=f".{self._written}") as writer:
+            for record in records[self._written :]:
+                for name, value in parse_assignments(record).items():
+                    if name != "step" and value is not None:
+                        writer.add_scalar(name.replace(".", "/", 1), value, record["step"])
+        self._written = len(records)

@@ -1,0 +1,128 @@
+"""`afield.train` and `afield.pretrain`."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from afield.data.sources import DataSource, open_data
+from afield.errors import AfieldError
+from afield.files import PathLike
+from afield.options import Assignments
+from afield.runs.domains import choose_domains
+from afield.runs.folder import RunFolder
+from afield.runs.result import Run
+from afield.runs.settings import Settings, resolve_settings
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from afield.methods.contract import Method
+
+
+def train(
+    data: DataSource,
+    holdout: str | Sequence[str] | None = None,
+    out: PathLike | None = None,
+    *,
+    source: str | Sequence[str] | None = None,
+    recipe: str | None = None,
+    backbone: "PathLike | nn.Module | None" = None,
+    weights: PathLike | None = None,
+    method: "str | type[Method] | None" = None,
+    stylize: str | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    image_size: int | None = None,
+    batch_size: int | None = None,
+    eval_every: int | None = None,
+    device: str | None = None,
+    config: PathLike | None = None,
+    set: Assignments = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Run:
+    """Train on the source domains and score the held-out ones. Keywords mirror the flags.
+
+    The same call resumes an interrupted run, and only reads a finished one.
+
+    Args:
+        data: A folder domain/class/image, a manifest, a benchmark's name, or a dict of PyTorch
+            data sets of (image, label), one per domain.
+        holdout: Domains that are only scored.
+        out: The run's folder; by default runs/ and the held-out domain's name.
+        backbone: A name, a folder, or your own module from images to features, which is copied.
+        method: A name, "FILE.py:Class", or a subclass of `afield.Method`.
+        set: Any other settings, as {"optim.lr": 1e-4} or ["optim.lr=1e-4"].
+        overwrite: Replace the run in `out`.
+        progress: Show progress on stderr.
+    """
+    name, module = split_backbone(backbone)
+    flags = {
+        "holdout": as_names(holdout),
+        "source": as_names(source),
+        "recipe": recipe,
+        "backbone": name,
+        "weights": weights,
+        "method": method,
+        "stylize": stylize,
+        "steps": steps,
+        "seed": seed,
+        "image_size": image_size,
+        "batch_size": batch_size,
+        "eval_every": eval_every,
+        "device": None if device is None else str(device),
+    }
+    settings = resolve_settings(flags, config, set)
+    return carry_out(data, settings, out, module=module, overwrite=overwrite, progress=progress)
+
+
+def pretrain(data: DataSource, out: PathLike, **options: Any) -> Run:
+    """Train from scratch, or from `weights`, on a folder with train/class/image and val/.
+
+    It is `train` under the recipe "pretrain", and takes the same `options`. The run's folder is
+    what `weights` takes.
+    """
+    return train(data, out=out, **options | {"recipe": options.get("recipe") or "pretrain"})
+
+
+def carry_out(
+    data: DataSource,
+    settings: Settings,
+    out: PathLike | None,
+    *,
+    module: "nn.Module | None" = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Run:
+    """Train with settings that are resolved already."""
+    catalogue = open_data(data, settings.data)
+    sources, holdout = choose_domains(catalogue, settings.domains)
+    folder = RunFolder(Path("runs", folder_name(holdout) or "all") if out is None else out)
+
+    from afield.runs.job import Job  # The checks above need not wait for this import.
+
+    return Job(
+        data, catalogue, sources, holdout, settings, folder, module, overwrite, progress
+    ).run()
+
+
+def folder_name(names: Sequence[str]) -> str:
+    """Users' names as one harmless file name."""
+    return re.sub(r"[^\w+=.-]+", "_", "+".join(names)).strip(".")[:60]
+
+
+def as_names(names: str | Sequence[str] | None) -> list[str] | None:
+    return [names] if isinstance(names, str) else None if names is None else list(names)
+
+
+def split_backbone(backbone: Any) -> "tuple[PathLike | None, nn.Module | None]":
+    """The name that the settings record, and the module if one was given."""
+    if backbone is None or isinstance(backbone, str | os.PathLike):
+        return backbone, None
+    from torch import nn
+
+    if not isinstance(backbone, nn.Module):
+        raise AfieldError(f"A backbone is a name or a torch module, not {type(backbone).__name__}.")
+    return f"module:{type(backbone).__name__}", backbone

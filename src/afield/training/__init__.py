@@ -1,0 +1,1 @@
+"""The loop, and what it owns: optimizers, precision, averaging, selection and checkpoints."""

@@ -1,0 +1,77 @@
+"""The records of a run: one for each validation, with the mean metrics since the one before."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from afield.errors import AfieldError
+from afield.methods.contract import Update
+from afield.training.scoring import Validation
+from afield.training.team import Team
+
+
+class DivergedError(AfieldError):
+    """A loss or a weight is no longer finite."""
+
+
+@dataclass
+class History:
+    """Records hold no timings, so that a resumed run's are those of an unbroken one."""
+
+    records: list[dict[str, Any]] = field(default_factory=list)
+    totals: dict[str, tuple[float, int]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._unread: list[tuple[int, str | None, Tensor]] = []
+
+    def note(self, step: int, update: Update) -> None:
+        """Keep an update's figures as tensors: reading them would make the CPU wait for a GPU."""
+        loss = update.loss.detach().float()
+        metrics = {"loss": loss} if update.metrics is None else update.metrics
+        self._unread.append((step, None, loss))
+        for name, value in metrics.items():
+            figure = value.detach().float() if isinstance(value, Tensor) else loss.new_tensor(value)
+            self._unread.append((step, name, figure))
+
+    def read(self, team: Team) -> None:
+        """Add up what was noted, and stop the run if any of it is not finite."""
+        unread, self._unread = self._unread, []
+        if not unread:
+            return
+        values = torch.stack([figure.reshape(()) for _, _, figure in unread])
+        team.average([values])
+        for (step, name, _), value in zip(unread, values.tolist(), strict=True):
+            if not math.isfinite(value):
+                raise DivergedError(f"The {name or 'loss'} became {value} at step {step + 1}.")
+            if name is not None:
+                total, count = self.totals.get(name, (0.0, 0))
+                self.totals[name] = total + value, count + 1
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: total / count for name, (total, count) in self.totals.items()}
+
+    def record(self, done: int, validation: Validation, more: Mapping[str, Any]) -> dict[str, Any]:
+        self.records.append(
+            {
+                "step": done,
+                "metrics": self.means,
+                "validation_accuracy": validation.accuracy,
+                "validation_loss": validation.loss,
+                "source_accuracy": validation.accuracies,
+                **more,
+            }
+        )
+        self.totals = {}
+        return self.records[-1]
+
+    def describe(self) -> str:
+        """The running loss and the latest validation, for a progress bar."""
+        means = self.means or (self.records[-1]["metrics"] if self.records else {})
+        losses = [f"{name} {value:.3f}" for name, value in means.items() if "loss" in name][:2]
+        accuracy = self.records[-1]["validation_accuracy"] if self.records else None
+        return ", ".join(losses + ([] if accuracy is None else [f"validation {accuracy:.1%}"]))

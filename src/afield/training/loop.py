@@ -1,0 +1,213 @@
+"""The training loop. It knows methods only by their contract."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from afield.data.augment import AugmentSettings
+from afield.data.sampling import Sampler
+from afield.methods.contract import Batch, Method
+from afield.seeds import derive_seed
+from afield.training.batch_norm import estimate_batch_norm
+from afield.training.checkpoint import load_checkpoint, save_checkpoint
+from afield.training.feed import Feed
+from afield.training.head import fit_head
+from afield.training.history import DivergedError, History
+from afield.training.optimizers import Optimizers, fresh_parameters
+from afield.training.progress import Progress
+from afield.training.scoring import Validation, answer
+from afield.training.selection import BestCheckpoint, Selection
+from afield.training.settings import AverageSettings, HeadSettings, OptimSettings, TrainSettings
+from afield.training.swad import Swad
+from afield.training.timetable import Timetable
+
+# On an accelerator, losses are read back this seldom, and before anything is stored.
+_STEPS_BETWEEN_READS = 20
+
+
+@dataclass(frozen=True)
+class Regimen:
+    """The settings that the trainer follows."""
+
+    train: TrainSettings
+    optim: OptimSettings
+    average: AverageSettings
+    head: HeadSettings
+    augment: AugmentSettings
+
+
+@dataclass(frozen=True)
+class Observers:
+    """`measure` adds figures to a record, and `recorded` sees the records. Neither steers."""
+
+    measure: Callable[[], Mapping[str, Any]] = dict
+    recorded: Callable[[list[dict[str, Any]]], None] = lambda records: None
+
+
+class Trainer:
+    """Trains `method` on `training` and chooses on `validation`, both images by source domain.
+
+    It is never told of a held-out domain. Every draw derives from the seed and the step's number,
+    so a checkpoint needs no generator's state.
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        feed: Feed,
+        training: Mapping[str, np.ndarray],
+        validation: Mapping[str, np.ndarray],
+        regimen: Regimen,
+        checkpoint: Path,
+        progress: Progress,
+    ) -> None:
+        self.method, self.feed, self.team = method, feed, feed.team
+        self.training, self.validation = training, validation
+        self.regimen, self.checkpoint, self.progress = regimen, checkpoint, progress
+        train, average = regimen.train, regimen.average
+        self.sampler = Sampler(
+            list(training.values()), train.sampling, train.batch_size, train.max_domains, train.seed
+        )
+        self.timetable = Timetable.of(train, average, self.sampler)
+        self.fits_head = regimen.head.fit and (
+            method.backbone.spec.pretraining != "none" or not self.timetable.steps
+        )
+        fresh = fresh_parameters(method, self.fits_head)
+        self.optimizers = Optimizers(method, regimen.optim, fresh, self.team)
+        self.selection: Selection = (
+            Swad(method, average)
+            if average.kind == "swad"
+            else BestCheckpoint(method, train.select, average, self.timetable.steps)
+        )
+        self.history = History()
+        self.done = 0
+        self.began = self._saved_at = time.monotonic()
+
+    def run(self, observers: Observers) -> tuple[int, Validation]:
+        """Train to the end. The method is left with the chosen weights; return their step."""
+        self._start()
+        observers.recorded(self.history.records)
+        self.method.train()
+        steps = self.timetable.steps
+        remaining = range(self.done, 0 if self.selection.ends_run else steps)
+        with self.progress.task("Training", steps, self.done) as advance:
+            for batch in self.feed.training_batches(self.sampler, remaining, self.regimen.augment):
+                self._step(batch)
+                self.progress.detail = self.history.describe()
+                advance(1)
+                if self.timetable.validates_after(self.done):
+                    self._evaluate(observers)
+                    if self.selection.ends_run:
+                        break
+                elif self._checkpoint_is_due():
+                    self._save()
+        self.progress.detail = ""
+        if not self.history.records:
+            self._evaluate(observers)
+        return self._settle()
+
+    def fall_back(self) -> int:
+        """After a divergence, give the method the best weights so far, and return their step."""
+        self._resume()
+        weights, step, _ = self.selection.result()
+        self.method.load_state_dict(weights, strict=False)
+        return step if weights else self.done
+
+    def _start(self) -> None:
+        if self.team.by_leader(self.checkpoint.exists):
+            self.began -= self._resume()
+            self.progress.say(f"Resuming at step {self.done} of {self.timetable.steps}.")
+            return
+        if self.fits_head:
+            seed = self.regimen.train.seed
+            fit_head(self.method, self.feed, self.training, self.regimen.head, seed, self.progress)
+        self._save()
+
+    def _step(self, batch: Batch) -> None:
+        torch.manual_seed(derive_seed(self.regimen.train.seed, "step", batch.step, self.team.rank))
+        self.optimizers.set_step(batch.step, self.timetable.steps)
+        with self.team.sharing_buffers(self.method):
+            for update in self.method.updates(batch):
+                self.history.note(batch.step, update)
+                self.optimizers.apply(update)
+        self.done = batch.step + 1
+        if self.feed.device.type == "cpu" or self.done % _STEPS_BETWEEN_READS == 0:
+            self.history.read(self.team)
+        self.selection.after_step(self.done)
+
+    def _evaluate(self, observers: Observers) -> None:
+        self.history.read(self.team)
+        with self.selection.candidate():
+            validation = self._validate()
+            self.selection.observe(self.done, validation)
+            self.history.record(self.done, validation, observers.measure())
+        self._save()
+        observers.recorded(self.history.records)
+        self.progress.say(f"Step {self.done}/{self.timetable.steps}: {self.history.describe()}")
+
+    def _validate(self) -> Validation:
+        augment = self.regimen.augment if self.regimen.augment.validation else None
+        answers = answer(
+            self.method, self.feed, self.validation, self.progress, "Validating", augment
+        )
+        validation = Validation(
+            {domain: each.accuracy for domain, each in answers.items()},
+            {domain: float(each.losses.mean(dtype=float)) for domain, each in answers.items()},
+        )
+        if not math.isfinite(validation.loss or 0):
+            raise DivergedError(
+                f"The validation loss became {validation.loss} at step {self.done}."
+            )
+        return validation
+
+    def _settle(self) -> tuple[int, Validation]:
+        weights, step, validation = self.selection.result()
+        self.method.load_state_dict(weights, strict=False)
+        if validation is None:  # An average that has neither batch statistics nor a score yet.
+            count = min(self.regimen.average.batch_norm_batches, self.timetable.steps)
+            batches = self.feed.training_batches(self.sampler, range(count), self.regimen.augment)
+            torch.manual_seed(derive_seed(self.regimen.train.seed, "batch norm", self.team.rank))
+            with self.team.sharing_buffers(self.method):
+                estimate_batch_norm(self.method, batches)
+            validation = self._validate()
+        return step, validation
+
+    def _checkpoint_is_due(self) -> bool:
+        due = time.monotonic() - self._saved_at >= self.regimen.train.checkpoint_seconds
+        if self.team.size == 1:
+            return due
+        return self.done % _STEPS_BETWEEN_READS == 0 and self.team.by_leader(lambda: due)
+
+    def _save(self) -> None:
+        self.history.read(self.team)
+        weights = self.method.state_dict()
+        if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
+            raise DivergedError(f"The weights were no longer finite after step {self.done}.")
+        state = {
+            "done": self.done,
+            "seconds": time.monotonic() - self.began,
+            "method": weights,
+            "optimizers": self.optimizers.state_dict(),
+            "selection": self.selection.state_dict(),
+            "history": asdict(self.history),
+            "unreadable": sorted(set().union(*self.team.gather(self.feed.reader.unreadable))),
+        }
+        self.team.by_leader(lambda: save_checkpoint(self.checkpoint, state))
+        self._saved_at = time.monotonic()
+
+    def _resume(self) -> float:
+        """Take up the checkpoint's state, and return the seconds spent on it."""
+        state = load_checkpoint(self.checkpoint)
+        self.done = state["done"]
+        self.method.load_state_dict(state["method"])
+        self.optimizers.load_state_dict(state["optimizers"])
+        self.selection.load_state_dict(state["selection"])
+        self.history = History(**state["history"])
+        self.feed.reader.unreadable.update(state["unreadable"])
+        return state["seconds"]

@@ -1,0 +1,104 @@
+"""One optimizer for each of a method's parameter groups, and applying an update with it."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from afield.errors import unknown_name
+from afield.methods.contract import Group, Method, Update
+from afield.models.backbone import Backbone
+from afield.training.settings import OptimSettings
+from afield.training.team import Team
+
+
+def rate_factor(settings: OptimSettings, step: int, steps: int) -> float:
+    """The share of the learning rate that applies at `step`, counted from 0."""
+    warmup = math.ceil(settings.warmup * steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    if settings.schedule == "cosine":
+        return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+    return 0.1 if settings.schedule == "step" and step >= 0.8 * steps else 1.0
+
+
+def fresh_parameters(method: Method, head_is_fitted: bool) -> set[nn.Parameter]:
+    """The parameters that start at random, and so may want a higher learning rate."""
+    settled = set(method.head.parameters()) if head_is_fitted else set()
+    for module in method.modules():
+        if isinstance(module, Backbone):
+            named = module.network.named_parameters()
+            settled |= {parameter for name, parameter in named if name not in module.fresh}
+    return set(method.parameters()) - settled
+
+
+class Optimizers:
+    def __init__(
+        self,
+        method: Method,
+        settings: OptimSettings,
+        fresh: Collection[nn.Parameter] = frozenset(),
+        team: Team | None = None,
+    ) -> None:
+        self.settings, self.team = settings, team or Team()
+        self._parameters: dict[str, list[nn.Parameter]] = {}
+        self._optimizers: dict[str, torch.optim.Optimizer] = {}
+        for name, group in method.groups().items():
+            parameters = nn.ModuleList(group.modules).parameters()
+            self._parameters[name] = [each for each in parameters if each.requires_grad]
+            if self._parameters[name]:
+                self._optimizers[name] = self._create(group, self._parameters[name], fresh)
+
+    def set_step(self, step: int, steps: int) -> None:
+        factor = rate_factor(self.settings, step, steps)
+        for optimizer in self._optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = factor * group["full_lr"]
+
+    def apply(self, update: Update) -> None:
+        if update.moves not in self._parameters:
+            raise unknown_name("parameter group", update.moves, self._parameters)
+        if not (parameters := self._parameters[update.moves]):
+            return
+        optimizer = self._optimizers[update.moves]
+        if update.reset_optimizer:
+            optimizer.state.clear()
+        update.loss.backward(inputs=parameters)
+        if update.accumulate:
+            return
+        self.team.average_gradients(parameters)
+        if self.settings.clip:
+            nn.utils.clip_grad_norm_(parameters, self.settings.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: each.state_dict()["state"] for name, each in self._optimizers.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # The groups come from the settings again, so that a run may resume on another device.
+        for name, optimizer in self._optimizers.items():
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]})
+
+    def _create(
+        self, group: Group, parameters: list[nn.Parameter], fresh: Collection[nn.Parameter]
+    ) -> torch.optim.Optimizer:
+        settings = self.settings
+        decay = settings.weight_decay if group.weight_decay is None else group.weight_decay
+        alike: dict[tuple[float, float], list[nn.Parameter]] = {}
+        for parameter in parameters:
+            rates = (group.lr, settings.fresh_lr if parameter in fresh else None, settings.lr)
+            rate = next(rate for rate in rates if rate is not None)
+            decays = settings.decay_vectors or parameter.squeeze().ndim > 1
+            alike.setdefault((rate, decay if decays else 0.0), []).append(parameter)
+        groups = [
+            {"params": members, "lr": rate, "full_lr": rate, "weight_decay": decay}
+            for (rate, decay), members in alike.items()
+        ]
+        if settings.name == "sgd":
+            return torch.optim.SGD(groups, momentum=settings.momentum)
+        adam = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+        fused = parameters[0].device.type in ("cpu", "cuda")
+        return adam(groups, betas=group.betas or (0.9, 0.999), fused=fused)

@@ -1,0 +1,87 @@
+"""The `train`, `optim`, `average` and `head` sections of the settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from afield.data.sampling import Sampling
+from afield.options import setting
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    """The length, batches and hardware of a run."""
+
+    seed: int = setting(0, "Decides the split and every draw", at_least=0, below=2**32)
+    steps: int | None = setting(None, "Length of the run; overrides epochs", at_least=0)
+    epochs: float = setting(1.0, "Length in passes over the sources, if steps is unset", above=0)
+    batch_size: int = setting(
+        32, "Images per source and step (per step when pooled)", at_least=1, at_most=65536
+    )
+    sampling: Sampling = setting(
+        "balanced", "Passes over each source, draws with replacement, or passes over all pooled"
+    )
+    max_domains: int = setting(8, "Most sources in one step", at_least=1)
+    eval_every: int | None = setting(None, "Steps between validations", at_least=1)
+    evaluations: int = setting(10, "Number of validations, if eval_every is unset", at_least=1)
+    eval_first: bool = setting(False, "Validate after step 1 and count on from it, like DomainBed")
+    select: Literal["accuracy", "loss", "last"] = setting(
+        "accuracy", "Which validation figure chooses the checkpoint"
+    )
+    track_holdout: bool = setting(
+        False, "Record held-out accuracy at each validation, for reports. It chooses nothing"
+    )
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "auto is bfloat16 where the hardware has it"
+    )
+    exact: bool = setting(False, "On CUDA, use only kernels that repeat to the bit (slower)")
+    device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps", affects_result=False)
+    workers: int | None = setting(
+        None, "Threads that decode images", at_least=0, at_most=256, affects_result=False
+    )
+    checkpoint_seconds: float = setting(
+        300, "Most time between checkpoints", at_least=0, affects_result=False
+    )
+    tensorboard: bool = setting(False, "Log to RUN/tensorboard", affects_result=False)
+
+
+@dataclass(frozen=True)
+class OptimSettings:
+    """The optimizer and its schedule."""
+
+    name: Literal["adamw", "adam", "sgd"] = setting("adamw", "adam and sgd couple the decay")
+    lr: float = setting(5e-5, "Learning rate", at_least=0)
+    fresh_lr: float | None = setting(
+        None, "Learning rate of what starts at random; unset, the same as lr", at_least=0
+    )
+    weight_decay: float = setting(0.0, "Weight decay", at_least=0)
+    decay_vectors: bool = setting(True, "Decay biases and norm scales too")
+    momentum: float = setting(0.9, "SGD's momentum", at_least=0, below=1)
+    schedule: Literal["constant", "cosine", "step"] = setting(
+        "constant", "step cuts the rate tenfold at 80% of the run"
+    )
+    warmup: float = setting(0.0, "Share of the run over which the rate rises", at_least=0, below=1)
+    clip: float | None = setting(None, "Greatest norm of a gradient", above=0)
+
+
+@dataclass(frozen=True)
+class AverageSettings:
+    """Weight averaging."""
+
+    kind: Literal["none", "uniform", "ema", "swad"] = setting("none", "How weights are averaged")
+    start: float = setting(0.25, "uniform, ema: share of the run left out", at_least=0, below=1)
+    decay: float = setting(0.99, "ema: weight of the past", at_least=0, below=1)
+    optimum_patience: int = setting(3, "swad: validations that confirm the start (Ns)", at_least=1)
+    overfit_patience: int = setting(6, "swad: bad validations that end the run (Ne)", at_least=1)
+    tolerance: float = setting(0.3, "swad: rise of the loss that counts as bad (r)", at_least=0)
+    batch_norm_batches: int = setting(
+        500, "swad: batches on which unfrozen batch norm is estimated again", at_least=1
+    )
+
+
+@dataclass(frozen=True)
+class HeadSettings:
+    """How the classifier starts."""
+
+    fit: bool = setting(False, "Fit the head on frozen pretrained features before the first step")
+    images: int = setting(1000, "Images for that fit; at least ten per class are used", at_least=1)
+    penalty: float = setting(1e-3, "Its L2 penalty, on features of total variance 1", above=0)

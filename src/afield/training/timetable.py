@@ -1,0 +1,28 @@
+"""How long a run is, and when it validates."""
+
+import math
+from dataclasses import dataclass
+
+from afield.data.sampling import Sampler
+from afield.training.settings import AverageSettings, TrainSettings
+
+# SWAD finds the valley by validating often: every 100 steps, and ten times in a short run.
+_SWAD_MOST_STEPS, _SWAD_LEAST_EVALUATIONS = 100, 10
+
+
+@dataclass(frozen=True)
+class Timetable:
+    steps: int
+    eval_every: int
+    eval_first: bool
+
+    @classmethod
+    def of(cls, train: TrainSettings, average: AverageSettings, sampler: Sampler) -> "Timetable":
+        steps = sampler.steps_for(train.epochs) if train.steps is None else train.steps
+        every = math.ceil(steps / train.evaluations)
+        if average.kind == "swad":
+            every = min(every, _SWAD_MOST_STEPS, steps // _SWAD_LEAST_EVALUATIONS)
+        return cls(steps, train.eval_every or max(every, 1), train.eval_first)
+
+    def validates_after(self, done: int) -> bool:
+        return done == self.steps or (done - self.eval_first) % self.eval_every == 0

@@ -1,0 +1,13 @@
+"""How far a measured accuracy can be trusted."""
+
+import math
+
+_Z_95 = 1.959964
+
+
+def wilson_interval(accuracy: float, images: int) -> tuple[float, float]:
+    """The 95% interval of an accuracy measured on this many independent images."""
+    prior = _Z_95**2 / images
+    centre = (accuracy + prior / 2) / (1 + prior)
+    reach = math.sqrt(prior * accuracy * (1 - accuracy) + prior**2 / 4) / (1 + prior)
+    return max(centre - reach, 0.0), min(centre + reach, 1.0)

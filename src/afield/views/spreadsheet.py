@@ -1,0 +1,20 @@
+"""CSV cells that a spreadsheet shows as text instead of running them."""
+
+import re
+
+_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+
+def could_run(text: str) -> bool:
+    """Whether a spreadsheet would take `text` for a formula. A negative number is none."""
+    risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return risky and not _NUMBER.fullmatch(text)
+
+
+def text_cell(text: str) -> str:
+    return f"'{text}" if could_run(text) else text
+
+
+def path_cell(path: str) -> str:
+    """With ./ in front a path is no formula, and it still opens."""
+    return f"./{path}" if could_run(path) else path
