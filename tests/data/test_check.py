@@ -93,6 +93,11 @@ def test_leaks_in_a_given_split(root):
     assert ("group_across_domains", root / "b/dog/00.png") in found
 
 
+def test_a_class_that_the_given_split_never_trains_on(tmp_path):
+    make_tree(tmp_path, grid(["train"], "xy", 5) + grid(["val"], ["x", "images"], 5))
+    assert [(p.kind, p.path) for p in check(tmp_path).problems] == [("untrained_class", "images")]
+
+
 def test_too_many_unreadable_files_stop_a_run(root):
     for number in range(15):
         write(root / f"b/dog/bad{number:02d}.jpg", b"oops")

@@ -76,6 +76,11 @@ def test_a_doubtful_layout_is_reported(tmp_path):
     assert counts_of(catalogue_of(root, layout="domains")) == {"photo": {"cat": 1, "dog": 1}}
 
 
+def test_domains_that_share_no_class_are_reported(tmp_path):
+    root = make_tree(tmp_path, ["benign/ann/a.png", "benign/bob/a.png", "tumour/cy/a.png"])
+    assert "data.layout=classes" in catalogue_of(root).problems[0].message
+
+
 def test_a_lone_class_with_subfolders_is_no_level_in_between(tmp_path):
     paths = [*grid(["photo"], ["cat", "dog"], 1), "sketch/dog/old/a.png", "sketch/dog/new/a.png"]
     assert counts_of(catalogue_of(make_tree(tmp_path, paths)))["sketch"] == {"dog": 2}

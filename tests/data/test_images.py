@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from data.making import encoded, noise, write
 from hypothesis import given
 from hypothesis import strategies as st
@@ -49,11 +50,18 @@ def png16(values):
     return png(values.shape[1], values.shape[0], 16, colour_type, rows)
 
 
-def tiff16(values, order, deflate):
+def lzw(body):
+    """Literal codes of 9 bits, with the table cleared before it needs a tenth."""
+    codes = [c for start in range(0, len(body), 200) for c in (256, *body[start : start + 200])]
+    bits = "".join(f"{code:09b}" for code in [*codes, 257])
+    return np.packbits([int(bit) for bit in bits]).tobytes()
+
+
+def tiff16(values, order, compress):
     """A 16-bit RGB TIFF written from the specification."""
     body = values.astype(f"{order}u2").tobytes()
-    body = zlib.compress(body) if deflate else body
-    tags = {256: values.shape[1], 257: values.shape[0], 258: 16, 259: 8 if deflate else 1, 262: 2}
+    body = lzw(body) if compress else body
+    tags = {256: values.shape[1], 257: values.shape[0], 258: 16, 259: 5 if compress else 1, 262: 2}
     tags |= {273: 122, 277: 3, 278: values.shape[0], 279: len(body)}
     entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, n) for tag, n in tags.items())
     start = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(tags))
@@ -143,7 +151,7 @@ DEEP = {
     "32-bit tiff": lambda low, high: encoded(ramp(low, high)[..., 0].astype(np.int32), "TIFF"),
     "rgb tiff": lambda low, high: tiff16(ramp(low, high, 3), "<", False),
     "big-endian rgb tiff": lambda low, high: tiff16(ramp(low, high, 3), ">", False),
-    "deflated rgb tiff": lambda low, high: tiff16(ramp(low, high, 3), ">", True),
+    "lzw rgb tiff": lambda low, high: tiff16(ramp(low, high, 3), ">", True),
     "array": lambda low, high: ramp(low, high, 3).astype(np.uint16),
 }
 
@@ -166,6 +174,33 @@ DEEP = {
 def test_the_rule_for_deep_pixels(make, low, high, intensity, darkest, brightest):
     result = pixels(make(low, high), intensity=intensity)
     assert np.abs(result - ramp(darkest, brightest, 3)).max() <= 1
+
+
+@pytest.mark.parametrize("order", "<>")
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("kind", ["minisblack", "miniswhite", "rgb", "planar", "turned", "alpha"])
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [("u2", 0, 4095), ("i2", -1000, 3000), ("u4", 0, 4e9), ("f4", 0, 1), ("f8", -3, 3)],
+)
+def test_scientific_tiffs(dtype, low, high, kind, compression, order):
+    expected = noise(0, 24)[:20].astype(int)
+    expected[:2] = [[[0]], [[255]]]
+    values = (low + expected / 255 * (high - low)).astype(dtype)
+    options = {"photometric": "rgb", "compression": compression, "byteorder": order}
+    if kind.startswith("minis"):
+        values, expected, options["photometric"] = values[..., 0], expected[..., :1], kind
+        expected = 255 - expected if kind == "miniswhite" else expected
+    elif kind == "planar":
+        values, options["planarconfig"] = values.transpose(2, 0, 1), "separate"
+    elif kind == "turned":
+        values, options["extratags"] = np.rot90(values), [(274, "H", 1, 6)]
+    elif kind == "alpha":
+        values, options["extrasamples"] = np.dstack([values, 0 * values[..., 0]]), ["unassalpha"]
+        expected = 255
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, values, **options)
+    assert np.abs(pixels(buffer.getvalue()) - expected).max() <= 1
 
 
 def test_a_hot_pixel_does_not_darken_a_scan():

@@ -80,6 +80,10 @@ FORMS = {
     ),
     "decomposed": lambda rows: unicodedata.normalize("NFD", text([HEADER, *rows])),
     "no header": text,
+    "no header, domain first": lambda rows: text([p, d, label] for p, label, d in rows),
+    "no header, a split": lambda rows: text([*row[:2], "train"] for row in rows),
+    "code fence": lambda rows: f"```csv\r\n{text([HEADER, *rows])}```\r\n",
+    "json with a comment": lambda rows: "// {1}\n" + "\n".join(map(json.dumps, records(rows))),
     "no domain column": lambda rows: text(row[:2] for row in [HEADER, *rows]),
     "xlsx": lambda rows: workbook([["About"]], [["My images"], [], HEADER, *rows, [None]]),
     "parquet": lambda rows: parquet_of([{**record, "blob": b"\xff"} for record in records(rows)]),
@@ -143,7 +147,7 @@ def test_absolute_paths(root, tmp_path):
 
 
 def test_groups_and_splits(root):
-    rows = [[PATHS[0], "a", "7", "Train"], [PATHS[1], "a", "7", "valid"], [PATHS[2], "a", "", ""]]
+    rows = [[PATHS[0], "a", "7", "Train"], [PATHS[1], "a", "7.0", "valid"], [PATHS[2], "a", "", ""]]
     content = text([["image", "dx", "Patient ID", "split"], *rows])
     catalogue = read(root, content)
     assert catalogue.parts.tolist() == [Part.TRAIN, Part.VALIDATION, Part.NONE]
@@ -162,7 +166,7 @@ def test_columns_and_sheets_can_be_named(root):
 
 
 def test_spellings_of_a_domain_are_merged(root):
-    catalogue = read(root, text([HEADER, *([PATHS[0], "x", d] for d in ("A b", "A b", "a_B"))]))
+    catalogue = read(root, text([HEADER, *([PATHS[0], "x", d] for d in ("A b", "A b", "a_B."))]))
     assert (catalogue.domains, kinds_of(catalogue)) == (("A b",), ["merged_domain"])
 
 
@@ -191,6 +195,7 @@ WRONG = [
     ('{"a":' * 100_000, "row 1: .*nested too deeply"),
     (b"\xd0\xcf\x11\xe0" + bytes(100), "xls"),
     (b"PK\x03\x04 cut short", "Save it again"),
+    (f"path,label,domain\n{GOOD}\0\0{GOOD}", "row 3: there is a NUL"),
     (b"PAR1 cut short", "as Parquet"),
     (parquet_of([{"image": {"bytes": b""}, "label": 0}]), "holds images, not their paths"),
     (workbook([HEADER], [HEADER]), r"'sheet 1', 'sheet 2' .* data\.sheet"),

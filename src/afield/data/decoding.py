@@ -2,11 +2,12 @@
 
 import io
 import sys
-from typing import BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 from PIL import Image, ImageFile
 
+from afield.data.deep_tiff import decode_page, deep_page
 from afield.data.formats import HEADER_BYTES, sniff_format, why_no_image
 from afield.data.intensity import to_8_bits
 from afield.errors import missing_extra
@@ -30,6 +31,8 @@ class Decoded(NamedTuple):
 def stated_size(file: BinaryIO) -> tuple[int, int]:
     """Width and height as the header states them. Raises if the header is bad."""
     kind = _format_of(file)
+    if kind == "TIFF" and (page := deep_page(file)) is not None:
+        return _check_size((page.imagewidth, page.imagelength))
     return _open_heif(file).size if kind == "HEIF" else _open(file, kind).size
 
 
@@ -40,6 +43,10 @@ def decode(file: BinaryIO, intensity: str, min_size: int | None) -> Decoded:
         return Decoded(_open_heif(file).to_pillow())
     if kind == "JPEG":
         return _decode_jpeg(file, min_size)
+    if kind == "TIFF" and (page := deep_page(file)) is not None:
+        _check_size((page.imagewidth, page.imagelength))
+        if (decoded := decode_page(page, intensity)) is not None:
+            return Decoded(decoded)
     image = _open(file, kind)
     if image.mode in ("RGB", "RGBA") and ";16" in _raw_mode(image) and kind in ("PNG", "TIFF"):
         return Decoded(_decode_deep_colour(image, file, kind, intensity))
@@ -66,7 +73,7 @@ def _open(file: BinaryIO, kind: str) -> ImageFile.ImageFile:
     return image
 
 
-def _open_heif(file: BinaryIO):  # type: ignore[no-untyped-def]
+def _open_heif(file: BinaryIO) -> Any:
     try:
         import pillow_heif
     except ImportError:
@@ -77,12 +84,13 @@ def _open_heif(file: BinaryIO):  # type: ignore[no-untyped-def]
     return heif
 
 
-def _check_size(size: tuple[int, int]) -> None:
+def _check_size(size: tuple[int, int]) -> tuple[int, int]:
     if size[0] * size[1] > MAX_PIXELS:
         raise ValueError(
             f"its {size[0]} x {size[1]} pixels are over the limit of "
             f"{MAX_PIXELS // 10**6} million; scale it down or cut it into tiles"
         )
+    return size
 
 
 def _decode_jpeg(file: BinaryIO, min_size: int | None) -> Decoded:

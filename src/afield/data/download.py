@@ -60,25 +60,30 @@ def download(
 
 
 def _install(benchmark: Benchmark, files: list[Path], root: Path) -> None:
-    work, ready = root / WORK_FOLDER, root / READY_FOLDER
+    _move_into_place(root)
     is_new = not root.exists()
-    if not (is_new or _is_free(root, files) or ready.is_dir()):
-        if not all(any(root.glob(f"{domain}/*/*")) for domain in benchmark.domains):
-            raise AfieldError(
-                f"{root} holds other files. Name a new folder, such as {root / benchmark.name}."
-            )
-        logger.warning("%s has the domains of %s already and is kept.", root, benchmark.name)
-    elif not ready.is_dir():
+    if is_new or _is_free(root, files):
+        work = root / WORK_FOLDER
         try:
-            _prepare(benchmark, files, work).rename(ready)
+            _prepare(benchmark, files, work).rename(root / READY_FOLDER)
         except BaseException:
             _remove_empty(work, root if is_new else work)
             raise
-    if ready.is_dir():
-        # While `ready` exists the folder is refused as data, and this command finishes the job.
-        for domain in ready.iterdir():
+        _move_into_place(root)
+    elif all(any(root.glob(f"{domain}/*/*")) for domain in benchmark.domains):
+        logger.warning("%s has the domains of %s already and is kept.", root, benchmark.name)
+    else:
+        raise AfieldError(
+            f"{root} holds other files. Name a new folder, such as {root / benchmark.name}."
+        )
+
+
+def _move_into_place(root: Path) -> None:
+    """Finish a download that is ready, if there is one. Until then `root` is refused as data."""
+    if (root / READY_FOLDER).is_dir():
+        for domain in (root / READY_FOLDER).iterdir():
             domain.rename(root / domain.name)
-    shutil.rmtree(work, ignore_errors=True)
+        shutil.rmtree(root / WORK_FOLDER)
 
 
 def _is_free(root: Path, files: list[Path]) -> bool:

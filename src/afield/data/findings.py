@@ -100,6 +100,19 @@ def class_problems(catalogue: Catalogue, domains: Sequence[str]) -> Iterator[Pro
             yield Problem("class_reveals_domain", name, message)
 
 
+def untrained_classes(catalogue: Catalogue, inspected: np.ndarray) -> Iterator[Problem]:
+    """Classes that the data's own split scores but never trains on."""
+    labels, is_scored = catalogue.label_ids[inspected], catalogue.parts[inspected] > Part.TRAIN
+    if not is_scored.all():
+        for label in np.setdiff1d(labels[is_scored], labels[~is_scored]):
+            name = catalogue.classes[label]
+            message = (
+                f"The given split has class '{name}' only among its val and test images, so it "
+                "cannot be learnt. Move some of them to train, or check the spelling."
+            )
+            yield Problem("untrained_class", name, message)
+
+
 def _sets_of_equals(values: np.ndarray) -> list[np.ndarray]:
     """The indices that share each value other than 0, where several do, in order."""
     order = np.argsort(values, kind="stable")

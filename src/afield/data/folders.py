@@ -6,7 +6,7 @@ from pathlib import Path
 
 from afield.data.catalogue import Catalogue, Entry, build_catalogue
 from afield.data.layouts import Shelf, find_shelves
-from afield.data.names import tidy
+from afield.data.names import name_key, tidy
 from afield.data.problems import Problem, counted
 from afield.data.settings import DataSettings
 from afield.data.stores import FileStore
@@ -61,6 +61,18 @@ def _doubtful_layout(root: Path, tree: Folder, shelves: list[Shelf]) -> Iterator
             str(root),
             f"{root} is read as one domain, class/image, with subfolders in the classes "
             f"{listing(nested, 5)}. If these are domains, set data.layout=domains.",
+        )
+    homes: dict[str, set[str]] = {}
+    for shelf in shelves:
+        for folder in shelf.folder.children:
+            homes.setdefault(name_key(folder.name), set()).add(shelf.domain)
+    domains = sorted(set().union(*homes.values()))
+    if len(domains) > 1 and all(len(home) == 1 for home in homes.values()):
+        yield Problem(
+            "layout",
+            str(root),
+            f"In {root}, {listing(domains, 5)} are read as domains, but they share no class. "
+            "If they are classes with subfolders, set data.layout=classes.",
         )
 
 

@@ -7,7 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from afield.data.catalogue import Catalogue
-from afield.data.findings import class_problems, duplicate_problems, leak_problems
+from afield.data.findings import (
+    class_problems,
+    duplicate_problems,
+    leak_problems,
+    untrained_classes,
+)
 from afield.data.inspection import inspect_images
 from afield.data.names import common_folder
 from afield.data.problems import Problem, condense
@@ -46,12 +51,14 @@ def examine(
     inspection = inspect_images(listed, indices, settings.intensity, decode_all=decode_all)
     catalogue = listed.without(inspection.unreadable)
     digests = np.delete(inspection.digests, inspection.unreadable)
+    readable = catalogue.indices_of(domains)
     problems = (
         *listed.problems,
         *inspection.problems,
         *class_problems(catalogue, domains),
         *duplicate_problems(catalogue, digests),
-        *leak_problems(catalogue, digests, catalogue.indices_of(domains)),
+        *leak_problems(catalogue, digests, readable),
+        *untrained_classes(catalogue, readable),
     )
     fingerprints = {domain: _fingerprint(listed, domain, inspection.digests) for domain in domains}
     return Screening(catalogue, problems, fingerprints, digests, listed, inspection.unreadable)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from afield.data.formats import has_image_suffix
 from afield.data.manifests.table import Row, Table, row_error
-from afield.data.names import name_key
+from afield.data.names import name_key, part_named
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, listing, unknown_name
 
@@ -108,7 +108,13 @@ def _assumed_header(path: Path, first: Row) -> Row:
             "Add a first row that names the columns."
         )
         raise row_error(path, first.number, cause)
-    return Row(first.number, ["path", "label", "domain"][: _width(first)])
+    if _width(first) == 2:
+        return Row(first.number, ["path", "label"])
+    image, second, third = (cell.strip() for cell in first.cells[:3])
+    folders = [name_key(name) for name in re.split(r"[/\\]", image)[:-1]]
+    if folders[-2:] == [name_key(second), name_key(third)] and second != third:
+        return Row(first.number, ["path", "domain", "label"])
+    return Row(first.number, ["path", "label", "split" if part_named(third) else "domain"])
 
 
 def _is_image(cell: str) -> bool:

@@ -19,7 +19,7 @@ def merge_domain_spellings(path: Path, entries: list[Entry]) -> tuple[list[Entry
     spellings: dict[str, list[str]] = {}
     counts = Counter(entry.domain for entry in entries)
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        spellings.setdefault(name_key(name), []).append(name)
+        spellings.setdefault(name_key(name.rstrip(".")), []).append(name)
     merged = [names for names in spellings.values() if len(names) > 1]
     usual = {name: names[0] for names in merged for name in names[1:]}
     problems = [

@@ -97,7 +97,9 @@ def _entries(
             cause = f"{cells['path']} is a URL. Download the images, and list their paths."
             raise row_error(path, row.number, cause)
         domain, label = sys.intern(cells.get("domain", only_domain)), sys.intern(cells["label"])
-        yield Entry(domain, label, _key(cells["path"], store), part, cells.get("group", ""))
+        # Joining two groups by mistake costs little; parting one leaks. pandas writes 12 as 12.0.
+        group = cells.get("group", "").casefold().removesuffix(".0")
+        yield Entry(domain, label, _key(cells["path"], store), part, group)
 
 
 def _cell(path: Path, row: Row, role: str, position: int) -> str:

@@ -14,7 +14,6 @@ from afield.data.manifests.columns import HEADER_WITHIN, find_table, header_scor
 from afield.data.manifests.table import MAX_BYTES, Row, Table, cell_text, check_size, row_error
 from afield.data.names import name_key
 from afield.data.settings import DataSettings
-from afield.errors import AfieldError
 from afield.files import read_text
 
 _DELIMITERS = "\t;,|"
@@ -24,16 +23,21 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _PATH_END = re.compile(rf"""\.(?:{"|".join(sorted(IMAGE_SUFFIXES))})["']?(?=\s)""", re.IGNORECASE)
 # Numbers stay text, so that the label 1.0 does not become 1.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
+_COMMENT = r"(?:#|//)[^\r\n]*+"
+_JSON_START = re.compile(rf"""(?:[\s\[]|{_COMMENT})*+\{{\s*["'}}]""")
+_BETWEEN_RECORDS = re.compile(rf"(?:[\s,\[\]]|{_COMMENT})*+")
+_CODE_FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)
 
 
 def read_text_table(path: Path, settings: DataSettings) -> Table:
     """Read a manifest in text, whatever its name says about its format."""
     text = read_text(path, MAX_BYTES).replace("\ufeff", "").rstrip("\x1a\0")
     check_size(path, rows=max(text.count("\n"), text.count("\r")) - 1)
-    if "\0" in text:
-        raise AfieldError(f"{path} is not text. Give a CSV, TSV, xlsx, Parquet or JSON Lines file.")
-    if re.match(r"""\s*(\[\s*)?\{\s*["'}]""", text):
+    if (position := text.find("\0")) >= 0:
+        cause = "there is a NUL byte, so this is not plain text. Save it as CSV, xlsx or Parquet."
+        raise row_error(path, text.count("\n", 0, position) + 1, cause)
+    text = _CODE_FENCE.sub("", text) if "```" in text else text
+    if _JSON_START.match(text):
         return _json_table(path, text)
     delimiter = _delimiter(path, text, settings)
     rows = _delimited_rows(path, text, delimiter) if delimiter else _list_rows(path, text)
