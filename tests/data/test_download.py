@@ -122,10 +122,10 @@ LITTER = {"__MACOSX/kfold/photo/dog/._00.png": b"x", "kfold/photo/dog/.DS_Store"
 PACS_ZIP = zipped(below("kfold", PACS) | LITTER)
 
 
-def test_pacs_from_its_mirror(publish, tmp_path, caplog):
+def test_pacs_from_its_mirror(publish, tmp_path, caplog, capsys):
     publish("pacs", {}, {"data/train-00000-of-00001.parquet": hub_table(PACS)})
     assert on_disk(download("PACS", tmp_path / "pacs")) == PACS
-    assert "state no licence" in caplog.text
+    assert "state no licence" in capsys.readouterr().err
     assert "has 16 images, and the published pacs has 9,991" in caplog.text
 
 

@@ -123,6 +123,8 @@ def test_pacs_mini_is_the_same_in_every_form(shared, tmp_path):
 def test_numbers_stay_as_typed(root):
     lines = [f'{{"path": "{PATHS[0]}", "label": {label}}}' for label in ("1.0", "1", "1.50")]
     assert read(root, "\n".join(lines)).classes == ("1", "1.0", "1.50")
+    for label in (7, 1.0):
+        assert read(root, parquet_of([{"path": PATHS[0], "label": label}])).classes == (str(label),)
     rows = [HEADER[:2], [PATHS[0], 7], [PATHS[1], 1], [PATHS[2], 1], [PATHS[3], 2.5]]
     shown = workbook(rows, formats=[("B2", "000"), ("B3", "0.0")])
     assert read(root, shown).classes == ("007", "1", "1.0", "2.5")
@@ -196,6 +198,9 @@ WRONG = [
     (b"\xd0\xcf\x11\xe0" + bytes(100), "xls"),
     (b"PK\x03\x04 cut short", "Save it again"),
     (f"path,label,domain\n{GOOD}\0\0{GOOD}", "row 3: there is a NUL"),
+    ("path,label\n" + "a" * 2**21, "row 2: the line is over the limit"),
+    (parquet_of([{"path": "a.png", "label": label} for label in ("x", None)]), "row 2: .* empty"),
+    (parquet_of([{"path": "a.png", "label": ["x"]}]), "row 1: the label is a list"),
     (b"PAR1 cut short", "as Parquet"),
     (parquet_of([{"image": {"bytes": b""}, "label": 0}]), "holds images, not their paths"),
     (workbook([HEADER], [HEADER]), r"'sheet 1', 'sheet 2' .* data\.sheet"),

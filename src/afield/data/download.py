@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +20,7 @@ from afield.data.benchmarks import (
 from afield.data.cache import cache_folder
 from afield.data.downloads.arrange import arrange
 from afield.data.downloads.origins import fetch_origin, fetch_remote
-from afield.data.transfer import checksum_fault, exclusive
+from afield.data.transfer import cannot_write, checksum_fault, exclusive
 from afield.data.walk import is_litter
 from afield.errors import AfieldError, unknown_name
 from afield.files import PathLike, read_text
@@ -43,7 +44,7 @@ def download(
     root = Path(folder).expanduser()
     given = [archive] if isinstance(archive, str | os.PathLike) else archive or []
     files = [Path(file).expanduser() for file in given]
-    logger.warning("Licence of %s: %s", benchmark.name, benchmark.licence)
+    print(f"Licence of {benchmark.name}: {benchmark.licence}", file=sys.stderr)
     try:
         for file in files:
             if not file.is_file():
@@ -51,10 +52,7 @@ def download(
         with exclusive(cache_folder() / "locks" / f"{derive_seed(str(root.resolve())):x}", root):
             _install(benchmark, files, root)
     except OSError as error:
-        raise AfieldError(
-            f"Cannot write {error.filename or root}: {error.strerror or error}. "
-            "Check the path, its permissions and the free space."
-        ) from error
+        raise cannot_write(error.filename or root, error) from error
     remember_copy(benchmark, root)
     return root
 

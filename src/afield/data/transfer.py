@@ -63,11 +63,16 @@ def fetch_file(
     except _TransferError as error:
         raise AfieldError(f"Cannot download {url}: {error}.") from error
     except OSError as error:
-        raise AfieldError(
-            f"Cannot write {target}: {error.strerror or error}. "
-            "Check the path, its permissions and the free space."
-        ) from error
+        raise cannot_write(target, error) from error
     return target
+
+
+def cannot_write(path: object, error: OSError) -> AfieldError:
+    """The error for a download that the disk refuses."""
+    return AfieldError(
+        f"Cannot write {path}: {error.strerror or error}. "
+        "Check the path, its permissions and the free space."
+    )
 
 
 @contextmanager

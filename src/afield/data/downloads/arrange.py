@@ -24,7 +24,9 @@ def arrange(benchmark: Benchmark, archives: Sequence[Path], left_out: set[str], 
         for parts, read in members(archive, allowance):
             if not has_image_suffix(parts[-1]) or any(map(is_litter, parts)):
                 continue
-            places = [(*folders, parts[-1]) for folders in annotated.get(parts[-1], ())]
+            places: list[Parts] = [
+                (*folders, parts[-1]) for folders in annotated.get(parts[-1], ())
+            ]
             places = places or _from_domain_on(parts, domains)
             if kept := [place for place in places if "/".join(place) not in left_out]:
                 content = read()

@@ -14,7 +14,7 @@ PARQUET_START = b"PAR1"
 
 
 @contextmanager
-def open_parquet(path: Path) -> Iterator[Any]:
+def open_parquet(path: Path, **options: Any) -> Iterator[Any]:
     """A `pyarrow.parquet.ParquetFile`. Damage found while it is open becomes a clear error."""
     try:
         import pyarrow
@@ -23,7 +23,7 @@ def open_parquet(path: Path) -> Iterator[Any]:
         raise missing_extra(f"Reading {path}", "pyarrow", "tables") from None
     try:
         with path.open("rb") as file:
-            yield parquet.ParquetFile(file)
+            yield parquet.ParquetFile(file, **options)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise AfieldError(
             f"Cannot read {path} as Parquet: {first_line(error)}. Copy or write it again."
@@ -46,13 +46,23 @@ def read_parquet(path: Path, settings: DataSettings) -> Table:
         chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
         used = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in names]
         check_size(path, size=sum(chunk.total_uncompressed_size for chunk in used))
-    return Table(Row(0, names), _rows(path, names))
+    plain = [name for name in names if any(chunk.path_in_schema == name for chunk in used)]
+    return Table(Row(0, names), _rows(path, names, plain))
 
 
-def _rows(path: Path, names: list[str]) -> Iterator[Row]:
+def _rows(path: Path, names: list[str], plain: list[str]) -> Iterator[Row]:
     number = 0
-    with open_parquet(path) as file:
-        for batch in file.iter_batches(batch_size=256, columns=names, use_threads=False):
-            for values in zip(*(batch[name].to_pylist() for name in names), strict=True):
+    with open_parquet(path, read_dictionary=plain) as file:
+        for batch in file.iter_batches(columns=names, use_threads=False):
+            for cells in zip(*(_texts(batch[name]) for name in names), strict=True):
                 number += 1
-                yield Row(number, [cell_text(value) for value in values])
+                yield Row(number, list(cells))
+
+
+def _texts(column: Any) -> list[str]:
+    """A value that is stored once is made once: else a small file could fill the memory."""
+    if not hasattr(column, "dictionary"):
+        return [cell_text(value) for value in column.to_pylist()]
+    codes = column.indices.unique()
+    texts = dict(zip(codes.to_pylist(), _texts(column.dictionary.take(codes)), strict=True))
+    return [texts[code] for code in column.indices.to_pylist()]

@@ -19,7 +19,7 @@ from afield.files import read_text
 _DELIMITERS = "\t;,|"
 _MAX_LINE_LENGTH = 2**20
 _MAX_KEYS = 1000
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_LINE = re.compile(rf"(?=(?s:.))[^\r\n]{{0,{_MAX_LINE_LENGTH + 1}}}+(?:\r\n?|\n)?")
 _PATH_END = re.compile(rf"""\.(?:{"|".join(sorted(IMAGE_SUFFIXES))})["']?(?=\s)""", re.IGNORECASE)
 # Numbers stay text, so that the label 1.0 does not become 1.
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
@@ -76,7 +76,7 @@ def _delimiter(path: Path, text: str, settings: DataSettings) -> str | None:
 
 
 def _sample(lines: list[str], delimiter: str) -> list[list[str]]:
-    rows = []
+    rows: list[list[str]] = []
     for line in lines:
         with suppress(csv.Error):
             rows += csv.reader([line.strip("\r\n")], delimiter=delimiter, skipinitialspace=True)
