@@ -38,12 +38,14 @@ def setting(
     at_most: float | None = None,
     below: float | None = None,
     search: Search | None = None,
+    search_name: str | None = None,
     affects_result: bool = True,
 ) -> Any:
     """A field of a settings dataclass, with its line of help and its range.
 
-    `search` draws a value for a random search. A setting with `affects_result=False` may change
-    between the start of a run and its resumption.
+    `search` draws a value for a random search, from a generator seeded by the field's name, or by
+    `search_name` where DomainBed calls it otherwise. A setting with `affects_result=False` may
+    change between the start of a run and its resumption.
     """
     limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     return dataclasses.field(
@@ -52,6 +54,7 @@ def setting(
             "help": help,
             "limits": {word: limit for word, limit in limits.items() if limit is not None},
             "search": search,
+            "search_name": search_name,
             "affects_result": affects_result,
         },
     )

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from afield.models.backbone import Backbone
@@ -69,6 +71,14 @@ class Batch:
         """For each domain of this step, its rows of each tensor."""
         return list(zip(*(tensor.split(self.sizes) for tensor in tensors), strict=True))
 
+    def losses_by_domain(self, logits: Tensor) -> Tensor:
+        """The cross-entropy of each domain of this step."""
+        return torch.stack([F.cross_entropy(*part) for part in self.by_domain(logits, self.labels)])
+
+    def present_domains(self) -> Tensor:
+        """The source that each domain of this step is."""
+        return torch.stack([domains[0] for (domains,) in self.by_domain(self.domains)])
+
 
 @dataclass(frozen=True)
 class Update:
@@ -77,14 +87,14 @@ class Update:
     Attributes:
         loss: A scalar.
         metrics: Scalars for the records. By default `loss` is recorded under that name.
-        moves: The parameter group that moves; no other parameter gets a gradient.
+        moves: The parameter group, or groups, that move. No other parameter gets a gradient.
         accumulate: Only add to the group's gradient, for a later update of this step to apply.
         reset_optimizer: Forget the group's optimizer state first.
     """
 
     loss: Tensor
     metrics: Mapping[str, Tensor | float] | None = None
-    moves: str = MAIN
+    moves: str | tuple[str, ...] = MAIN
     accumulate: bool = False
     reset_optimizer: bool = False
 

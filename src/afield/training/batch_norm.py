@@ -19,9 +19,15 @@ def estimate_batch_norm(method: Method, batches: Iterable[Batch]) -> None:
     }
     if not momenta:
         return
+    ran: list[bool] = []
+    hooks = [norm.register_forward_hook(lambda *_: ran.append(True)) for norm in momenta]
     for count, batch in enumerate(batches, start=1):
         for norm in momenta:
             norm.momentum = 1 / count
         method(batch.images)
+        if not ran:  # They all belong to modules that only training uses.
+            break
+    for hook in hooks:
+        hook.remove()
     for norm, momentum in momenta.items():
         norm.momentum = momentum

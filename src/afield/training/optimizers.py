@@ -58,12 +58,15 @@ class Optimizers:
                 group["lr"] = factor * group["full_lr"]
 
     def apply(self, update: Update) -> None:
-        if update.moves not in self._parameters:
-            raise unknown_name("parameter group", update.moves, self._parameters)
-        if not (parameters := self._parameters[update.moves]):
+        names = (update.moves,) if isinstance(update.moves, str) else update.moves
+        for name in names:
+            if name not in self._parameters:
+                raise unknown_name("parameter group", name, self._parameters)
+        parameters = list(dict.fromkeys(p for name in names for p in self._parameters[name]))
+        if not parameters:  # All frozen.
             return
-        optimizer = self._optimizers[update.moves]
-        if update.reset_optimizer:
+        optimizers = [self._optimizers[name] for name in names if name in self._optimizers]
+        for optimizer in optimizers if update.reset_optimizer else ():
             optimizer.state.clear()
         update.loss.backward(inputs=parameters)
         if update.accumulate:
@@ -71,8 +74,10 @@ class Optimizers:
         self.team.average_gradients(parameters)
         if self.settings.clip:
             nn.utils.clip_grad_norm_(parameters, self.settings.clip)
-        optimizer.step()
-        optimizer.zero_grad()
+        for optimizer in optimizers:
+            optimizer.step()
+        for parameter in parameters:
+            parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
         return {name: each.state_dict()["state"] for name, each in self._optimizers.items()}

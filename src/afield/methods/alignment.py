@@ -1,0 +1,32 @@
+"""What CORAL and MMD share:  loss = mean_i L_i + γ · mean_{i<j} D(f_i, f_j)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+
+from torch import Tensor
+
+from afield.methods.contract import Batch, Method, Update
+from afield.options import setting
+
+
+class Alignment(Method):
+    """Subclasses give the `distance` between two domains' features."""
+
+    @dataclass(frozen=True)
+    class Settings:
+        mmd_gamma: float = setting(
+            1.0, "Weight of the distance, γ", at_least=0, search=lambda r: 10 ** r.uniform(-1, 1)
+        )
+
+    @staticmethod
+    def distance(first: Tensor, second: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        features = self.features(batch.images)
+        risk = batch.losses_by_domain(self.head(features)).mean()
+        distances = [self.distance(*pair) for pair in combinations(features.split(batch.sizes), 2)]
+        penalty = sum(distances) / max(len(distances), 1)
+        loss = risk + self.settings.mmd_gamma * penalty
+        yield Update(loss, {"loss": loss, "risk": risk, "penalty": penalty})

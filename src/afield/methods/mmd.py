@@ -1,0 +1,27 @@
+"""Maximum mean discrepancy (Li et al., 2018), in DomainBed's form.
+
+loss = mean_i L_i + γ · mean_{i<j} (mean k_ii + mean k_jj − 2 mean k_ij)
+k(a, b) = Σ_g exp(−g |a − b|²),  g = 0.001, 0.01, …, 1000
+"""
+
+from torch import Tensor
+
+from afield.methods.alignment import Alignment
+from afield.methods.contract import Needs
+
+_BANDWIDTHS = (0.001, 0.01, 0.1, 1.0, 10.0, 100.0, 1000.0)
+
+
+class MMD(Alignment):
+    needs = Needs(by_domain=True)
+
+    @staticmethod
+    def distance(first: Tensor, second: Tensor) -> Tensor:
+        within = _mean_kernel(first, first) + _mean_kernel(second, second)
+        return within - 2 * _mean_kernel(first, second)
+
+
+def _mean_kernel(first: Tensor, second: Tensor) -> Tensor:
+    # Differences, not |a|² + |b|² − 2ab, whose rounding the narrow kernels would magnify.
+    squared = (first.unsqueeze(1) - second).square().sum(dim=-1, keepdim=True)
+    return (-squared * squared.new_tensor(_BANDWIDTHS)).exp().sum(dim=-1).mean()
