@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from afield.runs.demo import demo
     from afield.runs.result import Run
     from afield.runs.train import pretrain, train
+    from afield.studies.crossval import CrossValidation, crossval
+    from afield.studies.report import Report, report
+    from afield.studies.status import SweepStatus, sweep_status
+    from afield.studies.sweep import sweep
     from afield.styles.tokens import Stylization, stylization_of, stylize
 
 # Imported on first use, so that `import afield` does not import torch.
@@ -33,6 +37,10 @@ _EXPORTS = {
     "runs.demo": ("demo",),
     "runs.result": ("Run",),
     "runs.train": ("pretrain", "train"),
+    "studies.crossval": ("CrossValidation", "crossval"),
+    "studies.report": ("Report", "report"),
+    "studies.status": ("SweepStatus", "sweep_status"),
+    "studies.sweep": ("sweep",),
     "styles.tokens": ("Stylization", "stylization_of", "stylize"),
 }
 
@@ -40,18 +48,22 @@ __all__ = [
     "AfieldError",
     "Batch",
     "Classifier",
+    "CrossValidation",
     "Evaluation",
     "Group",
     "Method",
     "Needs",
     "Prediction",
+    "Report",
     "Run",
     "Stylization",
+    "SweepStatus",
     "Task",
     "Update",
     "__version__",
     "check",
     "create_model",
+    "crossval",
     "demo",
     "download",
     "evaluate",
@@ -59,9 +71,12 @@ __all__ = [
     "predict",
     "pretrain",
     "read_image",
+    "report",
     "setting",
     "stylization_of",
     "stylize",
+    "sweep",
+    "sweep_status",
     "train",
 ]
 

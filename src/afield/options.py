@@ -1,6 +1,7 @@
 """Typed settings: declaring them as dataclass fields, and filling them from what users type."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import operator
@@ -17,6 +18,8 @@ from afield.errors import AfieldError, unknown_name
 Section = TypeVar("Section")
 Search = Callable[[np.random.RandomState], Any]
 Assignments = Mapping[str, Any] | Iterable[str] | None
+
+_type_hints: Any = functools.cache(typing.get_type_hints)
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
@@ -63,7 +66,7 @@ def setting(
 def build_section(section: type[Section], prefix: str, values: Mapping[str, Any]) -> Section:
     """Make the dataclass `section` from values that may be text, checking names and ranges."""
     fields = {field.name: field for field in dataclasses.fields(section)}  # type: ignore[arg-type]
-    hints = typing.get_type_hints(section)
+    hints = _type_hints(section)
     converted = {}
     for name, value in values.items():
         key = f"{prefix}.{name}"

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from afield.cli.check import check
+from afield.cli.crossval import crossval
 from afield.cli.demo import demo
 from afield.cli.download import download
 from afield.cli.evaluate import evaluate
@@ -16,6 +17,8 @@ from afield.cli.listing import list_things
 from afield.cli.output import printable
 from afield.cli.predict import predict
 from afield.cli.pretrain import pretrain
+from afield.cli.report import report
+from afield.cli.sweep import status, sweep
 from afield.cli.train import train
 from afield.errors import AfieldError
 from afield.version import __version__
@@ -27,7 +30,20 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (demo, check, train, evaluate, predict, download, pretrain):
+_COMMANDS = (
+    demo,
+    check,
+    train,
+    evaluate,
+    predict,
+    crossval,
+    sweep,
+    status,
+    report,
+    download,
+    pretrain,
+)
+for command in _COMMANDS:
     app.command()(command)
 app.command("list")(list_things)
 

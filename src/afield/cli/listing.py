@@ -9,7 +9,7 @@ import typer
 from afield.cli.output import JsonFlag, print_json, print_table
 from afield.errors import unknown_name
 
-_KINDS = ("methods", "backbones", "recipes", "benchmarks")
+_KINDS = ("methods", "backbones", "recipes", "benchmarks", "plans")
 
 
 def list_things(
@@ -17,13 +17,13 @@ def list_things(
         str | None,
         typer.Argument(
             metavar="[WHAT]",
-            help="methods, backbones, recipes, benchmarks or settings; "
+            help="methods, backbones, recipes, benchmarks, plans or settings; "
             "or a method or a recipe, for its settings.",
         ),
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Methods, backbones, recipes, benchmarks and settings."""
+    """Methods, backbones, recipes, benchmarks, plans and settings."""
     if what is None or what in _KINDS:
         found = {kind: _names(kind) for kind in _KINDS if what in (None, kind)}
         if json:
@@ -51,7 +51,11 @@ def _names(kind: str) -> dict[str, str]:
     if kind == "methods":
         return {name: about for name, (_, about) in BUILT_IN.items()} | installed_methods()
     if kind == "benchmarks":
-        return {name: str(about) for name, about in BENCHMARKS.items()}
+        return BENCHMARKS
+    if kind == "plans":
+        from afield.studies.plan import read_plan, shipped_plans
+
+        return {name: read_plan(path).outline.title for name, path in shipped_plans().items()}
     return BACKBONES | BACKBONE_PATTERNS if kind == "backbones" else recipes()
 
 

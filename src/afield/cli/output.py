@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
+from afield.views.tables import printable as printable
+
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 SetOption = Annotated[
     list[str] | None,
@@ -21,11 +23,6 @@ def print_json(document: Any) -> None:
     """Print the command's one JSON document."""
     json.dump(document, sys.stdout, indent=2)
     print()
-
-
-def printable(text: object) -> str:
-    """Users' text with its control characters spelt out, so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:

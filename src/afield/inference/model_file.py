@@ -128,6 +128,10 @@ def _find_file(location: Path) -> Path:
     path = location / FILE_NAME if location.is_dir() else location
     if path.is_file():
         return path
+    if (location / "crossval.json").is_file():
+        return _find_file(location / "final")
+    if (location / "summary.json").is_file():
+        raise AfieldError(f"{location} is finished, but its {FILE_NAME} was not kept.")
     if (location / "config.json").is_file():
         raise AfieldError(
             f"{location} has no {FILE_NAME}. If the run has not finished, give its train command "

@@ -21,7 +21,13 @@ from afield.models.t2t import T2TViT
 
 def build_network(architecture: Architecture, image_size: int, num_classes: int = 0) -> nn.Module:
     """A network with timm's `forward_features` and `forward_head`; headless for 0 classes."""
-    return BUILDERS[architecture.family](image_size, num_classes, **architecture.arguments)
+    try:
+        return BUILDERS[architecture.family](image_size, num_classes, **architecture.arguments)
+    except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise AfieldError(
+            f"A {architecture.family} network cannot be built from {architecture.arguments} "
+            f"({first_line(error)}). Check the model's description, such as its config.json."
+        ) from error
 
 
 def timm_network(image_size: int, num_classes: int, name: str, pretrained: bool = False) -> Any:

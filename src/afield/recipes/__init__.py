@@ -1,12 +1,14 @@
 """Recipes: named sets of settings, one TOML file each."""
 
 import tomllib
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 from afield.errors import unknown_name
 
 
+@cache
 def recipes() -> dict[str, str]:
     """Each recipe's name and the first line of its file."""
     found = sorted(files(__name__).iterdir(), key=lambda file: file.name)
@@ -17,6 +19,7 @@ def recipes() -> dict[str, str]:
     }
 
 
+@cache
 def read_recipe(name: str) -> dict[str, Any]:
     if name not in recipes():
         raise unknown_name("recipe", name, recipes())

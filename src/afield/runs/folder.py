@@ -15,6 +15,7 @@ from afield.options import parse_assignments
 from afield.runs.settings import Settings
 
 FORMAT_VERSION = 1
+_LOCK_NAME = ".lock"
 
 
 class FolderInUseError(AfieldError):
@@ -24,7 +25,7 @@ class FolderInUseError(AfieldError):
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder, making it if need be. The system lifts the lock when a process dies."""
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / _LOCK_NAME, timeout=0.5)  # `is_locked` holds it for a moment.
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -40,6 +41,19 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a living process holds the folder."""
+    if not (folder / _LOCK_NAME).exists():
+        return False
+    try:
+        with FileLock(folder / _LOCK_NAME, timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # Someone else's folder: there is no telling.
+        return False
 
 
 class RunFolder:

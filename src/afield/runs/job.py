@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -61,7 +61,7 @@ class Job:
                 team.by_leader(self._require_same)
                 progress.say(f"{self.folder.path} is finished already.")
             else:
-                with repeatable(device, train.exact):
+                with repeatable(device, train.exact, train.threads):
                     self._train(team, device, progress, began)
             return team.by_leader(lambda: Run.read(self.folder))
 
@@ -86,6 +86,8 @@ class Job:
         split = split_data(
             self.screening, self.sources, self.holdout, settings.data, settings.train.seed
         )
+        if settings.domains.in_domain_test:
+            split = _with_in_domain_test(split)
         card = ModelCard(
             catalogue.classes_of(self.sources), tuple(self.sources), settings.data.intensity
         )
@@ -110,6 +112,7 @@ class Job:
             "image_size": spec.image_size,
             "method": settings.method_name,
             "stylize": assembly.stylization,
+            "averaging": settings.average.kind,
             "steps": trainer.timetable.steps,
             "eval_every": trainer.timetable.eval_every,
         }
@@ -138,6 +141,7 @@ class Job:
             saved = load_model(folder.model, self.module, settings.method_class)[0].to(device)
             answers = answer(saved, feed, split.test, progress, "Scoring the held-out images")
             scores = Evaluation.of(answers, catalogue)
+            reserved = tracked.reserved if tracked else {}
             unreadable = set().union(*team.gather(reader.unreadable))
             unreadable |= {self.screening.listed.name(i) for i in self.screening.unreadable}
             summary = {
@@ -146,6 +150,7 @@ class Job:
                 "validation_accuracy": validation.accuracy,
                 "source_accuracy": validation.accuracies,
                 **{f"holdout_{name}": value for name, value in scores.to_json().items()},
+                "reserved_accuracy": _accuracies(saved, feed, reserved, progress),
                 "selected_step": step,
                 **derived,
                 "unreadable": sorted(unreadable),
@@ -214,12 +219,25 @@ def _holdout_figures(
     if split is None:
         return {}
     return {
-        key: {
-            domain: each.accuracy
-            for domain, each in answer(method, feed, parts, progress, "Tracking").items()
-        }
-        for key, parts in (("holdout_accuracy", split.test), ("reserved_accuracy", split.reserved))
+        "holdout_accuracy": _accuracies(method, feed, split.test, progress),
+        "reserved_accuracy": _accuracies(method, feed, split.reserved, progress),
     }
+
+
+def _accuracies(
+    method: Method, feed: Feed, parts: Mapping[str, Any], progress: Progress
+) -> dict[str, float]:
+    answers = answer(method, feed, parts, progress, "Tracking the held-out images")
+    return {domain: each.accuracy for domain, each in answers.items()}
+
+
+def _with_in_domain_test(split: Split) -> Split:
+    """Indices run class by class, so every other one makes two like halves."""
+    return replace(
+        split,
+        validation={domain: indices[::2] for domain, indices in split.validation.items()},
+        test=split.test | {domain: indices[1::2] for domain, indices in split.validation.items()},
+    )
 
 
 def _sizes(part: Mapping[str, Any]) -> dict[str, int]:

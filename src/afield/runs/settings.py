@@ -48,6 +48,9 @@ class DomainSettings:
 
     holdout: tuple[str, ...] = setting((), "Domains that are only scored")
     sources: tuple[str, ...] = setting((), "Domains to train on; unset, all the others")
+    in_domain_test: bool = setting(
+        False, "Keep half of each source's validation images for scoring, like a held-out domain"
+    )
 
 
 SECTIONS: dict[str, type] = {
@@ -62,6 +65,7 @@ SECTIONS: dict[str, type] = {
     "train": TrainSettings,
     "average": AverageSettings,
 }
+_KEYS = [f"{title}.{field.name}" for title, kind in SECTIONS.items() for field in fields(kind)]
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,15 @@ class Settings:
             for field in fields(values):
                 yield f"{section}.{field.name}", field, getattr(values, field.name)
 
+    def departures(self) -> dict[str, Any]:
+        """The deciding values that are not defaults. New settings leave these as they were."""
+        defaults = {key: field.default for key, field, _ in self.entries()}
+        return {
+            key: value
+            for key, value in self.deciding().items()
+            if (tuple(value) if isinstance(value, list) else value) != defaults.get(key, "erm")
+        }
+
     def deciding(self) -> dict[str, Any]:
         """The values that decide a run's result, by key."""
         return {"method.name": self.method_name} | {
@@ -109,6 +122,7 @@ def resolve_settings(
 ) -> Settings:
     """`flags` holds `recipe` and the names in FLAGS; those that are None were not given."""
     given = {name: value for name, value in flags.items() if value is not None}
+    given |= {key: [given[key]] for key in ("holdout", "source") if isinstance(given.get(key), str)}
     chosen = merge_layers(_read_config(config), parse_assignments(assignments), given)
     recipe = str(chosen.pop("recipe", default_recipe))
     from_recipe = parse_assignments(read_recipe(recipe))
@@ -146,8 +160,7 @@ def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
 def full_key(key: str) -> str:
     """The section.key that `key` stands for. A method's own keys are checked later."""
     name = key.strip().replace("-", "_")
-    name = FLAGS.get(name, name)
-    known = [f"{title}.{field.name}" for title, kind in SECTIONS.items() for field in fields(kind)]
+    name, known = FLAGS.get(name, name), _KEYS
     if name in known or name == "recipe" or name.startswith("method."):
         return name
     # The right name in a wrong section is nearer than any spelling.

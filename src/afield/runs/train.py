@@ -60,8 +60,8 @@ def train(
     """
     name, module = split_backbone(backbone)
     flags = {
-        "holdout": as_names(holdout),
-        "source": as_names(source),
+        "holdout": holdout,
+        "source": source,
         "recipe": recipe,
         "backbone": name,
         "weights": weights,
@@ -111,10 +111,6 @@ def carry_out(
 def folder_name(names: Sequence[str]) -> str:
     """Users' names as one harmless file name."""
     return re.sub(r"[^\w+=.-]+", "_", "+".join(names)).strip(".")[:60]
-
-
-def as_names(names: str | Sequence[str] | None) -> list[str] | None:
-    return [names] if isinstance(names, str) else None if names is None else list(names)
 
 
 def split_backbone(backbone: Any) -> "tuple[PathLike | None, nn.Module | None]":

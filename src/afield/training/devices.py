@@ -47,15 +47,18 @@ def set_precision(model: nn.Module, precision: str) -> None:
 
 
 @contextmanager
-def repeatable(device: torch.device, exact: bool) -> Iterator[None]:
+def repeatable(device: torch.device, exact: bool, threads: int | None) -> Iterator[None]:
     """Choose kernels that repeat, and give the host program its generators and switches back."""
     cudnn = torch.backends.cudnn
     switches = cudnn.benchmark, cudnn.deterministic
     was_exact = torch.are_deterministic_algorithms_enabled()
     warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    host_threads = torch.get_num_threads()
     forked = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(forked, device_type=device.type), torch.enable_grad():
         cudnn.benchmark, cudnn.deterministic = False, True
+        if threads:
+            torch.set_num_threads(threads)
         if exact := exact and device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -63,5 +66,7 @@ def repeatable(device: torch.device, exact: bool) -> Iterator[None]:
             yield
         finally:
             cudnn.benchmark, cudnn.deterministic = switches
+            if threads:
+                torch.set_num_threads(host_threads)
             if exact:
                 torch.use_deterministic_algorithms(was_exact, warn_only=warned_only)

@@ -33,6 +33,9 @@ class TrainSettings:
     precision: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "auto is bfloat16 where the hardware has it"
     )
+    threads: int | None = setting(
+        None, "PyTorch's CPU threads, on which the last digits depend", at_least=1, at_most=1024
+    )
     exact: bool = setting(False, "On CUDA, use only kernels that repeat to the bit (slower)")
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps", affects_result=False)
     workers: int | None = setting(

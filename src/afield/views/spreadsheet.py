@@ -1,6 +1,10 @@
 """CSV cells that a spreadsheet shows as text instead of running them."""
 
+import csv
+import io
 import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
@@ -18,3 +22,13 @@ def text_cell(text: str) -> str:
 def path_cell(path: str) -> str:
     """With ./ in front a path is no formula, and it still opens."""
     return f"./{path}" if could_run(path) else path
+
+
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    """Rows with the same keys, under a header."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(rows[0])
+    for row in rows:
+        writer.writerow(text_cell(cell) if isinstance(cell, str) else cell for cell in row.values())
+    return text.getvalue()

@@ -1,0 +1,75 @@
+"""`afield crossval`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from afield.cli import flags
+from afield.cli.output import (
+    JsonFlag,
+    SetOption,
+    percent,
+    print_json,
+    print_table,
+    printable,
+    quoted,
+)
+
+
+def crossval(
+    data: flags.Data,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for all the runs.")],
+    folds: Annotated[
+        int | None,
+        typer.Option(metavar="K", help="Hold domains out in K groups. Default: singly, up to 10."),
+    ] = None,
+    final: Annotated[bool, typer.Option(help="End by training a model on all the data.")] = True,
+    holdout: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DOMAIN", help="Give only this domain a turn. May be repeated."),
+    ] = None,
+    source: flags.Source = None,
+    recipe: flags.Recipe = None,
+    backbone: flags.Backbone = None,
+    weights: flags.Weights = None,
+    method: flags.Method = None,
+    stylize: flags.Stylize = None,
+    steps: flags.Steps = None,
+    seed: flags.Seed = None,
+    image_size: flags.ImageSize = None,
+    batch_size: flags.BatchSize = None,
+    eval_every: flags.EvalEvery = None,
+    device: flags.Device = None,
+    config: flags.Config = None,
+    set: SetOption = None,
+    overwrite: flags.Overwrite = False,
+    json: JsonFlag = False,
+) -> None:
+    """Hold out each domain in turn, then train on all of them.
+
+    The same command resumes.
+    """
+    options = flags.given(locals())
+    from afield.studies.crossval import crossval
+
+    result = crossval(**options)
+    if json:
+        print_json(result.to_json())
+        return
+    intervals = result.holdout_interval
+    rows = [(name, value, intervals[name]) for name, value in result.holdout_accuracy.items()]
+    totals = [
+        ("mean", result.mean, result.mean_interval),
+        (f"worst ({result.worst_domain})", result.worst, intervals[result.worst_domain]),
+    ]
+    print_table(
+        ("held out", "accuracy", "95% interval"),
+        [
+            (name, percent(value), " to ".join(map(percent, interval or ())))
+            for name, value, interval in [*rows, *totals]
+        ],
+    )
+    print(printable(f"Backbone {result.backbone}; pretraining: {result.pretraining}."))
+    if result.model:
+        print(f"Next: afield predict {quoted(result.model)} IMAGES... --output labels.csv")

@@ -1,0 +1,57 @@
+"""`afield report`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from afield.cli.output import JsonFlag, printable
+from afield.files import write_text
+
+_FORMAT_OF_SUFFIX = {
+    ".md": "markdown",
+    ".tex": "latex",
+    ".csv": "csv",
+    ".html": "html",
+    ".json": "json",
+}
+
+
+def report(
+    folder: Annotated[
+        Path,
+        typer.Argument(metavar="DIR", help="A sweep, a folder of runs, or DomainBed's output."),
+    ],
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="terminal, markdown, latex, csv, html or json."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write here; the extension gives the format."),
+    ] = None,
+    selection: Annotated[
+        str | None, typer.Option(metavar="RULE", help="validation, leave-one-out or oracle.")
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="ROW", help="The row that the others are compared with.")
+    ] = None,
+    published: Annotated[
+        bool, typer.Option("--published", help="Show the papers' figures beside the measured ones.")
+    ] = False,
+    plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw plots here.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Tables of a study: mean ± standard error over seeds."""
+    from afield.studies.report import report
+
+    result = report(folder, selection=selection, baseline=baseline, published=published)
+    implied = _FORMAT_OF_SUFFIX.get(output.suffix.lower(), "terminal") if output else "terminal"
+    text = result.render((format or implied).lower())
+    if output is not None:
+        write_text(output, text)
+    if json or output is None:
+        sys.stdout.write(result.render("json") if json else text)
+    for path in result.save_plots(plots) if plots else ():
+        print(f"Drew {printable(path)}", file=sys.stderr)

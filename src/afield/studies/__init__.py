@@ -1,0 +1,1 @@
+"""Many runs: cross-validation, plans and sweeps, model selection and tables."""

@@ -1,0 +1,127 @@
+"""Cross-validation over domains: how a model will do at the next one."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from afield.data.sources import DataSource, open_data
+from afield.errors import AfieldError, listing
+from afield.files import PathLike, write_json
+from afield.options import Assignments
+from afield.runs.domains import choose_domains, match_domains
+from afield.runs.result import Run
+from afield.runs.settings import DomainSettings, resolve_settings
+from afield.runs.train import carry_out, folder_name, split_backbone
+from afield.views.intervals import mean_interval, wilson_interval
+
+FORMAT_VERSION = 1
+_MOST_FOLDS_BY_DEFAULT = 10
+
+
+@dataclass(frozen=True)
+class CrossValidation:
+    """Intervals are 95%: a domain's over its images, and the mean's over the domains."""
+
+    holdout_accuracy: dict[str, float]
+    holdout_interval: dict[str, tuple[float, float]]
+    mean: float
+    mean_interval: tuple[float, float] | None
+    worst: float
+    worst_domain: str
+    folds: list[list[str]]
+    backbone: str
+    pretraining: str
+    model: str | None  # The run on all the data.
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+
+def crossval(
+    data: DataSource,
+    out: PathLike,
+    *,
+    folds: int | None = None,
+    final: bool = True,
+    config: PathLike | None = None,
+    set: Assignments = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **flags: Any,
+) -> CrossValidation:
+    """Hold out each domain in turn, then train on all of them. The same call resumes.
+
+    Args:
+        folds: Hold the domains out in this many groups; by default one each, up to ten groups.
+        final: Whether to train the model on all the data, which `afield.load(out)` opens.
+        flags: The keywords of `afield.train`. `source` limits the domains that take part, and
+            `holdout` those that get a turn.
+    """
+    flags["backbone"], module = split_backbone(flags.get("backbone"))
+    settings = resolve_settings(flags, config, set)
+    catalogue = open_data(data, settings.data)
+    named = settings.domains
+    turns = match_domains(named.holdout, catalogue.domains)
+    domains = match_domains(named.sources, catalogue.domains) or list(catalogue.domains)
+    groups = _folds(turns or domains, folds)
+    if len({*domains, *turns}) < 2:
+        raise AfieldError(
+            f"Cross-validation holds out whole domains, and there is only {listing(domains)}. "
+            "Use `afield train` without --holdout."
+        )
+
+    def roles(held: Sequence[str]) -> DomainSettings:
+        sources = tuple(name for name in domains if name not in held) if named.sources else ()
+        return replace(named, holdout=tuple(held), sources=sources)
+
+    for group in groups:
+        choose_domains(catalogue, roles(group))  # No fold may fail after hours of others.
+
+    out = Path(out).expanduser()
+
+    def run(held: Sequence[str], folder: Path) -> Run:
+        if progress:
+            title = f"Holding out {listing(held)}" if held else "Training on every domain"
+            print(f"{title}, in {folder}.", file=sys.stderr)
+        fold = replace(settings, domains=roles(held))
+        return carry_out(data, fold, folder, module=module, overwrite=overwrite, progress=progress)
+
+    runs = [
+        run(group, out / "folds" / f"{catalogue.domains.index(group[0]) + 1}-{folder_name(group)}")
+        for group in groups
+    ]
+    result = _summarise(runs, groups, str(run((), out / "final").path) if final else None)
+    write_json(out / "crossval.json", result.to_json())
+    return result
+
+
+def _folds(domains: Sequence[str], count: int | None) -> list[list[str]]:
+    if count is not None and not min(2, len(domains)) <= count <= len(domains):
+        raise AfieldError(f"--folds must be from 2 to the {len(domains)} domains, not {count}.")
+    count = count or min(len(domains), _MOST_FOLDS_BY_DEFAULT)
+    return [list(domains[start::count]) for start in range(count)]
+
+
+def _summarise(runs: list[Run], folds: list[list[str]], model: str | None) -> CrossValidation:
+    scored = {domain: run for run, fold in zip(runs, folds, strict=True) for domain in fold}
+    accuracy = {domain: scored[domain].holdout_accuracy[domain] for domain in sorted(scored)}
+    worst = min(accuracy, key=accuracy.__getitem__)
+    interval = mean_interval(list(accuracy.values()))
+    return CrossValidation(
+        holdout_accuracy=accuracy,
+        holdout_interval={
+            domain: wilson_interval(value, scored[domain].summary["holdout_images"][domain])
+            for domain, value in accuracy.items()
+        },
+        mean=fmean(accuracy.values()),
+        mean_interval=interval and (max(interval[0], 0.0), min(interval[1], 1.0)),
+        worst=accuracy[worst],
+        worst_domain=worst,
+        folds=folds,
+        backbone=runs[0].summary["backbone"],
+        pretraining=runs[0].summary["pretraining"],
+        model=model,
+    )
