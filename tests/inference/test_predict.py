@@ -1,0 +1,113 @@
+import csv
+import io
+import itertools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+import safetensors.torch
+from PIL import Image
+from support import train_tiny, weights_of
+
+import afield
+
+
+def test_train_evaluate_and_predict_agree(cli, trained, shapes):
+    evaluated = cli("evaluate", trained.path, shapes, "--json").json
+    rows = cli("predict", trained.path, shapes / "grey", "--json").json
+    right = [Path(row["path"]).parent.name == row["label"] for row in rows]
+    assert evaluated["accuracy"]["grey"] == np.mean(right) == trained.holdout_accuracy["grey"]
+    assert evaluated["class_accuracy"]["grey"]["bar"] == np.mean(right[:10])
+
+
+def test_paths_pil_images_and_arrays_get_the_same_answer(trained, shapes):
+    path, model = shapes / "red/box/0.png", afield.load(trained.path / "model.safetensors")
+    answers = model.predict([str(path), Image.open(path), np.asarray(Image.open(path))])
+    answers += model.predict(Image.open(path))
+    assert [each.path for each in answers] == [str(path), None, None, None]
+    for each in answers:
+        assert each.label == "box" and each.confidence == each.probabilities["box"]
+        assert each.probabilities == pytest.approx(answers[0].probabilities, abs=1e-5)
+    assert sum(answers[0].probabilities.values()) == pytest.approx(1)
+
+
+def test_prediction_streams(trained, shapes):
+    taken = itertools.count()
+    endless = (shapes / "red/box/0.png" for _ in taken)
+    assert len(list(itertools.islice(afield.load(trained).stream(endless), 40))) == 40
+    assert next(taken) < 200
+
+
+def test_an_unreadable_file_is_reported_and_the_rest_go_on(cli, trained, shapes, tmp_path):
+    folder = shutil.copytree(shapes / "red", tmp_path / "new")
+    (folder / "bar/broken.jpg").write_bytes(b"no image")
+    result = cli("predict", trained.path, folder, tmp_path / "gone.png", "--json")
+    assert len(result.json) == len(afield.predict(trained, folder)) == 30
+    assert "broken.jpg" in result.err and "gone.png" in result.err
+    with pytest.raises(afield.AfieldError, match=r"broken\.jpg"):
+        afield.load(trained).predict(folder)
+
+
+def test_csv_cells_stay_text_and_paths_still_open(cli, shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for old, new in (("bar", "=1+1"), ("box", '@say "hi", you'), ("dot", "-1")):
+        shutil.copytree(shapes / "red" / old, Path("=data", "red", new))
+    train_tiny("=data", "run", None, steps=0)
+    assert cli("predict", "run", "=data", "--output", "out.csv").out == ""
+    text = Path("out.csv").read_text()
+    assert cli("predict", "run", "=data").out == text
+    rows = list(csv.DictReader(io.StringIO(text)))
+    assert list(rows[0]) == ["path", "label", "confidence"]
+    assert {row["label"] for row in rows} == {"'=1+1", '\'@say "hi", you', "-1"}
+    assert all(row["path"].startswith("./=") and Path(row["path"]).is_file() for row in rows)
+
+
+def test_an_image_is_not_replaced_by_the_output(cli, trained, shapes, tmp_path):
+    image = shutil.copy(shapes / "red/box/0.png", tmp_path)
+    assert cli("predict", trained.path, shapes / "red", "--output", image).code == 2
+    assert Image.open(image).size == (16, 16)
+
+
+def test_evaluation_matches_classes_by_name(trained, shapes, tmp_path):
+    shutil.copytree(shapes / "red/dot", tmp_path / "site/Dot")
+    shutil.copytree(shapes / "red/bar", tmp_path / "site/star")
+    scores = afield.evaluate(trained, tmp_path, progress=False)
+    assert scores.class_accuracy == {"site": {"Dot": 1.0, "star": 0.0}}
+    shutil.move(tmp_path / "site/Dot", tmp_path / "site/moon")
+    with pytest.raises(afield.AfieldError, match="None of the data's classes"):
+        afield.evaluate(trained, tmp_path)
+
+
+def flip_a_bit(content, place):
+    return content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[: len(content) // 2],
+        lambda content: flip_a_bit(content, len(content) - 100),
+        lambda content: content.replace(b"bar", b"car"),
+        lambda content: content.replace(b"format_version", b"format_versiom"),
+    ],
+)
+def test_a_damaged_model_file_is_refused(damage, cli, trained, shapes, tmp_path):
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(damage((trained.path / path.name).read_bytes()))
+    result = cli("predict", tmp_path, shapes)
+    assert result.code == 2 and f"{path} is damaged" in result.err
+
+
+def test_foreign_and_newer_files_are_told_apart(trained, tmp_path):
+    path = tmp_path / "model.safetensors"
+    safetensors.torch.save_file(weights_of(trained), path)
+    with pytest.raises(afield.AfieldError, match="not an afield model"):
+        afield.load(path)
+    newer = {"afield": json.dumps({"format_version": 99})}
+    safetensors.torch.save_file(weights_of(trained), path, newer)
+    with pytest.raises(afield.AfieldError, match="newer afield"):
+        afield.load(path)
