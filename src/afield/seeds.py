@@ -11,6 +11,11 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "big") >> 1
 
 
+def domainbed_seed(*parts: int | str) -> int:
+    """DomainBed's seed for a tuple of plain Python values."""
+    return int(hashlib.md5(str(parts).encode(), usedforsecurity=False).hexdigest(), 16) % 2**31
+
+
 def stream(*parts: int | str) -> np.random.Generator:
     """A generator of its own for the purpose that `parts` name."""
     return np.random.default_rng(derive_seed(*parts))

@@ -50,7 +50,7 @@ def make(name):
     torch.manual_seed(0)
     model = MODELS[name][0]()
     for parameter in model.parameters():  # Large weights, so that attention is far from even.
-        if parameter.ndim == 2:
+        if parameter.ndim >= 2:
             torch.nn.init.normal_(parameter, std=0.3)
     return model.train()
 

@@ -1,6 +1,5 @@
 """Which images train, which validate and which are scored."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from afield.data.screening import Screening
 from afield.data.settings import DataSettings
 from afield.data.stratified import set_aside
 from afield.errors import AfieldError, listing
-from afield.seeds import derive_seed
+from afield.seeds import derive_seed, domainbed_seed
 
 logger = logging.getLogger(__name__)
 
@@ -85,8 +84,7 @@ def split_data(
 
 def domainbed_order(size: int, trial_seed: int, environment: int) -> np.ndarray:
     """DomainBed's shuffle of a domain's images. Its *out* part is the start of it."""
-    text = str((int(trial_seed), int(environment))).encode()
-    seed = int(hashlib.md5(text, usedforsecurity=False).hexdigest(), 16) % 2**31
+    seed = domainbed_seed(int(trial_seed), int(environment))
     return np.random.RandomState(seed).permutation(size)
 
 

@@ -1,6 +1,5 @@
 """The settings that compete within a row: a grid, and random draws seeded as DomainBed's are."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import fields
 from itertools import product
@@ -10,6 +9,7 @@ import numpy as np
 
 from afield.options import Search as Distribution
 from afield.runs.settings import Settings
+from afield.seeds import domainbed_seed
 from afield.studies.plan import Search
 
 # DomainBed's search space for every method: our key, its name for it, and the distribution.
@@ -56,12 +56,8 @@ def _draw(
 ) -> dict[str, Any]:
     if draw == 0:  # The first candidate is the defaults.
         return {}
-    seed = _seed_hash(draw, trial_seed)
+    seed = domainbed_seed(draw, trial_seed)
     return {
-        key: np.asarray(distribution(np.random.RandomState(_seed_hash(seed, name)))).item()
+        key: np.asarray(distribution(np.random.RandomState(domainbed_seed(seed, name)))).item()
         for key, (name, distribution) in space.items()
     }
-
-
-def _seed_hash(*values: int | str) -> int:
-    return int(hashlib.md5(str(values).encode(), usedforsecurity=False).hexdigest(), 16) % 2**31

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from afield.errors import AfieldError, first_line, missing_extra
 from afield.studies.expansion import PlannedRun
@@ -25,6 +26,24 @@ def import_ray(local: bool) -> Any:
     return ray
 
 
+def start_local_ray(**resources: Any) -> str:
+    """Start a Ray of this machine alone, which contacts no other host. Return its address."""
+    ray = import_ray(local=True)
+    from ray._private.node import Node
+
+    # Even with the dashboard and usage reports off, this server asks cloud metadata addresses
+    # where it is running. Ray has no switch for that, and tasks do not need the server.
+    with patch.object(Node, "start_api_server", create=True):
+        context = ray.init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=2**27,
+            logging_level=logging.ERROR,
+            **resources,
+        )
+    return context.address_info["gcs_address"]
+
+
 def run_on_ray(
     runs: Sequence[PlannedRun],
     sweep: Path,
@@ -35,13 +54,7 @@ def run_on_ray(
     """Each run takes a GPU if the cluster has any, and else an equal share of the CPUs."""
     ray = import_ray(local=address is None)
     if started_here := not ray.is_initialized():
-        local = {"address": "local", "include_dashboard": False, "object_store_memory": 2**27}
-        try:
-            ray.init(**{"address": address} if address else local, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError) as error:
-            raise AfieldError(
-                f"Cannot reach Ray at {address}: {first_line(error)}. Check it with `ray status`."
-            ) from error
+        _connect(ray, address)
     try:
         task = ray.remote(max_retries=_RETRIES, **_share(ray, jobs, device))(_attempt_on_worker)
         waiting, busy = list(reversed(runs)), {}
@@ -59,6 +72,18 @@ def run_on_ray(
     finally:
         if started_here:
             ray.shutdown()
+
+
+def _connect(ray: Any, address: str | None) -> None:
+    if address is None:
+        start_local_ray()
+        return
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise AfieldError(
+            f"Cannot reach Ray at {address}: {first_line(error)}. Check it with `ray status`."
+        ) from error
 
 
 def _share(ray: Any, jobs: int | None, device: str | None) -> dict[str, float]:

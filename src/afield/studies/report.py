@@ -109,8 +109,8 @@ def report(
     possible = _possible_rules(study)
     if selection and selection not in possible:
         raise AfieldError(
-            f"The runs in {folder} allow only the selection by {listing(possible)}. The oracle needs "
-            "train.track_holdout, and leave-one-out also a plan with leave_one_out = true."
+            f"The runs in {folder} allow only the selection by {listing(possible)}. The oracle "
+            "needs train.track_holdout, and leave-one-out also a plan with leave_one_out = true."
         )
     rules = [selection] if selection else possible
     cells = [cell for rule in rules for cell in tabulate(study, rule, baseline)]
