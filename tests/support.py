@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,7 +47,8 @@ def records_text(run):
 def weights_of(run):
     from safetensors.torch import load_file
 
-    return load_file(run.path / "model.safetensors")
+    tensors = load_file(Path(run) / "model.safetensors")
+    return {name: each for name, each in tensors.items() if not name.startswith("_reference.")}
 
 
 @contextlib.contextmanager

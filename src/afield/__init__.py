@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     from afield.data.images import read_image
     from afield.inference.classifier import Classifier, Prediction, load, predict
     from afield.inference.evaluation import Evaluation, evaluate
+    from afield.inference.export import Export, export
     from afield.methods.contract import Batch, Group, Method, Needs, Task, Update
     from afield.models.create import create_model
     from afield.options import setting
+    from afield.runs.adapt import adapt
     from afield.runs.demo import demo
+    from afield.runs.restyle import Restyled, restyle
     from afield.runs.result import Run
     from afield.runs.train import pretrain, train
     from afield.studies.crossval import CrossValidation, crossval
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     from afield.studies.status import SweepStatus, sweep_status
     from afield.studies.sweep import sweep
     from afield.styles.tokens import Stylization, stylization_of, stylize
+    from afield.views.explain import Explanation, explain
 
 # Imported on first use, so that `import afield` does not import torch.
 _EXPORTS = {
@@ -31,10 +35,13 @@ _EXPORTS = {
     "data.images": ("read_image",),
     "inference.classifier": ("Classifier", "Prediction", "load", "predict"),
     "inference.evaluation": ("Evaluation", "evaluate"),
+    "inference.export": ("Export", "export"),
     "methods.contract": ("Batch", "Group", "Method", "Needs", "Task", "Update"),
     "models.create": ("create_model",),
     "options": ("setting",),
+    "runs.adapt": ("adapt",),
     "runs.demo": ("demo",),
+    "runs.restyle": ("Restyled", "restyle"),
     "runs.result": ("Run",),
     "runs.train": ("pretrain", "train"),
     "studies.crossval": ("CrossValidation", "crossval"),
@@ -42,6 +49,7 @@ _EXPORTS = {
     "studies.status": ("SweepStatus", "sweep_status"),
     "studies.sweep": ("sweep",),
     "styles.tokens": ("Stylization", "stylization_of", "stylize"),
+    "views.explain": ("Explanation", "explain"),
 }
 
 __all__ = [
@@ -50,28 +58,35 @@ __all__ = [
     "Classifier",
     "CrossValidation",
     "Evaluation",
+    "Explanation",
+    "Export",
     "Group",
     "Method",
     "Needs",
     "Prediction",
     "Report",
+    "Restyled",
     "Run",
     "Stylization",
     "SweepStatus",
     "Task",
     "Update",
     "__version__",
+    "adapt",
     "check",
     "create_model",
     "crossval",
     "demo",
     "download",
     "evaluate",
+    "explain",
+    "export",
     "load",
     "predict",
     "pretrain",
     "read_image",
     "report",
+    "restyle",
     "setting",
     "stylization_of",
     "stylize",

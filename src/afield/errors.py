@@ -35,6 +35,14 @@ def missing_extra(purpose: str, package: str, extra: str) -> AfieldError:
     )
 
 
+def cannot_write(path: object, error: OSError) -> AfieldError:
+    """The error for a file that the disk refuses."""
+    return AfieldError(
+        f"Cannot write {path}: {error.strerror or error}. "
+        "Check the path, its permissions and the free space."
+    )
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     lines = str(error).strip().splitlines()

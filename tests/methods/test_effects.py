@@ -41,7 +41,7 @@ def coloured(agreement, count):
 
 @pytest.mark.parametrize("name", ["irm", "vrex"])
 def test_invariance_beats_erm_where_the_colour_cue_turns(name):
-    settings = {f"{name}_lambda": 1e4, f"{name}_penalty_anneal_iters": 0}
+    settings = {f"{name}_lambda": 100, f"{name}_penalty_anneal_iters": 100}
     erm = fit("erm", coloured, [0.95, 0.8], 150)
     invariant = fit(name, coloured, [0.95, 0.8], 400, size=4096, **settings)
     assert accuracy(erm, coloured, 0.1) < 0.2
@@ -66,8 +66,8 @@ def tinted(domain, count):
 
 def test_dann_hides_the_domain_from_a_probe():
     def probe(name, **settings):
-        torch.manual_seed(1)
-        network = nn.Sequential(nn.Flatten(), nn.Linear(3, 2))
+        network = nn.Sequential(nn.Flatten(), nn.Linear(3, 2, bias=False))
+        nn.init.eye_(network[1].weight)  # One feature starts as the class, the other as the domain.
         method = fit(name, tinted, [0, 1], 500, network, size=128, lr=5e-3, **settings)
         features = torch.cat([method.features(tinted(d, 1000)[0]) for d in (0, 1)]).detach()
         domains = [0] * 1000 + [1] * 1000

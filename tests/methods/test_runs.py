@@ -73,6 +73,7 @@ def test_bfloat16_with_a_fitted_head_and_some_sources_a_step(method, pretrained,
 def test_method_stylization_and_averaging_combine(shapes, tmp_path):
     def weights(name, method="coral", stylize="atfs", average="swad"):
         options = {"method": method, "stylize": stylize, "set": {"average.kind": average}}
+        options |= {"steps": 6, "eval_every": 2}
         return weights_of(train_tiny(shapes, tmp_path / name, **options))["head.weight"]
 
     together = weights("all")

@@ -23,7 +23,7 @@ def test_a_run_learns_and_leaves_the_designed_folder(trained):
     assert trained.validation_accuracy > 0.9 and trained.holdout_accuracy["grey"] > 0.8
     assert (trained.classes, trained.sources) == (["bar", "box", "dot"], ["blue", "green", "red"])
     names = {"config.json", "results.jsonl", "summary.json", "model.safetensors", "report.html"}
-    assert {path.name for path in trained.path.glob("[!.]*")} == names
+    assert {path.name for path in trained.path.glob("[!.]*")} == names | {"findings.json"}
     records = [json.loads(line) for line in records_text(trained).splitlines()]
     best = max(records, key=lambda record: record["validation_accuracy"])
     assert [record["step"] for record in records] == [20, 40, 60]

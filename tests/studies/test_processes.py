@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from studies.plans import models_in, write_faulty_method, write_plan
 from support import TINY_FLAGS, model_bytes, start_afield, train_tiny, weights_of
 
@@ -113,15 +112,19 @@ def test_two_processes_keep_equal_weights_and_resume(shapes, tmp_path, pytestcon
     for name in (*BUILT_IN, "cnn"):
         first, second = (torch.load(tmp_path / name / f"{rank}.pt") for rank in (0, 1))
         torch.testing.assert_close(first, second, rtol=0, atol=0, msg=name)
-        unbroken, resumed = (tmp_path / each / "model.safetensors" for each in (name, f"{name}-resumed"))
+        unbroken, resumed = (
+            tmp_path / each / "model.safetensors" for each in (name, f"{name}-resumed")
+        )
         assert unbroken.read_bytes() == resumed.read_bytes(), name
 
 
 def test_two_processes_match_one_on_the_joined_batch(shapes, tmp_path):
     settings = ["optim.name=sgd", "optim.fresh_lr=0.05", "model.drop_patches=0", "style.name=none"]
     flags = [*TINY_FLAGS, "--json", *(f"--set={each}" for each in settings)]
-    out = torchrun("-m", "afield", "train", shapes, "--holdout=grey", f"--out={tmp_path}/two", *flags)
+    out = torchrun(
+        "-m", "afield", "train", shapes, "--holdout=grey", f"--out={tmp_path}/two", *flags
+    )
     one = train_tiny(shapes, tmp_path / "one", set=settings)
     assert json.loads(out)["holdout_accuracy"] == one.holdout_accuracy
-    torch.testing.assert_close(load_file(tmp_path / "two/model.safetensors"), weights_of(one))
+    torch.testing.assert_close(weights_of(tmp_path / "two"), weights_of(one))
     assert model_bytes(one) != model_bytes(train_tiny(shapes, tmp_path / "start", steps=0))

@@ -8,16 +8,20 @@ from typing import Annotated
 
 import typer
 
+from afield.cli.adapt import adapt
 from afield.cli.check import check
 from afield.cli.crossval import crossval
 from afield.cli.demo import demo
 from afield.cli.download import download
 from afield.cli.evaluate import evaluate
+from afield.cli.explain import explain
+from afield.cli.export import export
 from afield.cli.listing import list_things
 from afield.cli.output import printable
 from afield.cli.predict import predict
 from afield.cli.pretrain import pretrain
 from afield.cli.report import report
+from afield.cli.restyle import restyle
 from afield.cli.sweep import status, sweep
 from afield.cli.train import train
 from afield.errors import AfieldError
@@ -40,6 +44,10 @@ _COMMANDS = (
     sweep,
     status,
     report,
+    explain,
+    restyle,
+    adapt,
+    export,
     download,
     pretrain,
 )

@@ -25,6 +25,9 @@ def crossval(
         typer.Option(metavar="K", help="Hold domains out in K groups. Default: singly, up to 10."),
     ] = None,
     final: Annotated[bool, typer.Option(help="End by training a model on all the data.")] = True,
+    adapt: Annotated[
+        bool, typer.Option("--adapt", help="Add a column: the accuracy after `afield adapt`.")
+    ] = False,
     holdout: Annotated[
         list[str] | None,
         typer.Option(metavar="DOMAIN", help="Give only this domain a turn. May be repeated."),
@@ -57,19 +60,24 @@ def crossval(
     if json:
         print_json(result.to_json())
         return
-    intervals = result.holdout_interval
-    rows = [(name, value, intervals[name]) for name, value in result.holdout_accuracy.items()]
-    totals = [
-        ("mean", result.mean, result.mean_interval),
-        (f"worst ({result.worst_domain})", result.worst, intervals[result.worst_domain]),
+    intervals, adapted = result.holdout_interval, result.adapted_accuracy or {}
+    rows: list[tuple[str, float, tuple[float, float] | None, float | None]] = [
+        (name, value, intervals[name], adapted.get(name))
+        for name, value in result.holdout_accuracy.items()
     ]
+    rows += [
+        ("mean", result.mean, result.mean_interval, result.adapted_mean),
+        (f"worst ({result.worst_domain})", result.worst, intervals[result.worst_domain], None),
+    ]
+    columns = 4 if adapt else 3
     print_table(
-        ("held out", "accuracy", "95% interval"),
+        ("held out", "accuracy", "95% interval", "adapted")[:columns],
         [
-            (name, percent(value), " to ".join(map(percent, interval or ())))
-            for name, value, interval in [*rows, *totals]
+            (name, percent(value), " to ".join(map(percent, ends or ())), percent(after))[:columns]
+            for name, value, ends, after in rows
         ],
     )
     print(printable(f"Backbone {result.backbone}; pretraining: {result.pretraining}."))
+    print(f"Report: {printable(out / 'report.html')}")
     if result.model:
         print(f"Next: afield predict {quoted(result.model)} IMAGES... --output labels.csv")

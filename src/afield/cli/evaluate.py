@@ -28,10 +28,10 @@ def evaluate(
     model = load(run, device=device or "auto", method=method)
     scores = evaluate(model, data, domain=domain, set=set)
     if json:
-        print_json(scores.to_json())
+        print_json(scores.to_json() | {"adapted": model.adapted})
         return
     print_table(
-        ("domain", "trained on", "images", "accuracy", "balanced"),
+        ("domain", "trained on", "images", "accuracy", "balanced", "calibration error"),
         [
             (
                 name,
@@ -39,11 +39,14 @@ def evaluate(
                 f"{scores.images[name]:,}",
                 percent(accuracy),
                 percent(scores.balanced_accuracy[name]),
+                percent(scores.calibration_error[name]),
             )
             for name, accuracy in scores.accuracy.items()
         ],
         left=2,
     )
+    if model.adapted:
+        print("These figures are of an adapted model, which has seen images of a new domain.")
     print()
     by_class = scores.class_accuracy
     if len(by_class) > _MOST_DOMAINS_SIDE_BY_SIDE:

@@ -17,6 +17,10 @@ Data = Annotated[
     ),
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder or model file.")]
+Images = Annotated[
+    list[Path], typer.Argument(metavar="IMAGES...", help="Files, or folders to search.")
+]
+Pictures = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the pictures.")]
 Source = Annotated[
     list[str] | None, _flag("--source", "DOMAIN", "Train on this domain only. May be repeated.")
 ]

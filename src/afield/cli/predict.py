@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
@@ -19,17 +19,24 @@ from afield.errors import AfieldError, listing
 from afield.files import atomic_path
 from afield.views.spreadsheet import path_cell, text_cell
 
+if TYPE_CHECKING:
+    from afield.inference.classifier import Prediction
+
 log = logging.getLogger(__name__)
 
 
 def predict(
     run: flags.RunFolder,
-    images: Annotated[
-        list[Path], typer.Argument(metavar="IMAGES...", help="Files, or folders to search.")
-    ],
+    images: flags.Images,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="Write the CSV here, not to stdout.")
     ] = None,
+    top: Annotated[
+        int | None, typer.Option(metavar="K", min=1, help="Give the K likeliest classes.")
+    ] = None,
+    novelty: Annotated[
+        bool, typer.Option("--novelty", help="Add how unlike the training data each image is.")
+    ] = False,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     json: JsonFlag = False,
@@ -54,8 +61,7 @@ def predict(
     if (first := next(predictions, None)) is None:
         raise AfieldError(f"There is no readable image in {listing(images)}.")
     rows: Iterable[dict[str, Any]] = (
-        {"path": each.path, "label": each.label, "confidence": each.confidence}
-        for each in chain([first], predictions)
+        _row(each, top, novelty) for each in chain([first], predictions)
     )
     # Rows on a terminal are their own progress.
     progress, count = Progress(bool(output and not json) or not sys.stdout.isatty()), 0
@@ -74,6 +80,13 @@ def predict(
             advance(1)
     left_out = f"; {skipped:,} unreadable file(s) skipped" if skipped else ""
     print(f"Labelled {count:,} image(s){left_out}.", file=sys.stderr)
+
+
+def _row(prediction: "Prediction", top: int | None, novelty: bool) -> dict[str, Any]:
+    row: dict[str, Any] = {key: getattr(prediction, key) for key in ("path", "label", "confidence")}
+    if top:
+        row["top"] = [{"label": name, "confidence": share} for name, share in prediction.top(top)]
+    return row | ({"novelty": prediction.novelty} if novelty else {})
 
 
 def _check_paths(images: list[Path], output: Path | None) -> None:
@@ -95,10 +108,17 @@ def _is_text(path: Path) -> bool:
 
 def _written_as_csv(rows: Iterable[dict[str, Any]], file: TextIO) -> Iterator[dict[str, Any]]:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(("path", "label", "confidence"))
-    for row in rows:
-        cells = path_cell(row["path"]), text_cell(row["label"]), f"{row['confidence']:.6f}"
-        writer.writerow(cells)
+    for number, row in enumerate(rows):
+        cells = {"path": path_cell(row["path"])}
+        for rank, guess in enumerate(row.get("top", [row]), start=1):
+            suffix = f"_{rank}" if rank > 1 else ""
+            cells[f"label{suffix}"] = text_cell(guess["label"])
+            cells[f"confidence{suffix}"] = f"{guess['confidence']:.6f}"
+        if "novelty" in row:
+            cells["novelty"] = "" if row["novelty"] is None else f"{row['novelty']:.4f}"
+        if number == 0:
+            writer.writerow(cells)
+        writer.writerow(cells.values())
         yield row
 
 

@@ -15,6 +15,7 @@ from afield.cli.output import (
     printable,
     quoted,
 )
+from afield.views.verdicts import verdicts
 
 if TYPE_CHECKING:
     from afield.runs.result import Run
@@ -70,6 +71,8 @@ def print_run(run: "Run", as_json: bool, next_command: str) -> None:
         rows.append(("mean", "source validation", percent(run.validation_accuracy)))
     rows += [(name, "held out", percent(value)) for name, value in run.holdout_accuracy.items()]
     print_table(("domain", "images", "accuracy"), rows, left=2)
+    for verdict in verdicts(summary)[:_MOST_SOURCES_SHOWN]:
+        print(printable(verdict))
     print(printable(f"Backbone {summary['backbone']}; pretraining: {summary['pretraining']}."))
     if summary["unreadable"]:
         print(f"{len(summary['unreadable']):,} unreadable file(s) skipped: see summary.json.")

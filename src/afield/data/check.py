@@ -1,15 +1,13 @@
 """`afield check`: what is in the data, and what is wrong with it."""
 
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from afield.data.problems import Problem
 from afield.data.screening import examine, why_unusable
-from afield.data.settings import DataSettings
+from afield.data.settings import data_settings
 from afield.data.sources import DataSource, open_data
-from afield.errors import AfieldError
-from afield.options import Assignments, build_section, parse_assignments
+from afield.options import Assignments
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ def check(data: DataSource, *, set: Assignments = None) -> DataReport:
 
     `set` holds `data.*` settings, as {"data.label_column": "dx"} or ["data.label_column=dx"].
     """
-    settings = _data_settings(parse_assignments(set))
+    settings = data_settings(set, "a check")
     listed = open_data(data, settings)
     screening = examine(listed, settings, listed.domains, decode_all=True)
     catalogue = screening.catalogue
@@ -49,11 +47,3 @@ def check(data: DataSource, *, set: Assignments = None) -> DataReport:
             "Give the folder that holds the domains, or add a class."
         )
     return DataReport(len(catalogue), classes, domains, list(screening.problems), error)
-
-
-def _data_settings(assignments: Mapping[str, Any]) -> DataSettings:
-    for key in assignments:
-        if not key.startswith("data."):
-            raise AfieldError(f"Setting {key} has no bearing on a check. Only data.* settings do.")
-    values = {key.removeprefix("data."): value for key, value in assignments.items()}
-    return build_section(DataSettings, "data", values)

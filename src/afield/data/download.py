@@ -20,9 +20,9 @@ from afield.data.benchmarks import (
 from afield.data.cache import cache_folder
 from afield.data.downloads.arrange import arrange
 from afield.data.downloads.origins import fetch_origin, fetch_remote
-from afield.data.transfer import cannot_write, checksum_fault, exclusive
+from afield.data.transfer import checksum_fault, exclusive
 from afield.data.walk import is_litter
-from afield.errors import AfieldError, unknown_name
+from afield.errors import AfieldError, cannot_write, unknown_name
 from afield.files import PathLike, read_text
 from afield.seeds import derive_seed
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from afield.data.intensity import DEFAULT_INTENSITY, parse_intensity
-from afield.options import setting
+from afield.errors import AfieldError, listing
+from afield.options import Assignments, build_section, parse_assignments, setting
 
 
 @dataclass(frozen=True)
@@ -60,3 +61,12 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         parse_intensity(self.intensity)
+
+
+def data_settings(assignments: Assignments, purpose: str) -> DataSettings:
+    """The settings of a command that takes no others. `purpose` names it in an error."""
+    values = parse_assignments(assignments)
+    if foreign := [key for key in values if not key.startswith("data.")]:
+        raise AfieldError(f"Only data.* settings apply to {purpose}, not {listing(foreign)}.")
+    own = {key.removeprefix("data."): value for key, value in values.items()}
+    return build_section(DataSettings, "data", own)

@@ -45,6 +45,11 @@ def open_data(data: DataSource, settings: DataSettings) -> Catalogue:
     return read_folder(path, settings)
 
 
+def absolute_location(typed: str) -> str:
+    """Where the data is, for use from any folder."""
+    return str(_locate(typed).absolute())
+
+
 def _locate(typed: str) -> Path:
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 (Path's raises on an unknown user)
     try:

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 from afield.data.formats import looks_like_html
 from afield.data.progress import progress
-from afield.errors import AfieldError, first_line
+from afield.errors import AfieldError, cannot_write, first_line
 from afield.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -65,14 +65,6 @@ def fetch_file(
     except OSError as error:
         raise cannot_write(target, error) from error
     return target
-
-
-def cannot_write(path: object, error: OSError) -> AfieldError:
-    """The error for a download that the disk refuses."""
-    return AfieldError(
-        f"Cannot write {path}: {error.strerror or error}. "
-        "Check the path, its permissions and the free space."
-    )
 
 
 @contextmanager

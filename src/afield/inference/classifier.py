@@ -1,5 +1,6 @@
 """A trained model, ready to label images."""
 
+import heapq
 import logging
 import os
 import threading
@@ -8,9 +9,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import nn
 
@@ -23,23 +25,43 @@ from afield.inference.model_file import ModelCard, load_model
 from afield.methods.contract import Method
 from afield.training.devices import choose_device
 from afield.training.feed import batches_ahead, to_input
-from afield.training.scoring import evaluating, scoring_order
+from afield.training.scoring import evaluating, logits_and_features, scoring_order
 
 log = logging.getLogger(__name__)
 
 OnUnreadable = Callable[[UnreadableImageError], None]
-# The image's path, if it has one, and its probabilities or its error.
-_Outcome = tuple[str | None, np.ndarray | UnreadableImageError]
+
+
+class Output(NamedTuple):
+    """What the network makes of one image, before the temperature."""
+
+    path: str | None
+    logits: np.ndarray
+    features: np.ndarray
+
+
+_Outcome = Output | UnreadableImageError
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """`path` is None for an image that was given in memory."""
+    """A model's answer for one image.
+
+    Attributes:
+        confidence: The label's probability, calibrated on source validation.
+        path: None for an image that was given in memory.
+        novelty: How unlike the training data the image is. 5% of source images are above 1.
+    """
 
     label: str
     confidence: float
     probabilities: Mapping[str, float] = field(repr=False)
     path: str | None = None
+    novelty: float | None = None
+
+    def top(self, k: int) -> list[tuple[str, float]]:
+        """The `k` likeliest classes with their probabilities, the likeliest first."""
+        return heapq.nlargest(k, self.probabilities.items(), key=lambda item: item[1])
 
 
 class Classifier:
@@ -49,12 +71,16 @@ class Classifier:
         classes: The class names, in the order of the logits.
         sources: The domains that it was trained on.
         module: The torch module, from normalised images to logits.
+        temperature: What the logits are divided by, to give the probabilities.
+        adapted: Whether `afield.adapt` has fitted it to a new domain.
     """
 
     def __init__(self, module: Method, card: ModelCard, device: str = "auto") -> None:
         self.device = choose_device(device)
         self.module = module.to(self.device)
         self.classes, self.sources = list(card.classes), list(card.sources)
+        self.card, self.temperature = card, card.temperature
+        self.adapted = card.logit_shift is not None
         self.preprocessing = Preprocessing(module.backbone.spec.image_size, card.intensity)
 
     def predict(self, images: Any) -> list[Prediction]:
@@ -68,13 +94,26 @@ class Classifier:
         self, images: Any, on_unreadable: OnUnreadable | None = None
     ) -> Iterator[Prediction]:
         """Like `predict`, but lazy. An unreadable image is logged, or handed over, and left out."""
-        for path, outcome in self._outcomes(_expand(images)):
+        reference = self.card.reference
+        for path, logits, features in self.outputs(images, on_unreadable):
+            shares = torch.from_numpy(logits).div(self.temperature).softmax(dim=0).tolist()
+            best = int(np.argmax(shares))
+            novelty = None if reference is None else float(reference.novelty(features))
+            probabilities = dict(zip(self.classes, shares, strict=True))
+            yield Prediction(self.classes[best], shares[best], probabilities, path, novelty)
+
+    def embed(self, images: Any) -> np.ndarray:
+        """The features that the head classifies: a float32 row for each of `predict`'s images."""
+        rows = [output.features for output in self.outputs(images, _raise)]
+        return np.array(rows, np.float32).reshape(len(rows), self.module.head.in_features)
+
+    def outputs(self, images: Any, on_unreadable: OnUnreadable | None = None) -> Iterator[Output]:
+        """Like `stream`, but with logits and features."""
+        for outcome in self._outcomes(expand_images(images)):
             if isinstance(outcome, UnreadableImageError):
                 (on_unreadable or _warn)(outcome)
             else:
-                best = int(outcome.argmax())
-                probabilities = dict(zip(self.classes, outcome.tolist(), strict=True))
-                yield Prediction(self.classes[best], float(outcome[best]), probabilities, path)
+                yield outcome
 
     def _outcomes(self, sources: Iterable[Any]) -> Iterator[_Outcome]:
         if not self.module.depends_on_batch:
@@ -95,15 +134,16 @@ class Classifier:
         batches, ahead = chunks(sources, size), batches_ahead(self.device)
         for batch, results in map_batches(or_error(decode), batches, default_threads(), ahead):
             pixels = [result for result in results if isinstance(result, np.ndarray)]
-            rows = iter(self._probabilities(pixels) if pixels else ())
+            rows = self._rows(pixels) if pixels else iter(())
             for source, result in zip(batch, results, strict=True):
                 path = os.fspath(source) if isinstance(source, Path) else None
-                yield path, next(rows) if isinstance(result, np.ndarray) else result
+                yield Output(path, *next(rows)) if isinstance(result, np.ndarray) else result
 
-    def _probabilities(self, pixels: list[np.ndarray]) -> np.ndarray:
+    def _rows(self, pixels: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         with evaluating(self.module):
-            logits = self.module(to_input(pixels, self.module.backbone.spec, self.device))
-        return logits.softmax(dim=1).cpu().numpy()
+            images = to_input(pixels, self.module.backbone.spec, self.device)
+            logits, features = logits_and_features(self.module, images)
+        return zip(logits.cpu().numpy(), features.cpu().numpy(), strict=True)
 
 
 def load(
@@ -129,7 +169,8 @@ def predict(run: PathLike, images: Any, **options: Any) -> list[Prediction]:
     return list(load(run, **options).stream(images))
 
 
-def _expand(images: Any) -> Iterator[Any]:
+def expand_images(images: Any) -> Iterator[Any]:
+    """Each image of what `predict` takes. Files come as paths."""
     is_one = getattr(images, "ndim", 4) < 4 or hasattr(images, "read")
     if is_one or isinstance(images, str | bytes | os.PathLike | Image.Image):
         images = [images]

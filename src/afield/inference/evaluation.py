@@ -10,12 +10,13 @@ import numpy as np
 
 from afield.data.batches import CatalogueReader
 from afield.data.catalogue import Catalogue
-from afield.data.settings import DataSettings
+from afield.data.settings import data_settings
 from afield.data.sources import DataSource, open_data
 from afield.errors import AfieldError, listing
 from afield.files import PathLike
+from afield.inference.calibration import calibration_error, reliability
 from afield.inference.classifier import Classifier, load
-from afield.options import Assignments, build_section, parse_assignments
+from afield.options import Assignments, parse_assignments
 from afield.training.feed import Feed
 from afield.training.progress import Progress
 from afield.training.scoring import Answers, answer
@@ -25,21 +26,45 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Every field is by domain. Balanced accuracy is the mean of the classes' accuracies."""
+    """Every field is by domain.
+
+    Attributes:
+        balanced_accuracy: The mean of the classes' accuracies.
+        calibration_error: The expected gap between confidence and accuracy, over ten bins.
+        commonest_class: Its `label` and `share`, which always guessing it would score.
+        commonest_answer: Its `label`, its `share` of the answers, and the `share_of_other_classes`
+            that were given it.
+    """
 
     accuracy: dict[str, float]
     balanced_accuracy: dict[str, float]
     class_accuracy: dict[str, dict[str, float]]
     images: dict[str, int]
+    calibration_error: dict[str, float]
+    commonest_class: dict[str, dict[str, Any]]
+    commonest_answer: dict[str, dict[str, Any]]
 
     @classmethod
-    def of(cls, answers: Mapping[str, Answers], catalogue: Catalogue) -> "Evaluation":
+    def of(
+        cls, answers: Mapping[str, Answers], catalogue: Catalogue, classes: Sequence[str]
+    ) -> "Evaluation":
         by_class = {domain: _class_accuracy(each, catalogue) for domain, each in answers.items()}
         return cls(
             accuracy={domain: each.accuracy for domain, each in answers.items()},
             balanced_accuracy={domain: fmean(each.values()) for domain, each in by_class.items()},
             class_accuracy=by_class,
             images={domain: len(each.indices) for domain, each in answers.items()},
+            calibration_error={
+                domain: calibration_error(reliability(each.confidence, each.right))
+                for domain, each in answers.items()
+            },
+            commonest_class={
+                domain: _commonest(catalogue.label_ids[each.indices], catalogue.classes)
+                for domain, each in answers.items()
+            },
+            commonest_answer={
+                domain: _commonest_answer(each, classes) for domain, each in answers.items()
+            },
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -60,11 +85,7 @@ def evaluate(
     `set` takes `data.*` settings, and `options` are those of `load`. An image of a class that the
     model lacks counts as wrong.
     """
-    values = parse_assignments(set)
-    if foreign := [key for key in values if not key.startswith("data.")]:
-        raise AfieldError(f"Only data.* settings apply to an evaluation, not {listing(foreign)}.")
-    values = {key.removeprefix("data."): value for key, value in values.items()}
-    settings = build_section(DataSettings, "data", values)
+    settings = data_settings(set, "an evaluation")
     catalogue = open_data(data, settings)
     domains = [domain] if isinstance(domain, str) else domain or catalogue.domains
     parts = {name: catalogue.indices(name) for name in domains}
@@ -73,14 +94,15 @@ def evaluate(
     labels = catalogue.labels_for(model.classes)
     _check_classes(catalogue, catalogue.indices_of(domains), labels, model)
     preprocessing = model.preprocessing
-    if "intensity" in values:
+    if "data.intensity" in parse_assignments(set):
         preprocessing = replace(preprocessing, intensity=settings.intensity)
     reader = CatalogueReader(catalogue, preprocessing, settings.max_unreadable)
     feed = Feed(reader, labels, model.module.backbone.spec, model.device)
-    answers = answer(model.module, feed, parts, Progress(progress), "Evaluating")
+    shown = Progress(progress)
+    answers = answer(model.module, feed, parts, shown, "Evaluating", temperature=model.temperature)
     if unread := [name for name in parts if name not in answers]:
         raise AfieldError(f"No image of {listing(unread)} can be read. `afield check` says why.")
-    return Evaluation.of(answers, catalogue)
+    return Evaluation.of(answers, catalogue, model.classes)
 
 
 def _check_classes(
@@ -100,5 +122,17 @@ def _check_classes(
 def _class_accuracy(answers: Answers, catalogue: Catalogue) -> dict[str, float]:
     truth = catalogue.label_ids[answers.indices]
     counts = np.bincount(truth)
-    right = np.bincount(truth, weights=answers.labels == answers.predicted)
+    right = np.bincount(truth, weights=answers.right)
     return {catalogue.classes[i]: float(right[i] / counts[i]) for i in np.flatnonzero(counts)}
+
+
+def _commonest(labels: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    counts = np.bincount(labels)
+    return {"label": names[counts.argmax()], "share": float(counts.max() / len(labels))}
+
+
+def _commonest_answer(answers: Answers, classes: Sequence[str]) -> dict[str, Any]:
+    found = _commonest(answers.predicted, classes)
+    label = classes.index(found["label"])
+    given = answers.predicted[answers.labels != label] == label
+    return found | {"share_of_other_classes": float(given.mean()) if len(given) else 0.0}

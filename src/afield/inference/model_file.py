@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from afield.errors import AfieldError, first_line, listing
 from afield.files import PathLike, atomic_path
+from afield.inference.reference import Reference
 from afield.methods.contract import Method, Task
 from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
 from afield.models.create import rebuild_backbone
 from afield.models.spec import BackboneSpec
+from afield.models.weight_files import under_prefix
 from afield.options import build_section
 from afield.version import __version__
 
@@ -24,21 +26,31 @@ FORMAT_VERSION = 1
 FILE_NAME = "model.safetensors"
 # One entry, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "afield"
+_REFERENCE = "_reference."
 
 
 @dataclass(frozen=True)
 class ModelCard:
-    """What a model file says beside its architecture."""
+    """What a model file says beside its architecture.
+
+    Attributes:
+        temperature: What the logits are divided by.
+        reference: The statistics of the sources' features.
+        logit_shift: What `adapt` has taken from the head's bias, if the model is adapted.
+    """
 
     classes: tuple[str, ...]
     sources: tuple[str, ...]
     intensity: str
+    temperature: float = 1.0
+    reference: Reference | None = None
+    logit_shift: tuple[float, ...] | None = None
 
 
 def save_model(path: Path, method: Method, card: ModelCard) -> None:
     """Store what inference needs. A method that predicts by head(backbone(x)) leaves no trace."""
     kind = type(method)
-    plain = kind.forward is Method.forward and kind.features is Method.features
+    plain = method.ends_in_head() and kind.features is Method.features
     settings = asdict(method.settings) if is_dataclass(method.settings) else {}  # type: ignore[arg-type]
     own_way = {
         "name": built_in_name(kind),
@@ -50,14 +62,16 @@ def save_model(path: Path, method: Method, card: ModelCard) -> None:
         name: tensor.to("cpu", copy=True).contiguous()
         for name, tensor in _inference_tensors(method, plain).items()
     }
+    if card.reference is not None:
+        tensors |= {_REFERENCE + name: each for name, each in card.reference.to_tensors().items()}
     description = {
         "format_version": FORMAT_VERSION,
         "afield_version": __version__,
-        **asdict(card),
+        **{name: value for name, value in vars(card).items() if name != "reference"},
         "backbone": asdict(method.backbone.spec),
         "method": None if plain else own_way,
     }
-    description["sha256"] = _checksum(json.loads(json.dumps(description)), tensors)
+    description["sha256"] = checksum(json.loads(json.dumps(description)), tensors)
     with atomic_path(path) as partial:
         metadata = {_METADATA_KEY: json.dumps(description)}
         partial.write_bytes(safetensors.torch.save(tensors, metadata))
@@ -69,12 +83,11 @@ def load_model(
     method: str | type[Method] | None = None,
 ) -> tuple[Method, ModelCard]:
     """Read a model file, or a run's. Nothing that the file names is imported or downloaded."""
-    path = _find_file(Path(location).expanduser())
+    path = find_model_file(location)
     description, tensors = _read(path)
     try:
-        card = ModelCard(
-            tuple(description["classes"]), tuple(description["sources"]), description["intensity"]
-        )
+        card = _card(description, under_prefix(tensors, _REFERENCE))
+        tensors = {name: each for name, each in tensors.items() if not name.startswith(_REFERENCE)}
         with torch.random.fork_rng(devices=[]):
             model = _rebuild(description, len(card.classes), backbone, method)
     except (KeyError, TypeError, ValueError) as error:
@@ -92,6 +105,18 @@ def load_model(
         )
     model.load_state_dict(tensors, strict=False)
     return model.eval(), card
+
+
+def _card(description: dict[str, Any], reference: dict[str, Tensor]) -> ModelCard:
+    shift = description["logit_shift"]
+    return ModelCard(
+        tuple(description["classes"]),
+        tuple(description["sources"]),
+        description["intensity"],
+        description["temperature"],
+        Reference.from_tensors(reference) if reference else None,
+        shift and tuple(shift),
+    )
 
 
 def _rebuild(
@@ -124,12 +149,14 @@ def _inference_tensors(method: Method, plain: bool) -> dict[str, Tensor]:
     return {name: t for name, t in method.state_dict().items() if needed(name.partition(".")[0])}
 
 
-def _find_file(location: Path) -> Path:
+def find_model_file(location: PathLike) -> Path:
+    """The model file that is, or that is in, `location`."""
+    location = Path(location).expanduser()
     path = location / FILE_NAME if location.is_dir() else location
     if path.is_file():
         return path
     if (location / "crossval.json").is_file():
-        return _find_file(location / "final")
+        return find_model_file(location / "final")
     if (location / "summary.json").is_file():
         raise AfieldError(f"{location} is finished, but its {FILE_NAME} was not kept.")
     if (location / "config.json").is_file():
@@ -157,16 +184,16 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise AfieldError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise _damaged(path, first_line(error)) from error
-    if description.pop("sha256", None) != _checksum(description, tensors):
+    if description.pop("sha256", None) != checksum(description, tensors):
         raise _damaged(path, "its checksum does not match")
     return description, tensors
 
 
-def _checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+def checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
     for name in sorted(tensors):
         digest.update(name.encode())
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(tensors[name].cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

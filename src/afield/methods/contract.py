@@ -147,6 +147,11 @@ class Method(nn.Module):
         """Logits, for inference."""
         return self.head(self.features(images))
 
+    @classmethod
+    def ends_in_head(cls) -> bool:
+        """Whether the logits are just the head's of `features`."""
+        return cls.forward is Method.forward
+
     def groups(self) -> Mapping[str, Group]:
         """The parameter groups that updates name. They may overlap."""
         return {MAIN: Group([self])}

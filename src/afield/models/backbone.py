@@ -40,6 +40,7 @@ class Backbone(nn.Module):
         self.network: Any = network
         self.spec, self.fresh = spec, fresh
         self.dropout = nn.Dropout(dropout)
+        self.before_pooling = nn.Identity()  # A place for hooks, whatever the network.
         self.autocast_dtype: torch.dtype | None = None
         self._frozen_norms: list[nn.Module] = []
         self.num_features = dry_run(self, self, spec.image_size).shape[1]
@@ -47,9 +48,9 @@ class Backbone(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         with self._autocast(images):
             if hasattr(self.network, "forward_features") and hasattr(self.network, "forward_head"):
-                features = self._pool(self.network.forward_features(images))
+                features = self._pool(self.before_pooling(self.network.forward_features(images)))
             else:
-                features = self.network(images)
+                features = self.before_pooling(self.network(images))
         return self.dropout(_as_vectors(features).float())
 
     @property

@@ -3,6 +3,7 @@
 from afield.errors import AfieldError
 from afield.models.backbone import Backbone
 from afield.styles.anatomy import find_anatomy
+from afield.styles.choice import eligible_blocks
 from afield.styles.mixstyle import MixStyle
 from afield.styles.settings import SELECT_OF_STYLE, StyleSettings
 from afield.styles.tokens import stylization_of, stylize
@@ -20,9 +21,12 @@ def attach_stylization(backbone: Backbone, settings: StyleSettings) -> str:
         MixStyle(settings.probability, settings.beta).attach(stages[: settings.stages])
     elif name != "none":
         try:
+            layers = settings.layers
+            if settings.name == "auto":  # Nobody asked for more blocks than there are.
+                layers = min(layers, eligible_blocks(len(find_anatomy(backbone.network).blocks)))
             stylize(
                 backbone.network,
-                settings.layers,
+                layers,
                 settings.rate,
                 SELECT_OF_STYLE[name],
                 beta=settings.beta,

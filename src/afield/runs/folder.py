@@ -10,7 +10,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from afield.errors import AfieldError, listing
-from afield.files import PARTIAL_SUFFIX, PathLike, read_json_object, write_json, write_text
+from afield.files import (
+    PARTIAL_SUFFIX,
+    PathLike,
+    read_json_object,
+    read_text,
+    write_json,
+    write_text,
+)
 from afield.options import parse_assignments
 from afield.runs.settings import Settings
 
@@ -66,6 +73,9 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.model = self.path / "model.safetensors"
         self.report = self.path / "report.html"
+        self.findings = self.path / "findings.json"
+        self.decoder = self.path / "decoder.safetensors"
+        self.adapted = self.path / "adapted.json"
         self.checkpoint = self.path / "checkpoint.pt"
         self.tensorboard = self.path / "tensorboard"
 
@@ -84,12 +94,16 @@ class RunFolder:
 
     def claim(self, config: dict[str, Any], settings: Settings, overwrite: bool) -> None:
         """Start a run here, or make sure that the one here is the same. Needs the lock."""
+        if self.config.exists() and not overwrite:
+            self.require_same(settings, config["data"]["fingerprints"], config["inputs"])
+            self.remove_litter()
+        else:
+            self.start(config)
+
+    def start(self, config: dict[str, Any]) -> None:
+        """Begin afresh, in place of any run that is here. Needs the lock."""
         if self.config.exists():
             self.read_config()  # Even --overwrite deletes only what afield wrote.
-            if not overwrite:
-                self.require_same(settings, config["data"]["fingerprints"], config["inputs"])
-                self.remove_litter()
-                return
             for file in self._outputs:
                 file.unlink(missing_ok=True)
             shutil.rmtree(self.tensorboard, ignore_errors=True)
@@ -113,6 +127,8 @@ class RunFolder:
             for key, value in settings.deciding().items()
             if json.dumps(stored.get(key)) != json.dumps(value)
         ]
+        if "adapted" in config:
+            differences = ["it is an adapted model"]
         if not differences:
             differences = _data_differences(config["data"]["fingerprints"], fingerprints)
             known = config.get("inputs", {})
@@ -128,6 +144,14 @@ class RunFolder:
     def write_records(self, records: list[dict[str, Any]]) -> None:
         write_text(self.results, "".join(json.dumps(record) + "\n" for record in records))
 
+    def read_records(self) -> list[dict[str, Any]]:
+        try:
+            return [
+                json.loads(line) for line in read_text(self.results, 2**27).splitlines() if line
+            ]
+        except ValueError as error:
+            raise AfieldError(f"{self.results} is damaged: {error}.") from error
+
     def finish(self, summary: dict[str, Any]) -> None:
         write_json(self.summary, summary)
         self.checkpoint.unlink(missing_ok=True)
@@ -140,7 +164,8 @@ class RunFolder:
 
     @property
     def _outputs(self) -> tuple[Path, ...]:
-        return self.summary, self.checkpoint, self.results, self.model, self.report
+        derived = self.report, self.findings, self.decoder, self.adapted
+        return self.summary, self.checkpoint, self.results, self.model, *derived
 
 
 def _data_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

@@ -15,12 +15,16 @@ from torch import nn
 from afield.data.batches import CatalogueReader, Preprocessing
 from afield.data.catalogue import Catalogue
 from afield.data.screening import Screening, screen
-from afield.data.sources import DataSource
+from afield.data.sources import DataSource, absolute_location
 from afield.data.splits import Split, split_data
+from afield.inference.calibration import calibration_error
+from afield.inference.classifier import Classifier
 from afield.inference.evaluation import Evaluation
 from afield.inference.model_file import ModelCard, load_model, save_model
 from afield.methods.contract import Method
 from afield.runs.assembly import assemble, check_batches
+from afield.runs.command import repeating_command
+from afield.runs.examination import calibrate, embed
 from afield.runs.folder import RunFolder, locked
 from afield.runs.provenance import environment, input_digests
 from afield.runs.result import Run
@@ -34,7 +38,8 @@ from afield.training.progress import Progress
 from afield.training.scoring import answer
 from afield.training.team import Team, join_team
 from afield.version import __version__
-from afield.views.run_report import write_run_report
+from afield.views.findings import gather_findings
+from afield.views.run_report import RunView, write_run_report
 
 log = logging.getLogger(__name__)
 
@@ -135,44 +140,79 @@ class Job:
                 step, validation = trainer.run(observers)
             except DivergedError as error:
                 raise self._salvage(trainer, card, error) from error
-            team.by_leader(lambda: save_model(folder.model, method, card))
+            chosen = {
+                "validation_accuracy": validation.accuracy,
+                "source_accuracy": validation.accuracies,
+                "selected_step": step,
+            }
+            self._conclude(trainer, card, split, config, chosen)
 
-            # The saved file is what gets scored, so `evaluate` and `predict` must agree.
-            saved = load_model(folder.model, self.module, settings.method_class)[0].to(device)
-            answers = answer(saved, feed, split.test, progress, "Scoring the held-out images")
-            scores = Evaluation.of(answers, catalogue)
-            reserved = tracked.reserved if tracked else {}
-            unreadable = set().union(*team.gather(reader.unreadable))
-            unreadable |= {self.screening.listed.name(i) for i in self.screening.unreadable}
+    def _conclude(
+        self,
+        trainer: Trainer,
+        card: ModelCard,
+        split: Split,
+        config: dict[str, Any],
+        chosen: dict[str, Any],
+    ) -> None:
+        """Calibrate and save the model, and only then read the held-out images."""
+        feed, progress, team, folder = trainer.feed, trainer.progress, trainer.team, self.folder
+        set_precision(trainer.method, "float32")
+        card, sources = calibrate(trainer.method, card, feed, split, progress)
+        team.by_leader(lambda: save_model(folder.model, trainer.method, card))
+
+        # The saved file is what gets scored, so `evaluate` and `predict` must agree.
+        saved = load_model(folder.model, self.module, self.settings.method_class)
+        model, title = Classifier(*saved, str(feed.device)), "Scoring the held-out images"
+        holdout = answer(
+            model.module, feed, split.test, progress, title, None, card.temperature, embed
+        )
+        scores = Evaluation.of(holdout, feed.reader.catalogue, card.classes)
+        reserved = split.reserved if self.settings.train.track_holdout else {}
+        reserved_accuracy = _accuracies(model.module, feed, reserved, progress)
+        unreadable = set().union(*team.gather(feed.reader.unreadable))
+        unreadable |= {self.screening.listed.name(i) for i in self.screening.unreadable}
+
+        def finish() -> None:
+            findings = gather_findings(model, feed.reader, sources, holdout)
+            source_bins = findings.reliability.get("sources")
             summary = {
                 "classes": list(card.classes),
                 "sources": self.sources,
-                "validation_accuracy": validation.accuracy,
-                "source_accuracy": validation.accuracies,
+                **chosen,
                 **{f"holdout_{name}": value for name, value in scores.to_json().items()},
-                "reserved_accuracy": _accuracies(saved, feed, reserved, progress),
-                "selected_step": step,
-                **derived,
+                "reserved_accuracy": reserved_accuracy,
+                "temperature": card.temperature,
+                "source_calibration_error": source_bins and calibration_error(source_bins),
+                **config["derived"],
                 "unreadable": sorted(unreadable),
                 "problems": [asdict(problem) for problem in self.screening.problems],
                 "seconds": round(time.monotonic() - trainer.began, 2),
             }
-            team.by_leader(lambda: self._finish(summary, config, trainer.history.records))
+            findings.write(folder.findings)
+            view = RunView(summary, config, trainer.history.records, findings)
+            write_run_report(folder.report, view)
+            folder.finish(summary)
+
+        team.by_leader(finish)
 
     def _config(
         self, derived: dict[str, Any], split: Split, found: dict[str, Any]
     ) -> dict[str, Any]:
         parts = {"train": split.train, "validation": split.validation, "test": split.test}
-        in_memory = isinstance(self.data, Mapping)
+        location = None if isinstance(self.data, Mapping) else os.fspath(self.data)
+        again = f"{self.folder.path.resolve().name}-again"
         return {
             "afield_version": __version__,
+            "command": repeating_command("train", self.data, self.settings, "--out", again),
             "recipe": self.settings.recipe,
             "settings": self.settings.to_json(),
             "derived": derived,
             "environment": found,
             "inputs": input_digests(self.settings, self.module),
             "data": {
-                "location": None if in_memory else os.fspath(self.data),  # type: ignore[arg-type]
+                "location": location,
+                "absolute_location": location and absolute_location(location),
                 "domains": list(self.catalogue.domains),
                 "sources": self.sources,
                 "holdout": self.holdout,
@@ -205,12 +245,6 @@ class Job:
             f"Try a learning rate below {self.settings.optim.lr:g} (--set optim.lr=...) or "
             "--set optim.clip=1, in another --out or with --overwrite."
         )
-
-    def _finish(
-        self, summary: dict[str, Any], config: dict[str, Any], records: list[dict[str, Any]]
-    ) -> None:
-        write_run_report(self.folder.report, summary, config, records)
-        self.folder.finish(summary)
 
 
 def _holdout_figures(

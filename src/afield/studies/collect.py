@@ -88,7 +88,9 @@ def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
         try:
             if not folder.is_finished:
                 raise AfieldError("it is not finished")
-            config, record = folder.read_config(), _read_run(folder, study.skipped)
+            if "adapted" in (config := folder.read_config()):
+                raise AfieldError("it is an adapted model")
+            record = _read_run(folder, study.skipped)
             if not record.chosen.test:
                 continue  # Trained on everything, like a cross-validation's final model.
             settings, data = parse_assignments(config["settings"]), config["data"]

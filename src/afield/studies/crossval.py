@@ -8,12 +8,14 @@ from statistics import fmean
 from typing import Any
 
 from afield.data.sources import DataSource, open_data
-from afield.errors import AfieldError, listing
+from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, write_json
 from afield.options import Assignments
+from afield.runs.command import repeating_command
 from afield.runs.domains import choose_domains, match_domains
+from afield.runs.folder import RunFolder
 from afield.runs.result import Run
-from afield.runs.settings import DomainSettings, resolve_settings
+from afield.runs.settings import FLAGS, DomainSettings, resolve_settings
 from afield.runs.train import carry_out, folder_name, split_backbone
 from afield.views.intervals import mean_interval, wilson_interval
 
@@ -23,7 +25,10 @@ _MOST_FOLDS_BY_DEFAULT = 10
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """Intervals are 95%: a domain's over its images, and the mean's over the domains."""
+    """Intervals are 95%: a domain's over its images, and the mean's over the domains.
+
+    The adapted figures are there if they were asked for. Nothing else depends on them.
+    """
 
     holdout_accuracy: dict[str, float]
     holdout_interval: dict[str, tuple[float, float]]
@@ -35,6 +40,8 @@ class CrossValidation:
     backbone: str
     pretraining: str
     model: str | None  # The run on all the data.
+    adapted_accuracy: dict[str, float] | None = None
+    adapted_mean: float | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -46,6 +53,7 @@ def crossval(
     *,
     folds: int | None = None,
     final: bool = True,
+    adapt: bool = False,
     config: PathLike | None = None,
     set: Assignments = None,
     overwrite: bool = False,
@@ -57,11 +65,18 @@ def crossval(
     Args:
         folds: Hold the domains out in this many groups; by default one each, up to ten groups.
         final: Whether to train the model on all the data, which `afield.load(out)` opens.
+        adapt: Also give each domain's accuracy after `afield.adapt`, on images that it did not see.
         flags: The keywords of `afield.train`. `source` limits the domains that take part, and
             `holdout` those that get a turn.
     """
+    for name in flags.keys() - {*FLAGS, "recipe"}:
+        raise unknown_name("keyword", name, [*FLAGS, "recipe"])
     flags["backbone"], module = split_backbone(flags.get("backbone"))
     settings = resolve_settings(flags, config, set)
+    if adapt:
+        from afield.runs.adapt import require_adaptable
+
+        require_adaptable(settings.method_class)
     catalogue = open_data(data, settings.data)
     named = settings.domains
     turns = match_domains(named.holdout, catalogue.domains)
@@ -81,6 +96,8 @@ def crossval(
         choose_domains(catalogue, roles(group))  # No fold may fail after hours of others.
 
     out = Path(out).expanduser()
+    if RunFolder(out).config.exists():
+        raise AfieldError(f"{out} holds a single run. Choose another --out.")
 
     def run(held: Sequence[str], folder: Path) -> Run:
         if progress:
@@ -94,8 +111,32 @@ def crossval(
         for group in groups
     ]
     result = _summarise(runs, groups, str(run((), out / "final").path) if final else None)
-    write_json(out / "crossval.json", result.to_json())
+    if adapt:
+        from afield.studies.adapted import adapted_accuracy
+
+        by_fold = (adapted_accuracy(each, catalogue, settings, module, progress) for each in runs)
+        adapted = dict(sorted(item for fold in by_fold for item in fold.items()))
+        result = replace(result, adapted_accuracy=adapted, adapted_mean=fmean(adapted.values()))
+
+    more = (
+        ["--folds", str(folds)] * bool(folds) + ["--no-final"] * (not final) + ["--adapt"] * adapt
+    )
+    again = "--out", f"{out.resolve().name}-again"
+    _write(out, runs, result, repeating_command("crossval", data, settings, *more, *again))
     return result
+
+
+def _write(out: Path, runs: list[Run], result: CrossValidation, command: str | None) -> None:
+    from afield.views.findings import Findings
+    from afield.views.run_report import RunView, write_crossval_report
+
+    folders = [RunFolder(run.path) for run in runs]
+    views = [
+        RunView(run.summary, each.read_config(), each.read_records(), Findings.read(each.findings))
+        for run, each in zip(runs, folders, strict=True)
+    ]
+    write_crossval_report(out / "report.html", views, result.to_json(), command)
+    write_json(out / "crossval.json", result.to_json())
 
 
 def _folds(domains: Sequence[str], count: int | None) -> list[list[str]]:

@@ -42,13 +42,13 @@ class ClassTokenProbe(Probe):
 
     def attach(self) -> list[RemovableHandle]:
         return [
-            self.query_source.register_forward_hook(self._keep_query),
+            self.query_source.register_forward_hook(self._keep_queries),
             self.key_source.register_forward_hook(self._keep_keys),
         ]
 
-    def _keep_query(self, module: nn.Module, inputs: Any, queries: Tensor) -> None:
+    def _keep_queries(self, module: nn.Module, inputs: Any, queries: Tensor) -> None:
         if self.armed:
-            self.seen["query"] = self._by_head(queries.detach())[:, :, :1]
+            self.seen["queries"] = self._by_head(queries.detach())
 
     def _keep_keys(self, module: nn.Module, inputs: Any, keys: Tensor) -> None:
         if self.armed:
@@ -59,10 +59,21 @@ class ClassTokenProbe(Probe):
             return tensor
         return tensor.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
-    def _scores(self, output: Tensor) -> Tensor:
-        query, keys = self.seen["query"].float(), self.seen["keys"].float()
-        logits = (query * query.shape[-1] ** -0.5) @ keys.mT
+    @property
+    def tokens(self) -> int:
+        """The number of tokens that the block has just seen."""
+        return self.seen["keys"].shape[2]
+
+    def attention_of(self, token: int, allowed: Tensor | None = None) -> Tensor:
+        """One row of the attention matrix, averaged over the heads: batch × tokens."""
+        query = self.seen["queries"][:, :, token : token + 1].float()
+        logits = (query * query.shape[-1] ** -0.5) @ self.seen["keys"].float().mT
+        if allowed is not None:
+            logits = logits.masked_fill(~allowed, -torch.inf)
         return logits.softmax(dim=-1).mean(dim=(1, 2))
+
+    def _scores(self, output: Tensor) -> Tensor:
+        return self.attention_of(0)
 
 
 class SwinProbe(Probe):

@@ -1,6 +1,6 @@
 """Running a model over images without training it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -22,7 +22,8 @@ from afield.training.progress import Progress
 class Answers:
     """Per image: its index in the catalogue, its label, the predicted one, and how sure that is.
 
-    An image of a class that the model lacks has the label −1, and so is always wrong.
+    An image of a class that the model lacks has the label −1, and so is always wrong. `embedding`
+    has no columns unless one was asked for.
     """
 
     indices: np.ndarray
@@ -30,10 +31,28 @@ class Answers:
     predicted: np.ndarray
     confidence: np.ndarray
     losses: np.ndarray
+    embedding: np.ndarray
+
+    @classmethod
+    def of(cls, indices: np.ndarray, labels: np.ndarray, rows: np.ndarray) -> "Answers":
+        """From the rows of `judge`."""
+        return cls(indices, labels, rows[:, 0].astype(int), rows[:, 1], rows[:, 2], rows[:, 3:])
+
+    @classmethod
+    def join(cls, parts: Iterable["Answers"]) -> "Answers":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    def take(self, rows: np.ndarray) -> "Answers":
+        return Answers(*(column[rows] for column in vars(self).values()))
+
+    @property
+    def right(self) -> np.ndarray:
+        return self.labels == self.predicted
 
     @property
     def accuracy(self) -> float:
-        return float(np.mean(self.labels == self.predicted))
+        return float(np.mean(self.right))
 
 
 @dataclass(frozen=True)
@@ -102,6 +121,18 @@ def run_over(
     return results
 
 
+def logits_and_features(model: Method, images: Tensor) -> tuple[Tensor, Tensor]:
+    features = model.features(images)
+    return model.head(features) if model.ends_in_head() else model(images), features
+
+
+def judge(logits: Tensor, labels: Tensor, *more: Tensor) -> Tensor:
+    """A row for each image: its answer, confidence and loss, and then its rows of `more`."""
+    confidence, predicted = logits.softmax(dim=1).max(dim=1)
+    losses = F.cross_entropy(logits, labels, reduction="none", ignore_index=-1)
+    return torch.column_stack([predicted.float(), confidence, losses, *more])
+
+
 def answer(
     model: Method,
     feed: Feed,
@@ -109,17 +140,19 @@ def answer(
     progress: Progress,
     title: str,
     augment: AugmentSettings | None = None,
+    temperature: float = 1.0,
+    embed: Callable[[Tensor], Tensor] | None = None,
 ) -> dict[str, Answers]:
     """The model's answers on each of `parts` that has a readable image."""
 
-    def judge(images: Tensor, labels: Tensor) -> Tensor:
-        logits = model(images)
-        confidence, predicted = logits.softmax(dim=1).max(dim=1)
-        losses = F.cross_entropy(logits, labels, reduction="none", ignore_index=-1)
-        return torch.stack([predicted.float(), confidence, losses], dim=1)
+    def judged(images: Tensor, labels: Tensor) -> Tensor:
+        if embed is None:
+            return judge(model(images) / temperature, labels)
+        logits, features = logits_and_features(model, images)
+        return judge(logits / temperature, labels, embed(features))
 
-    rows = run_over(model, judge, feed, parts, progress, title, augment)
+    scored = run_over(model, judged, feed, parts, progress, title, augment)
     return {
-        domain: Answers(indices, feed.labels[indices], row[:, 0].astype(int), row[:, 1], row[:, 2])
-        for domain, (indices, row) in rows.items()
+        domain: Answers.of(indices, feed.labels[indices], rows)
+        for domain, (indices, rows) in scored.items()
     }

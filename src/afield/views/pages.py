@@ -9,6 +9,7 @@ import jinja2
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from PIL.Image import Image
 
 
 def render_page(template: str, **values: Any) -> str:
@@ -19,7 +20,18 @@ def data_url(figure: "Figure") -> str:
     """A figure as the source of an <img>."""
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return _as_url(png, "png")
+
+
+def image_url(image: "Image", format: str) -> str:
+    """A picture as the source of an <img>."""
+    encoded = io.BytesIO()
+    image.save(encoded, format, quality=85)
+    return _as_url(encoded, format)
+
+
+def _as_url(encoded: io.BytesIO, format: str) -> str:
+    return f"data:image/{format};base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
 @cache
@@ -32,4 +44,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters["percent"] = lambda value: "–" if value is None else f"{value:.1%}"
+    templates.filters["count"] = "{:,}".format
     return templates

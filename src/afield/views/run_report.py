@@ -1,34 +1,110 @@
-"""A run's report.html."""
+"""report.html, of a run and of a cross-validation."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from afield.files import write_text
 from afield.options import parse_assignments
+from afield.views.charts import confusion_chart, reliability_chart, scatter_chart
 from afield.views.curves import learning_curves
+from afield.views.findings import MISTAKES_SHOWN, Findings
 from afield.views.intervals import wilson_interval
 from afield.views.pages import data_url, render_page
+from afield.views.verdicts import verdicts
+
+_MOST_DOMAINS_BY_CLASS = 8
+_MOST_PROBLEMS = 100
 
 
-def write_run_report(
-    path: Path,
-    summary: Mapping[str, Any],
-    config: Mapping[str, Any],
-    records: Sequence[Mapping[str, Any]],
+@dataclass(frozen=True)
+class RunView:
+    """All that a report shows of one run."""
+
+    summary: Mapping[str, Any]
+    config: Mapping[str, Any]
+    records: Sequence[Mapping[str, Any]]
+    findings: Findings
+
+
+def write_run_report(path: Path, run: RunView) -> None:
+    _write(path, "run.html", [run], command=run.config["command"])
+
+
+def write_crossval_report(
+    path: Path, folds: Sequence[RunView], result: Mapping[str, Any], command: str | None
 ) -> None:
-    by_class = summary["holdout_class_accuracy"]
+    _write(path, "crossval.html", folds, result=result, command=command)
+
+
+def write_adapted_report(path: Path, summary: Mapping[str, Any]) -> None:
+    write_text(path, render_page("adapted.html", name=path.resolve().parent.name, summary=summary))
+
+
+def _write(path: Path, template: str, runs: Sequence[RunView], **more: Any) -> None:
+    held_out = sorted(
+        (
+            _held_out(run.summary, domain)
+            for run in runs
+            for domain in run.summary["holdout_accuracy"]
+        ),
+        key=lambda row: row["accuracy"],
+    )
+    hardest = min(runs, key=lambda run: min(run.summary["holdout_accuracy"].values(), default=1))
+    findings = [run.findings for run in runs]
+    mistakes = [mistake for each in findings for mistake in each.mistakes]
+    problems = dict.fromkeys(p["message"] for run in runs for p in run.summary["problems"])
+    points, unseen = hardest.findings.points, list(hardest.summary["holdout_accuracy"])
     page = render_page(
-        "run.html",
+        template,
         name=path.resolve().parent.name,
-        summary=summary,
-        images=config["data"]["images"],
-        intervals={
-            domain: wilson_interval(accuracy, summary["holdout_images"][domain])
-            for domain, accuracy in summary["holdout_accuracy"].items()
+        summary=hardest.summary,
+        images=hardest.config["data"]["images"],
+        held_out=held_out,
+        verdicts=[verdict for run in runs for verdict in verdicts(run.summary)],
+        by_class=_by_class(held_out),
+        curves=data_url(
+            learning_curves([(run.records, run.summary["selected_step"]) for run in runs])
+        ),
+        confusion=confusion_chart(count for each in findings for count in each.confusion),
+        calibration={
+            name: reliability_chart(parts)
+            for name in ("sources", "holdout")
+            if (parts := [each.reliability[name] for each in findings if name in each.reliability])
         },
-        scored_classes=sorted({name for accuracies in by_class.values() for name in accuracies}),
-        curves=data_url(learning_curves(records, summary["selected_step"])),
-        settings=parse_assignments(config["settings"]),
+        mistakes=sorted(mistakes, key=lambda each: -each["confidence"])[:MISTAKES_SHOWN],
+        projection=hardest.findings.projection,
+        scatters={"domain": scatter_chart(points, 2, unseen), "class": scatter_chart(points, 3)},
+        problems=list(problems)[:_MOST_PROBLEMS],
+        more_problems=max(len(problems) - _MOST_PROBLEMS, 0),
+        settings=parse_assignments(runs[0].config["settings"]),
+        **more,
     )
     write_text(path, page)
+
+
+def _held_out(summary: Mapping[str, Any], domain: str) -> dict[str, Any]:
+    row = {
+        key.removeprefix("holdout_"): summary[key][domain] for key in summary if "holdout_" in key
+    }
+    return row | {
+        "domain": domain,
+        "is_source": domain in summary["sources"],
+        "interval": wilson_interval(row["accuracy"], row["images"]),
+        "validation": summary["validation_accuracy"],
+    }
+
+
+def _by_class(held_out: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Classes, the hardest first, in each of the hardest domains and on average."""
+    scores: dict[str, list[float]] = {}
+    for row in held_out:
+        for name, accuracy in row["class_accuracy"].items():
+            scores.setdefault(name, []).append(accuracy)
+    means = {name: fmean(values) for name, values in scores.items()}
+    return {
+        "means": dict(sorted(means.items(), key=lambda item: (item[1], item[0]))),
+        "columns": held_out[:_MOST_DOMAINS_BY_CLASS],
+    }

@@ -1,0 +1,62 @@
+"""`afield explain`."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from afield.cli import flags
+from afield.cli.output import JsonFlag, percent, print_json, print_table
+from afield.errors import AfieldError
+
+
+def explain(
+    run: flags.RunFolder,
+    images: flags.Images,
+    out: flags.Pictures,
+    compare: Annotated[
+        Path | None, typer.Option(metavar="RUN2", help="Set this run's maps beside the first's.")
+    ] = None,
+    block: Annotated[
+        int | None, typer.Option(metavar="N", help="This block's attention, from 1. Default: last.")
+    ] = None,
+    point: Annotated[
+        str | None, typer.Option(metavar="X,Y", help="Draw this pixel's relation map as well.")
+    ] = None,
+    device: flags.Device = None,
+    method: flags.OwnMethod = None,
+    json: JsonFlag = False,
+) -> None:
+    """Draw where a model looks: attention, relation and class activation maps.
+
+    A second run may also stand before the images.
+    """
+    if compare is None and len(images) > 1 and _is_run(images[0]):
+        compare, *images = images
+    pixel = None if point is None else _parse_point(point)
+    from afield.views.explain import explain
+
+    options = {"device": device or "auto", "method": method}
+    found = explain(run, images, out, compare=compare, block=block, point=pixel, **options)  # type: ignore[arg-type]
+    if json:
+        print_json([asdict(each) for each in found])
+        return
+    rows = [(each.picture, each.label, percent(each.confidence)) for each in found]
+    print_table(("picture", "label", "confidence"), rows, left=2)
+
+
+def _is_run(path: Path) -> bool:
+    marks = ("model.safetensors", "crossval.json")
+    return path.suffix == ".safetensors" or any((path / name).is_file() for name in marks)
+
+
+def _parse_point(text: str) -> tuple[float, float]:
+    try:
+        x, y = map(float, text.strip("()[] ").split(","))
+        if math.isfinite(x + y):
+            return x, y
+    except ValueError:
+        pass
+    raise AfieldError(f"--point must be X,Y in pixels, such as 120,80, not '{text}'.")

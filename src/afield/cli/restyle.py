@@ -1,0 +1,41 @@
+"""`afield restyle`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from afield.cli import flags
+from afield.cli.output import JsonFlag, print_json, print_table
+
+
+def restyle(
+    run: flags.RunFolder,
+    images: flags.Images,
+    out: flags.Pictures,
+    partner: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The image whose style is taken. Default: the next."),
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Length of the decoder's fit. Default: 1500.")
+    ] = None,
+    refit: Annotated[bool, typer.Option("--refit", help="Fit the decoder again.")] = False,
+    device: flags.Device = None,
+    method: flags.OwnMethod = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show what stylized tokens look like, decoded.
+
+    The first call fits a decoder, which takes minutes, and keeps it in the run's folder.
+    """
+    options = {name: value for name, value in flags.given(locals()).items() if value is not None}
+    from afield.runs.restyle import restyle
+
+    done = restyle(**options)
+    if json:
+        print_json([asdict(each) for each in done])
+        return
+    print_table(("picture", "partner"), [(each.picture, each.partner) for each in done], left=2)
+    print("A caption names the stylized blocks and their tokens. Dots mark the chosen tokens.")

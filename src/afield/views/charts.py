@@ -1,0 +1,74 @@
+"""What the templates need to draw a confusion matrix, a reliability diagram and a scatter plot."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+from PIL import Image
+
+from afield.inference.calibration import Bin, calibration_error
+from afield.views.pages import image_url
+
+_MOST_CLASSES_AS_TABLE = 16
+_CONFUSIONS_LISTED = 12
+_GREY = "#c4c9d0"
+
+
+def confusion_chart(counts: Iterable[Sequence[Any]]) -> dict[str, Any] | None:
+    """A table for few classes. For many, a picture and the commonest confusions."""
+    cells: Counter[tuple[str, str]] = Counter()
+    for truth, answer, count in counts:
+        cells[truth, answer] += count
+    if not cells:
+        return None
+    classes = sorted({name for pair in cells for name in pair})
+    place, totals = {name: i for i, name in enumerate(classes)}, Counter[str]()
+    for (truth, _), count in cells.items():
+        totals[truth] += count
+    if len(classes) <= _MOST_CLASSES_AS_TABLE:
+        rows = {
+            truth: [(cells[truth, each], cells[truth, each] / totals[truth]) for each in classes]
+            for truth in sorted(totals)
+        }
+        return {"classes": classes, "rows": rows}
+
+    side = min(len(classes), 1000)  # Beyond that, neighbours share a pixel.
+    shares = np.zeros((side, side))
+    for (truth, answer), count in cells.items():
+        spot = place[truth] * side // len(classes), place[answer] * side // len(classes)
+        shares[spot] = max(shares[spot], count / totals[truth])
+    picture = Image.fromarray(colormaps["Blues"](np.sqrt(shares), bytes=True)[..., :3])
+    wrong = [(*pair, n, n / totals[pair[0]]) for pair, n in cells.most_common() if len({*pair}) > 1]
+    return {
+        "classes": classes,
+        "picture": image_url(picture.quantize(32), "png"),
+        "commonest": wrong[:_CONFUSIONS_LISTED],
+    }
+
+
+def reliability_chart(parts: Sequence[Sequence[Bin]]) -> dict[str, Any]:
+    """The bins of several runs, pooled: each one's mean confidence, accuracy and size."""
+    bins = [(int(n), float(total), int(hits)) for n, total, hits in np.sum(parts, axis=0)]
+    images = sum(count for count, _, _ in bins)
+    return {
+        "error": calibration_error(bins),
+        "points": [(total / n, hits / n, n, n / images) for n, total, hits in bins if n],
+    }
+
+
+def scatter_chart(
+    points: Sequence[Sequence[Any]], column: int, first: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Points coloured by a column. Ten names get a colour, `first` before the commonest."""
+    counts = Counter(point[column] for point in points)
+    ranked = dict.fromkeys([*(n for n in first if n in counts), *dict(counts.most_common())])
+    palette = [to_hex(colormaps["tab10"](i)) for i in (3, 0, 2, 1, 4, 9, 5, 6, 8)] + ["#1c2430"]
+    colours = dict(zip(ranked, palette, strict=False))
+    dots = [(x, y, colours.get(names[column - 2], _GREY)) for x, y, *names in points]
+    legend = sorted(colours.items())
+    if len(counts) > len(colours):
+        legend.append((f"{len(counts) - len(colours)} others", _GREY))
+    return {"dots": sorted(dots, key=lambda dot: dot[2] != _GREY), "legend": legend}

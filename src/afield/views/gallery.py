@@ -1,0 +1,71 @@
+"""The images that a user asks pictures of, and the names of those pictures."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from afield.data.images import UnreadableImageError, read_image
+from afield.errors import AfieldError, listing
+from afield.inference.classifier import expand_images
+
+log = logging.getLogger(__name__)
+
+_KINDS = ("attention", "relation", "activation", "compared", "restyled")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`path` is None for an image that was given in memory."""
+
+    image: Image.Image
+    path: str | None
+    stem: Path
+
+    def target(self, kind: str) -> Path:
+        return self.stem.with_name(f"{self.stem.name}.{kind}.png")
+
+
+class Gallery:
+    """Pictures are named STEM.KIND.png, numbered where stems clash. They are no input in turn."""
+
+    def __init__(self, images: Any, out: Path, intensity: str) -> None:
+        self.out, self.intensity = out, intensity
+        self.given = images
+        self.sources = [each for each in expand_images(images) if not self._is_own(each)]
+
+    def __iter__(self) -> Iterator[Subject]:
+        """The readable images, one at a time."""
+        taken: set[str] = set()
+        counts: dict[str, int] = {}
+        for source in self.sources:
+            try:
+                image = read_image(source, intensity=self.intensity)
+            except UnreadableImageError as error:
+                log.warning("%s It is skipped.", error)
+                continue
+            is_file = isinstance(source, Path)
+            stem = name = os.fsdecode(os.fsencode(source.stem)[:180]) if is_file else "image"
+            while name.casefold() in taken:
+                counts[stem] = counts.get(stem, 1) + 1
+                name = f"{stem}-{counts[stem]}"
+            taken.add(name.casefold())
+            yield Subject(image, os.fspath(source) if is_file else None, self.out / name)
+        if not taken:
+            raise AfieldError(f"There is no readable image in {self._given_names()}.")
+
+    def _is_own(self, source: Any) -> bool:
+        if not isinstance(source, Path) or not source.name.endswith(
+            tuple(f".{kind}.png" for kind in _KINDS)
+        ):
+            return False
+        return source.parent.resolve() == self.out.resolve()
+
+    def _given_names(self) -> str:
+        given = self.given if isinstance(self.given, list | tuple) else [self.given]
+        paths: Iterable[Any] = (each for each in given if isinstance(each, str | os.PathLike))
+        return listing(map(os.fspath, paths)) or "what was given"

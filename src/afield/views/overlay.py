@@ -1,0 +1,74 @@
+"""Drawing on users' images: a map over an image, and sheets of captioned pictures."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from afield.files import atomic_path
+
+_GAP = 6
+
+
+def spread(grid: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """A map from 0 to 1 at this width and height. Models see an image squeezed, never cropped."""
+    grid = np.nan_to_num(grid).astype(np.float32)
+    scaled = (grid - grid.min()) / (np.ptp(grid) or 1)
+    return np.asarray(Image.fromarray(scaled).resize(size, Image.Resampling.BILINEAR)).clip(0, 1)
+
+
+def overlay(image: Image.Image, grid: np.ndarray) -> Image.Image:
+    """Blue where the map is lowest, and red where it is highest."""
+    from matplotlib import colormaps
+
+    heat = spread(grid, image.size)
+    colours = Image.fromarray(colormaps["turbo"](0.1 + 0.8 * heat, bytes=True)[..., :3])
+    opacity = Image.fromarray((255 * (0.25 + 0.4 * heat)).astype(np.uint8))
+    return Image.composite(colours, image, opacity)
+
+
+def mark_point(picture: Image.Image, point: tuple[float, float]) -> Image.Image:
+    """A ring around a point that is given in shares of the width and the height."""
+    centre = point[0] * picture.width, point[1] * picture.height
+    radius, draw = max(3, max(picture.size) // 40), ImageDraw.Draw(picture)
+    draw.circle(centre, radius + 1, outline="black", width=radius // 3 + 3)
+    draw.circle(centre, radius, outline="white", width=radius // 3 + 1)
+    return picture
+
+
+def sheet(rows: Sequence[Sequence[tuple[str, Image.Image]]]) -> Image.Image:
+    """Rows of pictures of one size, each under its caption."""
+    width, height = rows[0][0][1].size
+    font = _font(max(11, min(width // 13, 40)))
+    caption = round(1.5 * font.size)
+    across, down = width + _GAP, height + caption + _GAP
+    page = Image.new("RGB", (max(map(len, rows)) * across - _GAP, len(rows) * down - _GAP), "white")
+    draw = ImageDraw.Draw(page)
+    for row, cells in enumerate(rows):
+        for column, (text, picture) in enumerate(cells):
+            left, top = column * across, row * down
+            draw.text((left + 1, top + caption // 2), _cut(text, font, width), "black", font, "lm")
+            page.paste(picture, (left, top + caption))
+    return page
+
+
+def save_png(picture: Image.Image, path: Path) -> None:
+    with atomic_path(path) as partial:
+        picture.save(partial, "PNG")
+
+
+def _cut(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
+    text = "".join(c if c.isprintable() else " " for c in text[:200])
+    while len(text) > 1 and font.getlength(text) > width:
+        text = f"{text[:-2]}…"
+    return text
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """matplotlib's own font, which has more alphabets than Pillow's."""
+    from matplotlib import get_data_path
+
+    return ImageFont.truetype(Path(get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
