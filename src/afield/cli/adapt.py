@@ -21,7 +21,8 @@ def adapt(
     json: JsonFlag = False,
 ) -> None:
     """Adjust a model to a new domain, without labels."""
-    options = flags.given(locals()) | {"device": device or "auto"}
+    options = flags.given(locals())
+    options["device"] = device or "auto"
     from afield.runs.adapt import adapt
 
     adapted = adapt(**options)

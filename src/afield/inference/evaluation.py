@@ -128,7 +128,7 @@ def _class_accuracy(answers: Answers, catalogue: Catalogue) -> dict[str, float]:
 
 def _commonest(labels: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     counts = np.bincount(labels)
-    return {"label": names[counts.argmax()], "share": float(counts.max() / len(labels))}
+    return {"label": names[int(counts.argmax())], "share": float(counts.max() / len(labels))}
 
 
 def _commonest_answer(answers: Answers, classes: Sequence[str]) -> dict[str, Any]:

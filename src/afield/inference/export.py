@@ -43,7 +43,8 @@ def export(
         raise AfieldError(f"--output must be a file that ends in .onnx, not {file}.")
     if isinstance(folder, Path):
         _require_free(folder, overwrite)
-    model, written = load(run, **options | {"device": "cpu"}), []
+    options["device"] = "cpu"
+    model, written = load(run, **options), []
     if isinstance(file, Path):
         written.append(Export(str(file), "onnx", export_onnx(model, file)))
     if isinstance(folder, Path):

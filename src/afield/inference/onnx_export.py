@@ -132,7 +132,7 @@ def _prepend_resizing(model: Any, size: int) -> None:
     graph.initializer.append(
         numpy_helper.from_array(np.array([size, size], np.int64), "image_side")
     )
-    shape = ["batch", "height", "width", 3]
+    shape: list[str | int] = ["batch", "height", "width", 3]
     graph.input[0].CopyFrom(helper.make_tensor_value_info("image", TensorProto.UINT8, shape))
 
 
@@ -185,4 +185,4 @@ def _check(content: bytes, model: Classifier) -> float:
 def _test_images(count: int, height: int, width: int) -> np.ndarray:
     """Patches of colour with soft edges."""
     small = stream("export", height, width).integers(0, 256, (count, 6, 6, 3), np.uint8)
-    return np.stack([Image.fromarray(each).resize((width, height)) for each in small])
+    return np.array([Image.fromarray(each).resize((width, height)) for each in small])

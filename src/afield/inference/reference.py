@@ -36,7 +36,8 @@ class Gaussians:
         counts, width = np.bincount(labels, minlength=classes), points.shape[1]
         means = np.zeros((classes, width))
         np.add.at(means, labels, points / counts[labels, None])
-        spread = (points - means[labels]) / np.sqrt(max(len(labels) - np.count_nonzero(counts), 1))
+        freedom = max(len(labels) - int(np.count_nonzero(counts)), 1)
+        spread = (points - means[labels]) / np.sqrt(freedom)
         _, lengths, axes = randomized_svd(spread, max(rank, 1), n_iter=3, random_state=0)
         variances, axes = lengths[:rank] ** 2, axes[:rank]
         rest = (np.square(spread).sum() - variances.sum()) / (width - rank)

@@ -73,7 +73,8 @@ class Batch:
 
     def losses_by_domain(self, logits: Tensor) -> Tensor:
         """The cross-entropy of each domain of this step."""
-        return torch.stack([F.cross_entropy(*part) for part in self.by_domain(logits, self.labels)])
+        parts = self.by_domain(logits, self.labels)
+        return torch.stack([F.cross_entropy(own, labels) for own, labels in parts])
 
     def present_domains(self) -> Tensor:
         """The source that each domain of this step is."""

@@ -115,7 +115,7 @@ def shift_of(model: Classifier, features: np.ndarray) -> Shift:
 
 @torch.no_grad()
 def _move_bias(model: Classifier, change: np.ndarray) -> None:
-    model.module.head.bias += torch.from_numpy(change).to(model.module.head.bias)
+    model.module.head.bias.add_(torch.from_numpy(change).to(model.module.head.bias))
 
 
 def _require_free(folder: RunFolder, source: RunFolder, overwrite: bool) -> None:

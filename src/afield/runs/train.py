@@ -84,7 +84,8 @@ def pretrain(data: DataSource, out: PathLike, **options: Any) -> Run:
     It is `train` under the recipe "pretrain", and takes the same `options`. The run's folder is
     what `weights` takes.
     """
-    return train(data, out=out, **options | {"recipe": options.get("recipe") or "pretrain"})
+    options["recipe"] = options.get("recipe") or "pretrain"
+    return train(data, out=out, **options)
 
 
 def carry_out(

@@ -55,7 +55,7 @@ def target_of(study: Study, dataset: str, column: str, places: Sequence[Place]) 
         return Target(tuple(record.chosen.test) if record else others, ())
     planned = tuple({place.validates_on: None for place in places if place.validates_on})
     # A sweep's layout lists every run that it needs; other folders only those that are there.
-    return Target((column,), planned if layout.fingerprints else others)  # type: ignore[arg-type]
+    return Target((column,), planned if layout.fingerprints else others)
 
 
 def tabulate(study: Study, rule: str, baseline: str) -> list[Cell]:

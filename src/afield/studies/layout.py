@@ -66,7 +66,7 @@ class Layout:
         try:
             if document.pop("format_version") > FORMAT_VERSION:
                 raise AfieldError(f"{path} was written by a newer afield. Upgrade to open it.")
-            return cls(**document | {"places": [Place(**each) for each in document["places"]]})
+            return cls([Place(**each) for each in document.pop("places")], **document)
         except (KeyError, TypeError) as error:
             raise AfieldError(
                 f"{path} is damaged ({first_line(error)}). Delete it and start the sweep again: "

@@ -57,7 +57,8 @@ def run_on_ray(
         _connect(ray, address)
     try:
         task = ray.remote(max_retries=_RETRIES, **_share(ray, jobs, device))(_attempt_on_worker)
-        waiting, busy = list(reversed(runs)), {}
+        waiting = list(reversed(runs))
+        busy: dict[Any, PlannedRun] = {}
         while waiting or busy:
             while waiting and len(busy) < (jobs or len(runs)):
                 run = waiting.pop()

@@ -205,8 +205,8 @@ def _rows(document: Mapping[str, Any], folder: Path) -> tuple[Row, ...]:
     for entry, values in product(listed, product(*compare.values())):
         own = {key: value for key, value in entry.items() if key not in ("label", "search")}
         varied = dict(zip(compare, values, strict=True))
-        label = [str(entry.get("label") or describe(merge_layers(parse_assignments(own))))]
-        label = ", ".join(filter(None, [*label, describe(varied)])) or "afield"
+        name = str(entry.get("label") or describe(merge_layers(parse_assignments(own))))
+        label = ", ".join(filter(None, [name, describe(varied)])) or "afield"
         search = _search(_table(entry if "search" in entry else document, "search"), folder)
         rows.append(Row(label, _settings(parse_assignments(own) | varied, folder), search))
     if twice := [label for label, count in Counter(row.label for row in rows).items() if count > 1]:
