@@ -35,11 +35,8 @@ class _FromPixels(nn.Module):
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        spec, self.model, self.temperature = (
-            model.module.backbone.spec,
-            model.module,
-            model.temperature,
-        )
+        self.model, self.temperature = model.module, model.temperature
+        spec = model.module.backbone.spec
         self.register_buffer("mean", 255 * torch.tensor(spec.mean).view(3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(spec.std).view(3, 1, 1))
 
@@ -108,30 +105,32 @@ def _hushed() -> Iterator[None]:
 
 
 def _prepend_resizing(model: Any, size: int) -> None:
-    """Pillow's bilinear resizing: antialiased, and rounded to whole bytes."""
+    """Pillow's bilinear resizing: antialiased, across and then down, each time to whole bytes."""
     from onnx import TensorProto, helper, numpy_helper
+
+    def along(axis: int, source: str, target: str) -> list[Any]:
+        how: dict[str, Any] = {"mode": "linear", "antialias": 1, "exclude_outside": 1}
+        before, after, sizes, exact, raised = (f"{target}_{step}" for step in range(5))
+        return [
+            helper.make_node("Shape", [source], [before], end=axis),
+            helper.make_node("Shape", [source], [after], start=axis + 1),
+            helper.make_node("Concat", [before, "image_side", after], [sizes], axis=0),
+            helper.make_node("Resize", [source, "", "", sizes], [exact], **how),
+            helper.make_node("Add", [exact, "image_half"], [raised]),
+            helper.make_node("Floor", [raised], [target]),
+        ]
 
     graph = model.graph
     nodes = [
         helper.make_node("Transpose", ["image"], ["image_planes"], perm=[0, 3, 1, 2]),
         helper.make_node("Cast", ["image_planes"], ["image_floats"], to=TensorProto.FLOAT),
-        helper.make_node("Shape", ["image_floats"], ["image_leading_sizes"], end=2),
-        helper.make_node("Concat", ["image_leading_sizes", "image_side"], ["image_sizes"], axis=0),
-        helper.make_node(
-            "Resize",
-            ["image_floats", "", "", "image_sizes"],
-            ["image_unrounded"],
-            mode="linear",
-            antialias=1,
-            exclude_outside=1,
-        ),
-        helper.make_node("Round", ["image_unrounded"], ["resized"]),
+        *along(3, "image_floats", "image_narrowed"),
+        *along(2, "image_narrowed", "resized"),
     ]
     for place, node in enumerate(nodes):
         graph.node.insert(place, node)
-    graph.initializer.append(
-        numpy_helper.from_array(np.array([size, size], np.int64), "image_side")
-    )
+    graph.initializer.append(numpy_helper.from_array(np.array([size], np.int64), "image_side"))
+    graph.initializer.append(numpy_helper.from_array(np.array(0.5, np.float32), "image_half"))
     shape: list[str | int] = ["batch", "height", "width", 3]
     graph.input[0].CopyFrom(helper.make_tensor_value_info("image", TensorProto.UINT8, shape))
 
