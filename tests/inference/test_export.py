@@ -1,0 +1,91 @@
+import json
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import timm
+import torch
+from PIL import Image
+from support import TINY_CNN, train_tiny
+
+import afield
+from afield.inference import onnx_export
+
+slow = pytest.mark.slow
+FAMILIES = [
+    ("test_resnet", 32),
+    ("convtran:test_resnet", 96),
+    pytest.param("deit_tiny_distilled_patch16_224", 32, marks=slow),
+    pytest.param("t2t_vit_t_14", 32, marks=slow),
+    pytest.param("t2t_vit_14", 32, marks=slow),
+    pytest.param("swin_tiny_patch4_window7_224", 64, marks=slow),
+    pytest.param("restran18", 64, marks=slow),
+    pytest.param("alexnet", 96, marks=slow),
+]
+
+
+def assert_same_answers(path, run, images):
+    session, model = onnxruntime.InferenceSession(path), afield.load(run)
+    (found,) = session.run(["probabilities"], {"image": images})
+    expected = [list(each.probabilities.values()) for each in model.predict(list(images))]
+    np.testing.assert_allclose(found, expected, atol=0.01)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == model.classes
+
+
+def enlarged(folder, size):
+    return np.stack([Image.open(path).resize(size) for path in sorted(folder.rglob("[01].png"))])
+
+
+def test_an_adapted_stylized_vit_runs_at_any_size(cli, trained, shapes, tmp_path):
+    run = afield.adapt(trained, shapes / "grey", tmp_path / "run", progress=False)
+    path = tmp_path / "model.onnx"
+    assert cli("export", run.path, "--output", path).code == 0
+    for count, size in ((1, (16, 16)), (6, (301, 97)), (2, (5, 9))):
+        assert_same_answers(path, run, enlarged(shapes / "grey", size)[:count])
+    assert trained.summary["stylize"] == "atfs"
+    operations = {node.op_type for node in onnx.load(path).graph.node}
+    assert not {each for each in operations if each.startswith(("Random", "TopK", "Scatter"))}
+    assert b"site-packages" not in path.read_bytes()
+
+
+@pytest.mark.parametrize(("backbone", "size"), FAMILIES)
+def test_every_backbone_family_exports(backbone, size, shapes, tmp_path):
+    settings = {"model.pretrained": False, "data.max_validation": 3, "convtran.mask": 3}
+    options = {"backbone": backbone, "image_size": size, "steps": 0, "set": settings}
+    run = train_tiny(shapes / "red", tmp_path / "run", None, **options)
+    afield.export(run, tmp_path / "model.onnx")
+    assert_same_answers(tmp_path / "model.onnx", run, enlarged(shapes / "red", (200, 130)))
+    shutil.rmtree(tmp_path)
+
+
+def test_a_graph_that_disagrees_is_not_written(shapes, tmp_path, monkeypatch):
+    run = train_tiny(shapes, tmp_path / "run", steps=0, **TINY_CNN)
+    forward = onnx_export._FromPixels.forward
+    monkeypatch.setattr(onnx_export._FromPixels, "forward", lambda m, pixels: forward(m, -pixels))
+    with pytest.raises(afield.AfieldError, match="differ from PyTorch's"):
+        afield.export(run, tmp_path / "model.onnx")
+    assert not (tmp_path / "model.onnx").exists()
+
+
+@pytest.mark.parametrize("method", ["mtl", "arm"])
+def test_a_method_that_reads_the_batch_is_refused(method, cli, shapes, tmp_path):
+    run = train_tiny(shapes, tmp_path / "run", method=method, steps=0)
+    result = cli("export", run.path, "--output", tmp_path / "model.onnx")
+    assert result.code == 2 and "depends on the other images" in result.err
+
+
+@pytest.mark.parametrize("options", [{"set": {"model.pool": "native"}}, TINY_CNN])
+def test_plain_timm_loads_the_backbone(options, cli, shapes, tmp_path):
+    run = train_tiny(shapes, tmp_path / "run", **options)
+    assert cli("export", run.path, "--timm", tmp_path / "timm").code == 0
+    network = timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
+    image = Image.open(shapes / "red/box/0.png").resize((50, 70))
+    with torch.no_grad():
+        features = network(transform(image)[None])
+    np.testing.assert_allclose(features, afield.load(run).embed(image), atol=1e-4)
+
+    assert "holds a model" in cli("export", run.path, "--timm", tmp_path / "timm").err
+    assert "is a run" in cli("export", run.path, "--timm", run.path, "--overwrite").err

@@ -1,0 +1,95 @@
+import html
+import os
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+from support import TINY, TINY_FLAGS, model_bytes, train_tiny
+
+import afield
+from afield.views.verdicts import verdicts
+
+HOSTILE = "<img src=x onerror=document.title=1>&amp;"
+
+
+def test_the_reports_command_repeats_the_run(cli, shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(shapes, "it's data")
+    settings = {"optim.fresh_lr": 0.003, "method.mmd_gamma": 2, "data.max_validation": "none"}
+    run = train_tiny("it's data", "run", method="coral", seed=3, set=settings)
+    page = (run.path / "report.html").read_text()
+    command = html.unescape(page.partition("<pre>")[2].partition("</pre>")[0])
+    assert cli(*shlex.split(command)[1:]).code == 0
+    assert (tmp_path / "run-again/model.safetensors").read_bytes() == model_bytes(run)
+
+
+def test_a_useless_model_is_called_so(cli, trained, shapes, tmp_path):
+    assert verdicts(trained.summary) == []
+    data = shutil.copytree(shapes, tmp_path / "data")
+    for number, path in enumerate((data / "grey").rglob("*.png")):  # All alike, to the eye.
+        path.write_bytes((shapes / "grey/box/0.png").read_bytes() + bytes(number))
+    result = cli("train", data, "--holdout=grey", "--out", tmp_path / "run", *TINY_FLAGS)
+    for text in (result.out, (tmp_path / "run/report.html").read_text()):
+        assert "no better than always guessing" in text and "collapse onto one class" in text
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    program = next(filter(None, map(shutil.which, names)), None)
+    if program is None and not os.environ.get("AFIELD_NEED_BROWSER"):
+        pytest.skip("needs Chromium on the PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=quiet)
+
+
+def text_in_browser(browser, path):
+    """The page's text, once it has proved self-contained, small, and no wider than a phone."""
+    page, fetched = browser.new_page(viewport={"width": 400, "height": 800}, offline=True), []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.goto(path.as_uri())
+    assert [url for url in fetched if not url.startswith("data:")] == [path.as_uri()]
+    assert path.stat().st_size < 5e6 and page.title().endswith("afield")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    width, height = (page.evaluate(f"document.body.scroll{side}") for side in ("Width", "Height"))
+    assert width <= 400 and height < 10_000
+    return page.inner_text("body")
+
+
+def noise(domains, classes, each=1):
+    rng = np.random.default_rng(0)
+    return {
+        domain: [(rng.integers(0, 256, (16, 16, 3), np.uint8), name) for name in classes * each]
+        for domain in domains
+    }
+
+
+@pytest.mark.slow
+def test_a_report_in_a_browser(browser, trained, shapes, tmp_path):
+    text = text_in_browser(browser, trained.path / "report.html")
+    assert f"grey, the model gets {trained.holdout_accuracy['grey']:.1%} of 30" in text[:200]
+    assert "would get 33.3%" in text[:300]
+    adapted = afield.adapt(trained, shapes / "grey", tmp_path, progress=False)
+    assert "30 unlabelled images" in text_in_browser(browser, adapted.path / "report.html")
+
+
+@pytest.mark.slow
+def test_345_classes_in_a_browser(browser, tmp_path):
+    classes = [HOSTILE, "long" * 40, *(f"class {number}" for number in range(343))]
+    train_tiny(noise(["a", "b", HOSTILE], classes, each=3), tmp_path, HOSTILE)
+    text = text_in_browser(browser, tmp_path / "report.html")
+    assert text.count(HOSTILE) > 2 and "345 classes" in text
+
+
+@pytest.mark.slow
+def test_100_domains_in_a_browser(browser, tmp_path):
+    domains = [HOSTILE, *(f"site {number}" for number in range(99))]
+    data = noise(domains, [HOSTILE, "b"], each=3)
+    afield.crossval(data, tmp_path, folds=2, progress=False, **TINY)
+    for page in ("report.html", "final/report.html"):
+        text = text_in_browser(browser, tmp_path / page)
+        assert all(name in text for name in domains)
