@@ -18,8 +18,8 @@ def restyle(
         Path | None,
         typer.Option(metavar="FILE", help="The image whose style is taken. Default: the next."),
     ] = None,
-    steps: Annotated[
-        int | None, typer.Option(metavar="N", help="Length of the decoder's fit. Default: 1500.")
+    fit_images: Annotated[
+        int | None, typer.Option(metavar="N", help="Images to fit the decoder on. Default: 200.")
     ] = None,
     refit: Annotated[bool, typer.Option("--refit", help="Fit the decoder again.")] = False,
     device: flags.Device = None,
@@ -28,7 +28,7 @@ def restyle(
 ) -> None:
     """Show what stylized tokens look like, decoded.
 
-    The first call fits a decoder, which takes minutes, and keeps it in the run's folder.
+    The first call fits a decoder, in a minute or two, and keeps it in the run's folder.
     """
     options = {name: value for name, value in flags.given(locals()).items() if value is not None}
     from afield.runs.restyle import restyle

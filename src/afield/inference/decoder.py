@@ -2,74 +2,71 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from afield.errors import AfieldError
 from afield.files import atomic_path
 
 FORMAT_VERSION = 1
-_WIDTH, _BATCH, _RATE = 192, 16, 3e-3
-_PIXELS_PER_TOKEN = 8
+PICTURE_SIDE = 160
+# As a share of each channel's variance. With less, stylized tokens decode to noise.
+_PENALTY = 0.01
 
 
-class Decoder(nn.Module):
-    """From batch × places × channels to images from 0 to 1, with eight pixels a token each way."""
+@dataclass(frozen=True)
+class Decoder:
+    """For each block, one linear map from a token to its patch. The last row is the bias."""
 
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.embed = nn.Sequential(nn.LayerNorm(channels), nn.Linear(channels, _WIDTH))
-        self.mix = nn.Sequential(*_convolution(_WIDTH, _WIDTH), nn.Conv2d(_WIDTH, _WIDTH, 1))
-        self.enlarge = nn.Sequential(
-            nn.Conv2d(_WIDTH, 16 * 24, 1),
-            nn.PixelShuffle(4),
-            nn.GELU(),
-            *_convolution(24, 24),
-            nn.Conv2d(24, 4 * 3, 3, padding=1, padding_mode="replicate"),
-            nn.PixelShuffle(2),
-        )
+    maps: list[Tensor]
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def __call__(self, tokens: Tensor, block: int) -> Tensor:
+        """From batch × places × channels to images from 0 to 1."""
+        patches = _with_ones(tokens.cpu()) @ self.maps[block]
         side = math.isqrt(tokens.shape[1])
-        maps = self.embed(tokens).mT.unflatten(-1, (side, side))
-        return self.enlarge(maps + self.mix(maps)) + 0.5
+        patch = math.isqrt(patches.shape[-1] // 3)
+        return F.pixel_shuffle(patches.mT.unflatten(-1, (side, side)), patch)
 
 
-def _convolution(inputs: int, outputs: int) -> tuple[nn.Module, nn.Module]:
-    return nn.Conv2d(inputs, outputs, 3, padding=1, padding_mode="replicate"), nn.GELU()
+def fit_decoder(batches: Iterable[tuple[Sequence[Tensor], Tensor]]) -> Decoder:
+    """Ridge regression. A batch is each block's tokens, and their images from 0 to 1."""
+    grams: dict[int, Tensor] = {}
+    products: dict[int, Tensor] = {}
+    for by_block, images in batches:
+        for block, tokens in enumerate(by_block):
+            inputs = _with_ones(tokens.cpu()).flatten(0, 1).double()
+            patches = _patches(images, math.isqrt(tokens.shape[1])).double()
+            grams[block] = grams.get(block, 0) + inputs.T @ inputs
+            products[block] = products.get(block, 0) + inputs.T @ patches
+    return Decoder([_solve(grams[block], products[block]) for block in grams])
 
 
-def decoded_size(tokens: Tensor) -> int:
-    return _PIXELS_PER_TOKEN * math.isqrt(tokens.shape[1])
+def _with_ones(tokens: Tensor) -> Tensor:
+    return F.pad(tokens.float(), (0, 1), value=1)
 
 
-def fit_decoder(
-    tokens: Tensor, pixels: Tensor, steps: int, advance: Callable[[int], None]
-) -> Decoder:
-    """Fit by least squares. `pixels` are the tokens' images, as bytes, of `decoded_size`."""
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
-        decoder = Decoder(tokens.shape[-1]).to(tokens.device)
-        optimizer = torch.optim.AdamW(decoder.parameters(), _RATE, weight_decay=0.1)
-        for step in range(steps):
-            optimizer.param_groups[0]["lr"] = _RATE * min((step + 1) / 50, 1 - step / steps)
-            chosen = torch.randint(len(tokens), (_BATCH,))
-            F.mse_loss(decoder(tokens[chosen].float()), pixels[chosen] / 255).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            advance(1)
-    return decoder.eval()
+def _patches(images: Tensor, side: int) -> Tensor:
+    patch = math.ceil(PICTURE_SIDE / side)
+    resized = F.interpolate(images, side * patch, mode="bilinear", antialias=True)
+    return F.pixel_unshuffle(resized, patch).permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def _solve(gram: Tensor, product: Tensor) -> Tensor:
+    spread = (gram.diag() - gram[-1] ** 2 / gram[-1, -1]).clamp(min=0)
+    penalty = _PENALTY * spread + 1e-6  # A channel may be constant.
+    return torch.linalg.solve(gram + penalty.diag(), product).float().contiguous()
 
 
 def save_decoder(path: Path, decoder: Decoder, fitted_to: str) -> None:
     about = json.dumps({"format_version": FORMAT_VERSION, "fitted_to": fitted_to})
-    tensors = {name: each.cpu().contiguous() for name, each in decoder.state_dict().items()}
+    tensors = {str(block): each for block, each in enumerate(decoder.maps)}
     with atomic_path(path) as partial:
         partial.write_bytes(safetensors.torch.save(tensors, {"afield": about}))
 
@@ -86,8 +83,6 @@ def load_decoder(path: Path, fitted_to: str) -> Decoder | None:
         if about["fitted_to"] != fitted_to:
             return None
         tensors = safetensors.torch.load_file(path)
-        decoder = Decoder(len(tensors["embed.0.weight"]))
-        decoder.load_state_dict(tensors)
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        return Decoder([tensors[str(block)] for block in range(len(tensors))])
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise AfieldError(f"The decoder {path} is damaged. Pass --refit to replace it.") from error
-    return decoder.eval()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,17 +13,21 @@ from torch import Tensor, nn
 
 from afield.errors import AfieldError
 from afield.methods.contract import Method
+from afield.models.create import rebuild_backbone
+from afield.models.loading import load_weights
 from afield.styles.anatomy import find_anatomy
 from afield.styles.choice import eligible_blocks, random_tokens, split_by_score
 from afield.styles.statistics import Pairing, mix_styles
 from afield.training.scoring import evaluating
+
+_GRID, _LARGEST_INPUT = 20, 640
 
 
 @dataclass(frozen=True)
 class Variant:
     """The blocks that are stylized, from 0, and their tokens: all, or half, random or high."""
 
-    blocks: tuple[int, ...] = ()
+    blocks: tuple[int, ...]
     select: str = "all"
 
 
@@ -32,9 +36,22 @@ class _FarEnough(Exception):
 
 
 class TokenReader:
-    """Reads the patch tokens after the last block that training may stylize."""
+    """Reads the patch tokens after each block that training may stylize.
+
+    A late token holds little more than its patch's mean colour, so shapes need a fine grid. Where
+    it can, the reader runs the backbone on an enlarged input, whose size `spec` gives.
+    """
 
     def __init__(self, model: Method) -> None:
+        self._use(model)
+        blank = torch.zeros(1, 3, *[self.spec.image_size] * 2, device=model.head.weight.device)
+        side = math.isqrt(self.plain(blank)[-1].shape[1])
+        size = min(self.spec.image_size * _GRID // side, _LARGEST_INPUT)
+        if size > self.spec.image_size:
+            with suppress(AfieldError):  # A user's own module, or ARM's wider input.
+                self._use(_enlarged(model, size))
+
+    def _use(self, model: Method) -> None:
         try:
             self.anatomy = find_anatomy(model.backbone.network)
         except AfieldError as error:
@@ -42,27 +59,32 @@ class TokenReader:
                 f"{model.backbone.spec.name} has no tokens to restyle: that needs a ViT, T2T-ViT, "
                 "Swin or ConvTran. `afield explain` works on any backbone."
             ) from error
-        self.model = model
+        self.model, self.spec = model, model.backbone.spec
         self.depth = eligible_blocks(len(self.anatomy.blocks))
         self.selections = ("all", "random") + (() if self.anatomy.obstacle else ("high",))
 
-    def plain(self, images: Tensor) -> Tensor:
-        """batch × places × channels."""
+    def plain(self, images: Tensor) -> list[Tensor]:
+        """For each block, batch × places × channels."""
         kept = []
 
         def keep(block: nn.Module, inputs: Any, output: Any) -> None:
             kept.append(_tensor(output).flatten(1, -2)[:, self.anatomy.prefix_tokens :])
-            raise _FarEnough
+            if len(kept) == self.depth:
+                raise _FarEnough
 
-        last = self.anatomy.blocks[self.depth - 1]
-        with last.register_forward_hook(keep), evaluating(self.model), suppress(_FarEnough):
+        with ExitStack() as hooks, evaluating(self.model), suppress(_FarEnough):
+            for block in self.anatomy.blocks[: self.depth]:
+                hooks.enter_context(block.register_forward_hook(keep))
             self.model(images)
-        return kept[0]
+        return kept
 
     def stylized(
         self, image: Tensor, partner: Tensor, variants: Sequence[Variant], rng: np.random.Generator
-    ) -> tuple[Tensor, list[list[np.ndarray]]]:
-        """Each variant's tokens, wholly in the partner's style, and grids of those chosen."""
+    ) -> tuple[list[Tensor], list[list[np.ndarray]]]:
+        """Each variant's tokens after its last block, and grids of those that were stylized.
+
+        These take the partner's style wholly: α = 0.
+        """
         marks: list[list[np.ndarray]] = [[] for _ in variants]
         with ExitStack() as hooks:
             for index, block in enumerate(self.anatomy.blocks[: self.depth]):
@@ -73,7 +95,7 @@ class TokenReader:
                 stylize = partial(self._stylize, index, variants, rng, marks)
                 hooks.enter_context(block.register_forward_hook(stylize))
             tokens = self.plain(torch.cat([image.expand(len(variants), -1, -1, -1), partner]))
-        return tokens[:-1], marks
+        return [tokens[each.blocks[-1]][row] for row, each in enumerate(variants)], marks
 
     def _stylize(
         self,
@@ -101,6 +123,14 @@ class TokenReader:
         mixed = mix_styles(tokens, Pairing(last, tokens.new_zeros(len(tokens))))
         states = torch.where(mask.unsqueeze(-1), mixed, tokens).reshape(states.shape)
         return (states, *output[1:]) if isinstance(output, tuple) else states
+
+
+def _enlarged(model: Method, size: int) -> Method:
+    with torch.random.fork_rng(devices=[]):
+        backbone = rebuild_backbone(replace(model.backbone.spec, image_size=size))
+        weights = {name: each.cpu() for name, each in model.backbone.network.state_dict().items()}
+        load_weights(backbone.network, weights, "of this model")
+        return Method(backbone, model.task).to(model.head.weight.device)
 
 
 def _tensor(output: Any) -> Tensor:

@@ -10,18 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 
-from afield.data.augment import AugmentSettings, augment
-from afield.data.batches import chunks
+from afield.data.augment import AugmentSettings, augment, resize
+from afield.data.batches import Preprocessing, chunks
 from afield.data.images import UnreadableImageError, read_image
 from afield.data.settings import DataSettings
 from afield.data.sources import open_data
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.classifier import Classifier, load
-from afield.inference.decoder import Decoder, decoded_size, fit_decoder, load_decoder, save_decoder
+from afield.inference.decoder import Decoder, fit_decoder, load_decoder, save_decoder
 from afield.inference.model_file import checksum, find_model_file
 from afield.inference.tokens import TokenReader
 from afield.options import build_section
@@ -35,7 +34,6 @@ from afield.views.style_sheet import style_sheet
 
 log = logging.getLogger(__name__)
 
-_FITTING_IMAGES = 640
 # Strong colour changes, so that the decoder must read colour from the tokens.
 _VARIED = AugmentSettings(min_area=0.4, hue=0.5)
 
@@ -55,7 +53,7 @@ def restyle(
     out: PathLike,
     *,
     partner: Any = None,
-    steps: int = 1500,
+    fit_images: int = 200,
     refit: bool = False,
     progress: bool = True,
     **options: Any,
@@ -65,12 +63,12 @@ def restyle(
     Args:
         partner: The image whose style is taken; by default the next one, or for a single image
             one of the run's sources.
-        steps: The length of the decoder's fit, on the run's source images if they are still there.
+        fit_images: How many images the decoder is fitted on: the run's sources, if still there.
         refit: Fit the decoder again, though the run has one.
         options: Those of `afield.load`.
     """
-    if steps < 1:
-        raise AfieldError(f"--steps must be at least 1, not {steps}.")
+    if fit_images < 1:
+        raise AfieldError(f"--fit-images must be at least 1, not {fit_images}.")
     model, shown = load(run, **options), Progress(progress)
     reader, intensity = TokenReader(model.module), model.preprocessing.intensity
     folder = RunFolder(find_model_file(run).parent)
@@ -78,7 +76,7 @@ def restyle(
     subjects = iter(gallery)
     first, second = next(subjects), next(subjects, None)
     if partner is None and second is None:
-        partner = next(iter(_source_images(folder)), None)
+        partner = next(iter(_source_images(folder, 1)), None)
         if partner is None:
             raise AfieldError("One image has no partner. Give a second, or --partner FILE.")
     fixed = None
@@ -88,60 +86,59 @@ def restyle(
 
     fitted_to = checksum({}, model.module.backbone.state_dict())
     if refit or (decoder := load_decoder(folder.decoder, fitted_to)) is None:
-        decoder = _fit(model, reader, _source_images(folder) or gallery.sources, steps, shown)
+        sources = _source_images(folder, fit_images) or gallery.sources
+        decoder = _fit(model, reader, sources, fit_images, shown)
         try:
             save_decoder(folder.decoder, decoder, fitted_to)
         except AfieldError as error:
             log.warning("%s The decoder is not kept.", error)
-    decode = decoder.to(model.device).requires_grad_(False)
 
     def with_input(image: Image.Image) -> tuple[Image.Image, torch.Tensor]:
-        pixels = model.preprocessing(image)
-        return image, to_input([pixels], model.module.backbone.spec, model.device)
+        pixels = np.asarray(resize(image, reader.spec.image_size))
+        return image, to_input([pixels], reader.spec, model.device)
 
     done = []
     ring = chain([first], [second] if second else [], subjects, [first])
     with shown.task("Restyling", len(gallery.sources)) as advance:
         for subject, following in pairwise(ring):
             other, target = fixed or following, subject.target("restyled")
-            page = style_sheet(reader, decode, with_input(subject.image), with_input(other.image))
+            page = style_sheet(reader, decoder, with_input(subject.image), with_input(other.image))
             save_png(page, target)
             done.append(Restyled(subject.path, other.path, str(target)))
             advance(1)
     return done
 
 
-def _source_images(folder: RunFolder) -> list[str]:
+def _source_images(folder: RunFolder, count: int) -> list[str]:
     """A fixed sample of the files that the run trained on; none if they cannot be found."""
     with suppress(AfieldError, KeyError, TypeError):
         config = folder.read_config()
         settings = build_section(DataSettings, "data", config["settings"]["data"])
         catalogue = open_data(config["data"]["absolute_location"], settings)
         indices = stream("decoder").permutation(catalogue.indices_of(config["data"]["sources"]))
-        return [catalogue.name(index) for index in indices[:_FITTING_IMAGES]]
+        return [catalogue.name(index) for index in indices[:count]]
     return []
 
 
 def _fit(
-    model: Classifier, reader: TokenReader, sources: list[Any], steps: int, progress: Progress
+    model: Classifier, reader: TokenReader, sources: list[Any], count: int, progress: Progress
 ) -> Decoder:
-    count = min(_FITTING_IMAGES, 8 * steps)
-    tokens, pixels = [], []
-    with progress.task("Reading tokens", count) as advance:
-        for batch in chunks(_variations(model, sources, count), 16):
-            tokens.append(reader.plain(to_input(batch, model.module.backbone.spec, model.device)))
-            whole = torch.from_numpy(np.stack(batch)).permute(0, 3, 1, 2)
-            size = decoded_size(tokens[-1])
-            pixels.append(F.interpolate(whole, size, mode="bilinear", antialias=True))
-            advance(len(batch))
-    if not tokens:
+    how = replace(model.preprocessing, size=reader.spec.image_size)
+
+    def batches() -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
+        with progress.task("Fitting the decoder", count) as advance:
+            for batch in chunks(_variations(how, sources, count), 4):
+                images = torch.from_numpy(np.stack(batch)).permute(0, 3, 1, 2) / 255
+                yield reader.plain(to_input(batch, reader.spec, model.device)), images
+                advance(len(batch))
+
+    if not (decoder := fit_decoder(batches())).maps:
         raise AfieldError("None of the run's source images can be read to fit the decoder on.")
-    with progress.task("Fitting the decoder", steps) as advance:
-        return fit_decoder(torch.cat(tokens), torch.cat(pixels).to(model.device), steps, advance)
+    return decoder
 
 
-def _variations(model: Classifier, sources: list[Any], count: int) -> Iterator[np.ndarray]:
-    rng, how = stream("decoder", "augment"), model.preprocessing
+def _variations(how: Preprocessing, sources: list[Any], count: int) -> Iterator[np.ndarray]:
+    rng = stream("decoder", "augment")
     for place in np.resize(rng.permutation(len(sources)), count):
         with suppress(UnreadableImageError):
             image = read_image(sources[place], intensity=how.intensity, min_size=how.decode_size)

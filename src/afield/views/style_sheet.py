@@ -1,23 +1,24 @@
 """One image, decoded from tokens that were stylized in many ways, as in TFS-ViT's supplement."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from afield.inference.decoder import PICTURE_SIDE, Decoder
 from afield.inference.tokens import TokenReader, Variant
 from afield.seeds import stream
 from afield.views.overlay import sheet
 
-_CELL = 144
+_CELL = PICTURE_SIDE
 _MOST_RANDOM_BLOCKS = 4
 _NAMES = {"all": "all", "random": "random half", "high": "top half"}
 
 
 def style_sheet(
     reader: TokenReader,
-    decode: Callable[[Tensor], Tensor],
+    decode: Decoder,
     image: tuple[Image.Image, Tensor],
     partner: tuple[Image.Image, Tensor],
 ) -> Image.Image:
@@ -27,23 +28,28 @@ def style_sheet(
     drawn = [tuple(sorted(rng.permutation(reader.depth)[:count].tolist())) for count in counts]
     single = [(block,) for block in range(reader.depth)]
 
+    def decoded(tokens: Tensor, block: int) -> Image.Image:
+        return _picture(decode(tokens[None], block)[0])
+
     def row(block_sets: Sequence[tuple[int, ...]], select: str) -> list[tuple[str, Image.Image]]:
         variants = [Variant(blocks, select) for blocks in block_sets]
         tokens, marks = reader.stylized(image[1], partner[1], variants, rng)
         return [
             (
                 f"{'+'.join(str(block + 1) for block in variant.blocks)}: {_NAMES[select]}",
-                _marked(_picture(pixels), [] if select == "all" else grids),
+                _marked(decoded(own, variant.blocks[-1]), [] if select == "all" else grids),
             )
-            for variant, pixels, grids in zip(variants, decode(tokens), marks, strict=True)
+            for variant, own, grids in zip(variants, tokens, marks, strict=True)
         ]
 
-    head = []
-    for name, (picture, model_input) in (("image", image), ("partner", partner)):
-        plain = _picture(decode(reader.plain(model_input))[0])
-        head += [(name, picture.resize((_CELL, _CELL))), (f"{name}, decoded", plain)]
+    size = _CELL, _CELL
+    head = [("image", image[0].resize(size)), ("partner", partner[0].resize(size))]
+    plain = [
+        (f"{block + 1}: plain", decoded(tokens[0], block))
+        for block, tokens in enumerate(reader.plain(image[1]))
+    ]
     rows = [row(sets, select) for sets in (single, drawn) if sets for select in reader.selections]
-    return sheet([head, *rows])
+    return sheet([head, plain, *rows])
 
 
 def _picture(pixels: Tensor) -> Image.Image:
@@ -58,5 +64,5 @@ def _marked(picture: Image.Image, grids: Sequence[np.ndarray]) -> Image.Image:
         step = _CELL / len(grid)
         for row, column in np.argwhere(grid):
             centre = (column + 0.5) * step, (row + 0.5) * step
-            draw.circle(centre, min(1.2, step / 5), fill=(255, 0, 200, 90 + 140 // len(grids)))
+            draw.circle(centre, min(1.2, step / 9), fill=(255, 0, 200, 90 + 140 // len(grids)))
     return picture
