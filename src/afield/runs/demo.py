@@ -10,23 +10,25 @@ from afield.runs.train import train
 _FROM_SCRATCH = {
     "model.pool": "token+mean",
     "model.drop_patches": 0.0,
-    "augment.min_area": 0.85,
+    "augment.min_area": 1.0,
     "augment.flip": 0.0,  # A mirrored digit is another sign.
     "augment.jitter": 0.0,
     "augment.hue": 0.0,
     "augment.grayscale": 0.0,
     "optim.fresh_lr": 2e-3,
+    "optim.clip": 1.0,
     "optim.schedule": "cosine",
     "style.layers": 2,
     "average.kind": "none",
     "train.evaluations": 4,
+    "train.precision": "float32",  # At this size, casting costs more than it saves.
 }
 
 
 def demo(
     out: PathLike = "afield-demo",
     *,
-    steps: int = 300,
+    steps: int = 500,
     seed: int = 0,
     device: str | None = None,
     overwrite: bool = False,
