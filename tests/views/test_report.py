@@ -1,5 +1,4 @@
 import html
-import os
 import shlex
 import shutil
 
@@ -40,7 +39,7 @@ def browser():
 
     names = ("chromium", "chromium-browser", "google-chrome")
     program = next(filter(None, map(shutil.which, names)), None)
-    if program is None and not os.environ.get("AFIELD_NEED_BROWSER"):
+    if program is None:
         pytest.skip("needs Chromium on the PATH")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
     with sync_playwright() as playwright:
