@@ -120,6 +120,7 @@ def test_two_processes_keep_equal_weights_and_resume(shapes, tmp_path, pytestcon
 
 def test_two_processes_match_one_on_the_joined_batch(shapes, tmp_path):
     settings = ["optim.name=sgd", "optim.fresh_lr=0.05", "model.drop_patches=0", "style.name=none"]
+    settings.append("train.precision=float32")
     flags = [*TINY_FLAGS, "--json", *(f"--set={each}" for each in settings)]
     out = torchrun(
         "-m", "afield", "train", shapes, "--holdout=grey", f"--out={tmp_path}/two", *flags
