@@ -9,7 +9,7 @@ from torch import nn
 
 import afield
 from afield.models.create import create_backbone
-from afield.models.settings import ModelSettings
+from afield.models.settings import ConvTranSettings, ModelSettings
 
 EVERY_FAMILY = [
     ("deit_small_patch16_224", 32, "tfs"),
@@ -43,7 +43,6 @@ def test_every_backbone_trains_saves_loads_and_predicts_the_same(
 
     model, images = afield.load(run), torch.randn(2, 3, size, size)
     with torch.no_grad():
-        live[0].backbone.autocast_dtype = None
         assert torch.equal(model.module(images), live[0].eval()(images))
     predictions = model.predict(shapes / "grey")
     right = sum(f"/{each.label}/" in each.path for each in predictions)
@@ -84,6 +83,20 @@ def test_a_users_module_is_copied_and_passed_again_to_load(make, stylization, sh
         afield.load(run)
     with pytest.raises(afield.AfieldError, match="pass the same one"):
         afield.load(run, backbone=nn.Conv2d(3, 2, 1))
+
+
+@pytest.mark.parametrize("name", ["vit_micro", "convtran:test_resnet"])
+def test_bfloat16_stays_near_float32_and_leaves_no_trace(name):
+    settings = ModelSettings(name, pretrained=False, image_size=128)
+    backbone, images = (
+        create_backbone(settings, ConvTranSettings(mask=3)),
+        torch.randn(2, 3, 128, 128),
+    )
+    exact = backbone.eval()(images)
+    backbone.compute_in(torch.bfloat16)
+    assert 0 < (backbone(images) - exact).norm() < 0.02 * exact.norm()
+    backbone.compute_in(None)
+    assert torch.equal(backbone(images), exact)
 
 
 def test_only_learnt_batch_norm_statistics_are_frozen():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from timm.layers import PatchDropout
+from timm.layers import Attention, PatchDropout
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
@@ -15,6 +15,7 @@ from afield.models.encoder import ClassTokenTransformer
 from afield.models.spec import BackboneSpec
 
 _MIXSTYLE_STRIDES = (4, 8, 16)
+_MOST_TOKENS_UNFUSED = 300  # Beyond that, attention matrices would cost too much memory.
 
 
 class Backbone(nn.Module):
@@ -43,6 +44,7 @@ class Backbone(nn.Module):
         self.before_pooling = nn.Identity()  # A place for hooks, whatever the network.
         self.autocast_dtype: torch.dtype | None = None
         self._frozen_norms: list[nn.Module] = []
+        self._unfused: list[Any] = []
         self.num_features = dry_run(self, self, spec.image_size).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -105,6 +107,22 @@ class Backbone(nn.Module):
         """Leave out a share of a plain ViT's patches in training. Other networks need them all."""
         if share and isinstance(self.network, VisionTransformer):
             self.network.patch_drop = PatchDropout(share, self.network.num_prefix_tokens)
+
+    def compute_in(self, dtype: torch.dtype | None) -> None:
+        """Use a lower precision, or None for float32, on the device that the weights are on.
+
+        On a CPU in bfloat16, two plain products take half the time of fused attention or less.
+        """
+        self.autocast_dtype = dtype
+        while self._unfused:
+            self._unfused.pop().fused_attn = True
+        positions = getattr(self.network, "pos_embed", None)
+        if dtype is None or not isinstance(positions, Tensor) or not positions.is_cpu:
+            return
+        if positions[..., 0].numel() <= _MOST_TOKENS_UNFUSED:
+            self._unfused = [m for m in self.modules() if isinstance(m, Attention) and m.fused_attn]
+            for attention in self._unfused:
+                attention.fused_attn = False
 
     def freeze_batch_norm(self) -> None:
         """Keep learnt statistics as they are. Layers that have none yet go on learning them."""

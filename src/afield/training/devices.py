@@ -43,7 +43,7 @@ def set_precision(model: nn.Module, precision: str) -> None:
     """Let every backbone in `model` compute in `precision`. Weights stay float32."""
     for module in model.modules():
         if isinstance(module, Backbone):
-            module.autocast_dtype = None if precision == "float32" else getattr(torch, precision)
+            module.compute_in(None if precision == "float32" else getattr(torch, precision))
 
 
 @contextmanager
