@@ -16,7 +16,15 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` once the block has ended without an error."""
+    """Yield a temporary path that replaces `path` once the block has ended without an error.
+
+    A link is followed. A pipe or a device cannot be replaced, so it is yielded itself.
+    """
+    if os.path.exists(path) and not path.is_file() and not path.is_dir():  # noqa: PTH110
+        yield path
+        return
+    if os.path.islink(path):  # noqa: PTH114 (Path's raise where a folder may not be searched)
+        path = Path(os.path.realpath(path))
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -29,6 +37,20 @@ def atomic_path(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def text_to_replace(output: Path) -> str:
+    """The start of the text at a user's `output`, if any. An image or a model there is refused."""
+    if output.is_dir():
+        raise AfieldError(f"--output {output} is a folder. Name a file.")
+    head = b""
+    with suppress(OSError):
+        if output.is_file():
+            with output.open("rb") as file:
+                head = file.read(4096)
+    if b"\0" in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise AfieldError(f"--output {output} exists and is no text file. Name another file.")
+    return decode_text(head)
 
 
 def write_text(path: Path, text: str) -> None:

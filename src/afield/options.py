@@ -90,7 +90,9 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
         return word
     if origin is tuple:
         if isinstance(value, str):
-            value = [part for part in value.strip("[]() ").split(",") if part.strip()]
+            text = value.strip()
+            text = text[1:-1] if text[:1] + text[-1:] in ("[]", "()") else text
+            value = [part for part in text.split(",") if part.strip()]
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_convert(key, item, members[0]) for item in items)
     if hint not in _WANTED:

@@ -111,3 +111,13 @@ def test_foreign_and_newer_files_are_told_apart(trained, tmp_path):
     safetensors.torch.save_file(weights_of(trained), path, newer)
     with pytest.raises(afield.AfieldError, match="newer afield"):
         afield.load(path)
+
+
+def test_the_runs_own_data_is_read_as_the_run_read_it(cli, shapes, tmp_path):
+    rows = [f"{p},dot,{p.parent.name},{p.parts[-3]}" for p in sorted(shapes.rglob("*.png"))]
+    for name in ("own.csv", "other.csv"):
+        (tmp_path / name).write_text("\n".join(["path,label,consensus,domain", *rows]))
+    run = train_tiny(tmp_path / "own.csv", tmp_path / "run", set=["data.label_column=consensus"])
+    scores = cli("evaluate", run.path, tmp_path / "own.csv", "--domain", "GREY", "--json").json
+    assert scores["class_accuracy"] == run.summary["holdout_class_accuracy"]
+    assert "data.label_column=consensus" in cli("evaluate", run.path, tmp_path / "other.csv").err

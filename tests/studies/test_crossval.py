@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from scipy import stats
 from support import TINY, TINY_FLAGS, interrupted_at, model_bytes, train_tiny
@@ -37,3 +39,30 @@ def test_many_domains_are_held_out_in_folds(shapes, tmp_path):
 def test_what_cannot_be_cross_validated_is_refused(folder, options, cause, shapes, tmp_path):
     with pytest.raises(afield.AfieldError, match=cause):
         afield.crossval(shapes / folder, tmp_path, **TINY, **options)
+
+
+def test_a_folder_never_mixes_two_cross_validations(shapes, tmp_path):
+    data, out = shutil.copytree(shapes, tmp_path / "data"), tmp_path / "cv"
+    small = TINY | {"steps": 1, "progress": False}
+    afield.crossval(data, out, holdout="grey", **small)
+    before = {path: path.read_bytes() for path in out.rglob("*.*")}
+    for other in ({"holdout": "red", "seed": 1}, {"folds": 2}):
+        with pytest.raises(afield.AfieldError, match="--overwrite"):
+            afield.crossval(data, out, final=False, **small | other)
+    for fault in ({"backbone": "vit_mikro"}, {"weights": out}):
+        with pytest.raises(afield.AfieldError, match=r"vit_micro|would be lost"):
+            afield.crossval(data, out, overwrite=True, **small | fault)
+    shutil.copytree(data / "red", data / "amber")
+    with pytest.raises(afield.AfieldError, match="'amber' is new in the data"):
+        afield.crossval(data, out, holdout="grey", **small)
+    assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
+    assert (
+        train_tiny(data, tmp_path / "next", weights=out, steps=0).summary["pretraining"] != "none"
+    )
+
+    with interrupted_at(0):
+        afield.crossval(data, out, holdout="red", final=False, overwrite=True, **small)
+    afield.crossval(data, out, holdout="red", final=False, **small)
+    assert [path.name for path in out.glob("folds/*")] == ["5-red"]
+    with pytest.raises(afield.AfieldError, match="no final model"):
+        afield.load(out)

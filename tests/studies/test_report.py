@@ -7,7 +7,8 @@ import shutil
 import pytest
 from PIL import Image
 from scipy import stats
-from support import train_tiny
+from studies.plans import write_plan
+from support import train_tiny, write_shapes
 
 import afield
 
@@ -132,3 +133,20 @@ def test_a_folder_without_runs_is_refused(cli, tmp_path):
     for folder, cause in ((tmp_path, "no finished run"), (tmp_path / "gone", "no folder")):
         result = cli("report", folder)
         assert result.code == 2 and cause in result.err
+
+
+def test_unlike_runs_are_not_taken_for_seeds(shapes, tmp_path):
+    colours = {"red": (200, 0, 0), "average": (0, 200, 0), "grey": (99, 99, 99)}
+    other, runs = write_shapes(tmp_path / "shapes", colours, per_class=5), tmp_path / "runs"
+    train_tiny(shapes, runs / "a", steps=0)
+    train_tiny(shapes, runs / "b", ["grey", "red"], steps=0, seed=1)
+    train_tiny(other, runs / "c", ["grey", "average"], steps=0, seed=2)
+    afield.sweep(write_plan(tmp_path, shapes), runs / "smoke", smoke=True, progress=False)
+    report = afield.report(runs)
+    cells = [cell for cell in report.cells if cell.holdout == "grey"]
+    assert [(cell.dataset, list(cell.by_seed)) for cell in cells] == [
+        ("shapes", [0]),
+        ("shapes", [1]),
+        ("shapes (2)", [2]),
+    ]
+    assert "smoke is a sweep" in report.skipped[0] and "average (domain)" in report.render()

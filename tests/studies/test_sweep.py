@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 from studies.plans import SETTINGS, models_in, write_faulty_method, write_plan
-from support import interrupted_at
+from support import interrupted_at, train_tiny, write_shapes
 
 import afield
 from afield.runs.folder import locked
@@ -169,3 +169,35 @@ def test_every_shipped_plan_passes_its_smoke_run(name, cli, tmp_path):
     cells = cli("report", tmp_path, "--json").json
     assert {cell["row"] for cell in cells} == {row.label for row in read_plan(name).rows}
     assert all(cell["mean"] is not None for cell in cells)
+
+
+def test_runs_of_a_method_that_has_changed_are_not_reused(shapes, tmp_path):
+    plan = write_plan(tmp_path, shapes, more=f'method = "{write_faulty_method(tmp_path)}"')
+    for _ in range(2):
+        assert afield.sweep(plan, tmp_path / "out", progress=False).done == 1
+    code = tmp_path / "faulty.py"
+    code.write_text(code.read_text().replace("== 2", "== 20"))
+    with pytest.raises(afield.AfieldError, match="method's code changed since 1 run"):
+        afield.sweep(plan, tmp_path / "out", progress=False)
+
+
+def test_the_report_names_the_model_that_was_kept(shapes, tmp_path):
+    top, search = 'holdout = "grey"\nkeep = "chosen"', "[search]\noptim.clip = [1e-9, 1]"
+    afield.sweep(write_plan(tmp_path, shapes, top, search), tmp_path / "out", progress=False)
+    chosen = afield.report(tmp_path / "out").cells[0].chosen[0]
+    assert list(models_in(tmp_path / "out")) == [chosen["run"]]
+    config = json.loads((tmp_path / "out/runs" / chosen["run"] / "config.json").read_text())
+    assert chosen["searched"] == {"optim.clip": config["settings"]["optim"]["clip"]}
+
+
+def test_domains_may_have_commas_and_brackets(tmp_path):
+    names = ["A", "B", "C", "Köln (DE)", "Leeds, UK"]
+    data = write_shapes(tmp_path / "data", {name: (40 * i,) * 3 for i, name in enumerate(names)}, 3)
+    plan = write_plan(tmp_path, data, 'holdout = "Köln (DE)"', 'source = "Leeds, UK"')
+    assert afield.sweep(plan, tmp_path / "out", smoke=True, progress=False).done == 1
+    (tmp_path / "mine.toml").write_text('holdout = "Leeds, UK"')
+    run = train_tiny(data, tmp_path / "run", None, steps=0, config=tmp_path / "mine.toml")
+    assert list(run.holdout_accuracy) == ["Leeds, UK"]
+    plan = write_plan(tmp_path, data, 'protocol = "single-source"', 'source = "A"')
+    with pytest.raises(afield.AfieldError, match="Leave out `source`"):
+        afield.sweep(plan, dry_run=True)

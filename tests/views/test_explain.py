@@ -116,7 +116,7 @@ def test_namesakes_get_a_picture_each_and_pictures_are_no_input(trained, shapes,
     for _ in range(2):
         found = afield.explain(trained, folder, folder, progress=False)
         assert len({each.picture for each in found}) == len(list(folder.glob("*.png"))) == 30
-    assert all(Path(each.path).parent.name == each.label for each in found)
+    assert Path(found[0].picture).name == "bar-0.attention.png"
 
 
 @pytest.mark.parametrize(

@@ -33,4 +33,4 @@ def adapt(
     mix = sorted(about["class_mix"].items(), key=lambda item: -item[1])[:_MOST_CLASSES_SHOWN]
     print_table(("class", "estimated share"), [(name, percent(share)) for name, share in mix])
     print(f"Adapted to {about['images']:,} images. {percent(about['changed'])} got a new label.")
-    print(f"Next: afield predict {quoted(adapted.path)} IMAGES... --output labels.csv")
+    print(f"Next: afield predict {quoted(adapted.path)} IMAGES... --output predictions.csv")

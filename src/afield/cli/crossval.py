@@ -80,4 +80,4 @@ def crossval(
     print(printable(f"Backbone {result.backbone}; pretraining: {result.pretraining}."))
     print(f"Report: {printable(out / 'report.html')}")
     if result.model:
-        print(f"Next: afield predict {quoted(result.model)} IMAGES... --output labels.csv")
+        print(f"Next: afield predict {quoted(result.model)} IMAGES... --output predictions.csv")

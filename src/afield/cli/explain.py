@@ -43,8 +43,10 @@ def explain(
     if json:
         print_json([asdict(each) for each in found])
         return
-    rows = [(each.picture, each.label, percent(each.confidence)) for each in found]
-    print_table(("picture", "label", "confidence"), rows, left=2)
+    rows = [(e.run, e.path, e.picture, e.label, percent(e.confidence)) for e in found]
+    first = 0 if compare else 1
+    header = ("run", "image", "picture", "label", "confidence")
+    print_table(header[first:], [row[first:] for row in rows], left=4 - first)
 
 
 def _is_run(path: Path) -> bool:

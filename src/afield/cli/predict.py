@@ -4,6 +4,7 @@ import csv
 import json as json_format
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -16,13 +17,17 @@ import typer
 from afield.cli import flags
 from afield.cli.output import JsonFlag
 from afield.errors import AfieldError, listing
-from afield.files import atomic_path
+from afield.files import atomic_path, text_to_replace
 from afield.views.spreadsheet import path_cell, text_cell
 
 if TYPE_CHECKING:
     from afield.inference.classifier import Prediction
 
 log = logging.getLogger(__name__)
+
+_IMAGE_NAME = re.compile(
+    r"\.(jpe?g|jp2|png|tiff?|bmp|gif|webp|avif|hei[cf]|p[bgnp]m)\b", re.IGNORECASE
+)
 
 
 def predict(
@@ -93,17 +98,12 @@ def _check_paths(images: list[Path], output: Path | None) -> None:
     missing = [path for path in images if not os.path.lexists(path)]
     if len(missing) == len(images):
         raise AfieldError(f"There is no file or folder {listing(missing)}.")
-    if output is not None and output.is_dir():
-        raise AfieldError(f"--output {output} is a folder. Name a file, such as labels.csv.")
-    if output is not None and output.exists() and not _is_text(output):
-        raise AfieldError(f"--output {output} exists and is no CSV file. Name another file.")
-
-
-def _is_text(path: Path) -> bool:
-    """Guards the image that a shell makes the --output of `--output *.jpg`."""
-    with path.open("rb") as file:
-        head = file.read(512)
-    return b"\0" not in head or head.startswith((b"\xff\xfe", b"\xfe\xff"))
+    old = text_to_replace(output) if output else ""
+    if _IMAGE_NAME.search(old) and "confidence" not in old.partition("\n")[0]:
+        raise AfieldError(
+            f"--output {output} lists images and holds no predictions, so it may be a manifest "
+            "whose labels would be lost. Name another file."
+        )
 
 
 def _written_as_csv(rows: Iterable[dict[str, Any]], file: TextIO) -> Iterator[dict[str, Any]]:

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from afield.cli.output import JsonFlag, printable
-from afield.files import write_text
+from afield.errors import AfieldError, listing
+from afield.files import text_to_replace, write_text
 
 _FORMAT_OF_SUFFIX = {
     ".md": "markdown",
@@ -15,6 +16,7 @@ _FORMAT_OF_SUFFIX = {
     ".csv": "csv",
     ".html": "html",
     ".json": "json",
+    ".txt": "terminal",
 }
 
 
@@ -46,9 +48,16 @@ def report(
     """Tables of a study: mean ± standard error over seeds."""
     from afield.studies.report import report
 
+    format = format or _FORMAT_OF_SUFFIX.get((output and output.suffix.lower()) or ".txt")
+    if format is None:
+        raise AfieldError(
+            f"The format of {output} is not known. End its name in one of "
+            f"{listing(_FORMAT_OF_SUFFIX)}, or pass --format."
+        )
+    if output is not None:
+        text_to_replace(output)
     result = report(folder, selection=selection, baseline=baseline, published=published)
-    implied = _FORMAT_OF_SUFFIX.get(output.suffix.lower(), "terminal") if output else "terminal"
-    text = result.render((format or implied).lower())
+    text = result.render(format.lower())
     if output is not None:
         write_text(output, text)
     if json or output is None:

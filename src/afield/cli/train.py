@@ -57,7 +57,7 @@ def train(
     from afield.runs.train import train
 
     run = train(**options)
-    print_run(run, json, f"afield predict {quoted(run.path)} IMAGES... --output labels.csv")
+    print_run(run, json, f"afield predict {quoted(run.path)} IMAGES... --output predictions.csv")
 
 
 def print_run(run: "Run", as_json: bool, next_command: str) -> None:

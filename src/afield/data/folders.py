@@ -115,5 +115,7 @@ def _empty_folders(root: Path, tree: Folder, shelves: list[Shelf]) -> Iterator[P
     for folder in dict.fromkeys([tree, *(shelf.folder for shelf in shelves)]):
         for name in folder.empty_children:
             path = root.joinpath(*folder.parts, name)
-            message = f"{path} holds no images and is left out. Fill it or delete it."
+            message = (
+                f"{path} holds no images and is left out. Fill it if it is a domain or a class."
+            )
             yield Problem("empty_folder", str(path), message)

@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Sequence
 from enum import IntEnum
 
+from afield.errors import unknown_name
+
 _GAP = re.compile(r"[\s_\u200b\ufeff]+")
 _GAP_OUTSIDE_NUMBERS = re.compile(r"(?<!\d) | (?!\d)")
 
@@ -34,6 +36,17 @@ def name_key(name: str) -> str:
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
     # A gap between digits counts: '1 12' and '11 2' are two names.
     return _GAP_OUTSIDE_NUMBERS.sub("", _GAP.sub(" ", folded)) or name
+
+
+def match_domains(names: Sequence[str], domains: Sequence[str]) -> list[str]:
+    """The domains that `names` mean. Unicode form and case may differ, where that is clear."""
+    meant = set()
+    for name in names:
+        alike = [domain for domain in domains if name_key(domain) == name_key(name)]
+        if name not in domains and len(alike) != 1:
+            raise unknown_name("domain", name, domains)
+        meant.add(name if name in domains else alike[0])
+    return [domain for domain in domains if domain in meant]
 
 
 def tidy(name: str) -> str:

@@ -7,6 +7,17 @@ from afield.data.intensity import DEFAULT_INTENSITY, parse_intensity
 from afield.errors import AfieldError, listing
 from afield.options import Assignments, build_section, parse_assignments, setting
 
+# These decide which images there are, and their classes and domains.
+READING_SETTINGS = (
+    "layout",
+    "exact_names",
+    "root",
+    "sheet",
+    "path_column",
+    "label_column",
+    "domain_column",
+)
+
 
 @dataclass(frozen=True)
 class DataSettings:

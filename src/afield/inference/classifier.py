@@ -21,7 +21,7 @@ from afield.data.images import UnreadableImageError
 from afield.data.walk import find_images
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.inference.model_file import ModelCard, load_model
+from afield.inference.model_file import ModelCard, find_model_file, load_model
 from afield.methods.contract import Method
 from afield.training.devices import choose_device
 from afield.training.feed import batches_ahead, to_input
@@ -73,9 +73,13 @@ class Classifier:
         module: The torch module, from normalised images to logits.
         temperature: What the logits are divided by, to give the probabilities.
         adapted: Whether `afield.adapt` has fitted it to a new domain.
+        path: The file that it was loaded from.
     """
 
-    def __init__(self, module: Method, card: ModelCard, device: str = "auto") -> None:
+    def __init__(
+        self, module: Method, card: ModelCard, device: str = "auto", path: Path | None = None
+    ) -> None:
+        self.path = path
         self.device = choose_device(device)
         self.module = module.to(self.device)
         self.classes, self.sources = list(card.classes), list(card.sources)
@@ -161,7 +165,8 @@ def load(
         backbone: The module again, if the model was trained on your own.
         method: The method again, if it is your own and overrides `forward` or `features`.
     """
-    return Classifier(*load_model(run, backbone, method), device)
+    path = find_model_file(run)
+    return Classifier(*load_model(path, backbone, method), device, path)
 
 
 def predict(run: PathLike, images: Any, **options: Any) -> list[Prediction]:

@@ -1,8 +1,10 @@
 """A trained model's accuracy on labelled images, by domain and by class."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -10,10 +12,11 @@ import numpy as np
 
 from afield.data.batches import CatalogueReader
 from afield.data.catalogue import Catalogue
-from afield.data.settings import data_settings
-from afield.data.sources import DataSource, open_data
+from afield.data.names import match_domains
+from afield.data.settings import READING_SETTINGS, DataSettings, data_settings
+from afield.data.sources import DataSource, absolute_location, open_data
 from afield.errors import AfieldError, listing
-from afield.files import PathLike
+from afield.files import PathLike, read_json_object
 from afield.inference.calibration import calibration_error, reliability
 from afield.inference.classifier import Classifier, load
 from afield.options import Assignments, parse_assignments
@@ -82,19 +85,20 @@ def evaluate(
 ) -> Evaluation:
     """Score a model on every image of `data`, or of the named domains.
 
-    `set` takes `data.*` settings, and `options` are those of `load`. An image of a class that the
-    model lacks counts as wrong.
+    `set` takes `data.*` settings; the run's own data is read as the run read it. `options` are
+    those of `load`. An image of a class that the model lacks counts as wrong.
     """
-    settings = data_settings(set, "an evaluation")
-    catalogue = open_data(data, settings)
-    domains = [domain] if isinstance(domain, str) else domain or catalogue.domains
-    parts = {name: catalogue.indices(name) for name in domains}
-
     model = run if isinstance(run, Classifier) else load(run, **options)
+    given = parse_assignments(set)
+    settings = data_settings(_way_of_reading(model, data, given) | given, "an evaluation")
+    catalogue = open_data(data, settings)
+    named = [domain] if isinstance(domain, str) else domain or catalogue.domains
+    domains = match_domains(named, catalogue.domains)
+    parts = {name: catalogue.indices(name) for name in domains}
     labels = catalogue.labels_for(model.classes)
     _check_classes(catalogue, catalogue.indices_of(domains), labels, model)
     preprocessing = model.preprocessing
-    if "data.intensity" in parse_assignments(set):
+    if "data.intensity" in given:
         preprocessing = replace(preprocessing, intensity=settings.intensity)
     reader = CatalogueReader(catalogue, preprocessing, settings.max_unreadable)
     feed = Feed(reader, labels, model.module.backbone.spec, model.device)
@@ -103,6 +107,31 @@ def evaluate(
     if unread := [name for name in parts if name not in answers]:
         raise AfieldError(f"No image of {listing(unread)} can be read. `afield check` says why.")
     return Evaluation.of(answers, catalogue, model.classes)
+
+
+def _way_of_reading(
+    model: Classifier, data: DataSource, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The run's settings for reading its data, if `data` is that. Other data gets a warning."""
+    if model.path is None or isinstance(data, Mapping):
+        return {}
+    try:
+        config = read_json_object(model.path.with_name("config.json"))
+        stored, location = config["settings"]["data"], config["data"]["absolute_location"]
+    except (AfieldError, KeyError, TypeError):  # A model file may stand alone.
+        return {}
+    own = {
+        f"data.{name}": stored[name]
+        for name in READING_SETTINGS
+        if stored.get(name) not in (None, getattr(DataSettings, name))
+        and f"data.{name}" not in given
+    }
+    if location and Path(location).resolve() == Path(absolute_location(os.fspath(data))).resolve():
+        return own
+    if own:
+        how = listing(f"{key}={value}" for key, value in own.items())
+        log.warning(f"The run read its data with {how}. Pass that by --set if it applies here too.")
+    return {}
 
 
 def _check_classes(

@@ -7,8 +7,9 @@ from typing import Any
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.classifier import load
+from afield.inference.model_file import is_model_file
 from afield.inference.onnx_export import export_onnx
-from afield.inference.timm_export import FILE_NAMES, export_timm
+from afield.inference.timm_export import FILE_NAMES, export_timm, timm_architecture
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ def export(
         _require_free(folder, overwrite)
     options["device"] = "cpu"
     model, written = load(run, **options), []
+    if isinstance(folder, Path):
+        timm_architecture(model.module.backbone.spec)  # Refuse before anything is written.
     if isinstance(file, Path):
         written.append(Export(str(file), "onnx", export_onnx(model, file)))
     if isinstance(folder, Path):
@@ -54,7 +57,8 @@ def export(
 
 def _require_free(folder: Path, overwrite: bool) -> None:
     """A run's files have the same names as timm's."""
-    if any((folder / name).exists() for name in ("summary.json", "results.jsonl")):
+    marks = ("summary.json", "results.jsonl", "folds", "sweep.json")
+    if any((folder / name).exists() for name in marks) or is_model_file(folder / FILE_NAMES[1]):
         raise AfieldError(f"{folder} is a run, whose model would be lost. Choose another --timm.")
     if not overwrite and any((folder / name).exists() for name in FILE_NAMES):
         raise AfieldError(f"{folder} holds a model. Choose another --timm, or pass --overwrite.")

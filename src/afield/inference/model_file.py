@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -156,7 +157,14 @@ def find_model_file(location: PathLike) -> Path:
     if path.is_file():
         return path
     if (location / "crossval.json").is_file():
+        if not (location / "final").exists():
+            raise AfieldError(f"{location} has no final model. Repeat it without --no-final.")
         return find_model_file(location / "final")
+    if (location / "sweep.json").is_file():
+        raise AfieldError(
+            f"{location} is a sweep. Name one of its runs: `afield report --json` says which "
+            "were chosen."
+        )
     if (location / "summary.json").is_file():
         raise AfieldError(f"{location} is finished, but its {FILE_NAME} was not kept.")
     if (location / "config.json").is_file():
@@ -165,6 +173,13 @@ def find_model_file(location: PathLike) -> Path:
             "again to resume it."
         )
     raise AfieldError(f"There is no model at {location}. Name a run folder or its {FILE_NAME}.")
+
+
+def is_model_file(path: Path) -> bool:
+    """Whether `path` is afield's, and not just any weights."""
+    with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
+        return _METADATA_KEY in (file.metadata() or {})
+    return False
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

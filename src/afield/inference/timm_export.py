@@ -23,7 +23,7 @@ def export_timm(model: Classifier, folder: Path) -> float:
     """
     backbone = model.module.backbone
     spec, weights = backbone.spec, backbone.network.state_dict()
-    name, arguments = _timm_architecture(spec)
+    name, arguments = timm_architecture(spec)
     images = torch.randn(2, 3, spec.image_size, spec.image_size, generator=torch.Generator())
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -59,7 +59,7 @@ def export_timm(model: Classifier, folder: Path) -> float:
     return difference
 
 
-def _timm_architecture(spec: BackboneSpec) -> tuple[str, dict[str, Any]]:
+def timm_architecture(spec: BackboneSpec) -> tuple[str, dict[str, Any]]:
     """A name in timm's registry, and the arguments that turn it into this network."""
     family, given = spec.architecture.family, spec.architecture.arguments
     if family == "timm":
@@ -69,7 +69,7 @@ def _timm_architecture(spec: BackboneSpec) -> tuple[str, dict[str, Any]]:
     if family != "vit":
         raise AfieldError(
             f"timm has no architecture for {spec.name}. Export it to ONNX, or build it with "
-            "afield.create_model(NAME, weights=RUN)."
+            f"afield.create_model(NAME, 0, weights=RUN, image_size={spec.image_size})."
         )
     bases = {
         "distilled": "deit_base_distilled_patch16_224",

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from timm.models.vision_transformer import VisionTransformer
@@ -19,7 +18,7 @@ from afield.models.repository import Repository
 from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.models.spec import Architecture, BackboneSpec
 from afield.models.t2t import T2TViT
-from afield.models.weight_files import read_weights
+from afield.models.weight_files import read_weights, weights_location
 from afield.options import build_section
 
 OWN_MODULE = "module"
@@ -39,7 +38,8 @@ def create_model(
 
     Args:
         name: What `--backbone` takes.
-        num_classes: The width of the head, which is loaded only if the weights have one as wide.
+        num_classes: The width of the head, or 0 for none. The head is loaded only if the weights
+            have one as wide. An afield run gives its backbone alone: `afield.load` has its head.
         pretrained: Start from the published weights, unless `weights` is given.
         weights: A file, a run folder or a transformers folder to load.
         image_size: The side of the input; by default the backbone's own.
@@ -131,7 +131,7 @@ def _start_from_module(module: Any, settings: ModelSettings) -> _Start:
 
 
 def _start_from_file(network: nn.Module, spec: BackboneSpec, location: str) -> _Start:
-    path = Path(location).expanduser()
+    path = weights_location(location)
     weights = Repository(str(path)).read_weights() if path.is_dir() else read_weights(path)
     filled = load_weights(network, weights, f"in {location}")
     return _Start(network, replace(spec, pretraining=f"the weights in {path.name}"), filled)

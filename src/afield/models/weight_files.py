@@ -28,6 +28,12 @@ _PLAIN_DATA: list[Any] = [
 ]
 
 
+def weights_location(typed: str) -> Path:
+    """What `--weights` names. A cross-validation stands for its final model."""
+    path = Path(typed).expanduser()
+    return path / "final" if (path / "crossval.json").is_file() else path
+
+
 def read_weights(path: Path) -> Weights:
     """The named tensors of a safetensors or PyTorch file, told apart by content."""
     try:

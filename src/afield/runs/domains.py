@@ -1,10 +1,8 @@
 """Which domains train and which are held out."""
 
-from collections.abc import Sequence
-
 from afield.data.catalogue import Catalogue
-from afield.data.names import name_key
-from afield.errors import AfieldError, listing, unknown_name
+from afield.data.names import match_domains
+from afield.errors import AfieldError, listing
 from afield.runs.settings import DomainSettings
 
 
@@ -26,14 +24,3 @@ def choose_domains(catalogue: Catalogue, settings: DomainSettings) -> tuple[list
             "classifier needs two. `afield check` shows how the data is read."
         )
     return sources, holdout
-
-
-def match_domains(names: Sequence[str], domains: Sequence[str]) -> list[str]:
-    """The domains that `names` mean. Unicode form and case may differ, where that is clear."""
-    meant = set()
-    for name in names:
-        alike = [domain for domain in domains if name_key(domain) == name_key(name)]
-        if name not in domains and len(alike) != 1:
-            raise unknown_name("domain", name, domains)
-        meant.add(name if name in domains else alike[0])
-    return [domain for domain in domains if domain in meant]

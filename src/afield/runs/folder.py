@@ -22,7 +22,7 @@ from afield.options import parse_assignments
 from afield.runs.settings import Settings
 
 FORMAT_VERSION = 1
-_LOCK_NAME = ".lock"
+LOCK_NAME = ".lock"
 
 
 class FolderInUseError(AfieldError):
@@ -32,7 +32,7 @@ class FolderInUseError(AfieldError):
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder, making it if need be. The system lifts the lock when a process dies."""
-    lock = FileLock(folder / _LOCK_NAME, timeout=0.5)  # `is_locked` holds it for a moment.
+    lock = FileLock(folder / LOCK_NAME, timeout=0.5)  # `is_locked` holds it for a moment.
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -52,10 +52,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 def is_locked(folder: Path) -> bool:
     """Whether a living process holds the folder."""
-    if not (folder / _LOCK_NAME).exists():
+    if not (folder / LOCK_NAME).exists():
         return False
     try:
-        with FileLock(folder / _LOCK_NAME, timeout=0):
+        with FileLock(folder / LOCK_NAME, timeout=0):
             return False
     except Timeout:
         return True
@@ -103,16 +103,20 @@ class RunFolder:
     def start(self, config: dict[str, Any]) -> None:
         """Begin afresh, in place of any run that is here. Needs the lock."""
         if self.config.exists():
-            self.read_config()  # Even --overwrite deletes only what afield wrote.
-            for file in self._outputs:
-                file.unlink(missing_ok=True)
-            shutil.rmtree(self.tensorboard, ignore_errors=True)
+            self.clear()
         elif taken := [file.name for file in self._outputs if file.exists()]:
             raise AfieldError(
                 f"{self.path} is no afield run, and its {listing(taken)} would be replaced. "
                 "Choose another --out."
             )
         write_json(self.config, {"format_version": FORMAT_VERSION, **config})
+
+    def clear(self) -> None:
+        """Delete the run, and nothing that afield did not write. Needs the lock."""
+        self.read_config()
+        for file in (*self._outputs, self.config):
+            file.unlink(missing_ok=True)
+        shutil.rmtree(self.tensorboard, ignore_errors=True)
 
     def require_same(
         self, settings: Settings, fingerprints: Mapping[str, str], inputs: Mapping[str, str]

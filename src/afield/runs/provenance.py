@@ -5,13 +5,13 @@ import inspect
 import platform
 from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from afield.methods.registry import built_in_name
+from afield.models.weight_files import weights_location
 from afield.runs.settings import Settings
 
 _LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scikit-learn")
@@ -33,7 +33,7 @@ def input_digests(settings: Settings, module: nn.Module | None) -> dict[str, str
     """Digests of inputs that can change while their names stay the same."""
     digests = {}
     if settings.model.weights:
-        path = Path(settings.model.weights).expanduser()
+        path = weights_location(settings.model.weights)
         path = path / "model.safetensors" if path.is_dir() else path
         with suppress(OSError), path.open("rb") as file:
             digests["weights file"] = hashlib.file_digest(file, "sha256").hexdigest()

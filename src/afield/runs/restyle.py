@@ -86,8 +86,12 @@ def restyle(
 
     fitted_to = checksum({}, model.module.backbone.state_dict())
     if refit or (decoder := load_decoder(folder.decoder, fitted_to)) is None:
-        sources = _source_images(folder, fit_images) or gallery.sources
-        decoder = _fit(model, reader, sources, fit_images, shown)
+        if not (sources := _source_images(folder, fit_images)):
+            log.warning(
+                "The run's data cannot be found, so the decoder is fitted on the given images. "
+                "If they are few, give more with --refit."
+            )
+        decoder = _fit(model, reader, sources or gallery.sources, fit_images, shown)
         try:
             save_decoder(folder.decoder, decoder, fitted_to)
         except AfieldError as error:

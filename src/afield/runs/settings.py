@@ -122,7 +122,7 @@ def resolve_settings(
 ) -> Settings:
     """`flags` holds `recipe` and the names in FLAGS; those that are None were not given."""
     given = {name: value for name, value in flags.items() if value is not None}
-    given |= {key: [given[key]] for key in ("holdout", "source") if isinstance(given.get(key), str)}
+    given = with_domains_listed(merge_layers(given))
     chosen = merge_layers(_read_config(config), parse_assignments(assignments), given)
     recipe = str(chosen.pop("recipe", default_recipe))
     from_recipe = parse_assignments(read_recipe(recipe))
@@ -157,6 +157,12 @@ def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def with_domains_listed(values: dict[str, Any]) -> dict[str, Any]:
+    """A lone name is one domain, even with a comma in it. Only `--set` splits at commas."""
+    keys = FLAGS["holdout"], FLAGS["source"]
+    return values | {key: [values[key]] for key in keys if isinstance(values.get(key), str)}
+
+
 def full_key(key: str) -> str:
     """The section.key that `key` stands for. A method's own keys are checked later."""
     name = key.strip().replace("-", "_")
@@ -177,10 +183,12 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise AfieldError(
-            f"{path} is not valid TOML: {error}. Text goes in straight quotes, "
-            "single ones around a path with backslashes."
-        ) from error
+        cure = (
+            'Give each key once. Beside a method\'s settings, write [method] name = "...".'
+            if "overwrite" in str(error)
+            else "Use plain spaces, and straight quotes: single ones around backslashes."
+        )
+        raise AfieldError(f"{path} is not valid TOML: {error}. {cure}") from error
 
 
 def _read_config(config: PathLike | None) -> dict[str, Any]:
@@ -188,7 +196,7 @@ def _read_config(config: PathLike | None) -> dict[str, Any]:
         return {}
     document = read_toml(Path(config).expanduser())
     try:
-        return merge_layers(parse_assignments(document))
+        return with_domains_listed(merge_layers(parse_assignments(document)))
     except AfieldError as error:
         raise AfieldError(f"In {config}: {error}") from error
 

@@ -102,11 +102,24 @@ def carry_out(
     sources, holdout = choose_domains(catalogue, settings.domains)
     folder = RunFolder(Path("runs", folder_name(holdout) or "all") if out is None else out)
 
+    require_weights_outside(settings, folder.path)
     from afield.runs.job import Job  # The checks above need not wait for this import.
 
     return Job(
         data, catalogue, sources, holdout, settings, folder, module, overwrite, progress
     ).run()
+
+
+def require_weights_outside(settings: Settings, out: Path) -> None:
+    """Starting afresh in `out` would delete the weights that the run starts from."""
+    if settings.model.weights is None:
+        return
+    path = Path(settings.model.weights).expanduser().resolve()
+    is_model = path.is_dir() or path.name == "model.safetensors"
+    run = path if path.is_dir() else path.parent
+    within = any(run.is_relative_to(out.resolve() / part) for part in ("folds", "final"))
+    if is_model and (run == out.resolve() or within):
+        raise AfieldError(f"--weights is in {out}, where it would be lost. Choose another --out.")
 
 
 def folder_name(names: Sequence[str]) -> str:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
+from typing import Any
 
 from afield.errors import listing
 from afield.studies.layout import Place
@@ -25,6 +26,7 @@ class Cell:
         mean: Over seeds; None if no seed has a result.
         error: DomainBed's: the population deviation over √runs. None for one seed.
         runs: The number of seeds.
+        chosen: By seed, the `run` that the rule chose and its `searched` settings.
         missing: What the figure lacks, in words.
         difference: The mean, over shared seeds, of this row less the baseline.
         difference_interval: Student's 95% interval of that mean.
@@ -40,6 +42,7 @@ class Cell:
     runs: int = 0
     is_average: bool = False
     by_seed: dict[int, float] = field(default_factory=dict)
+    chosen: dict[int, dict[str, Any]] = field(default_factory=dict)
     missing: str | None = None
     baseline: str | None = None
     difference: float | None = None
@@ -99,11 +102,13 @@ def _cell(study: Study, blank: Cell, places: list[Place], seeds: set[int]) -> Ce
 
     target = target_of(study, blank.dataset, blank.holdout, places)
     expected = len({number for each in candidates.values() for number in each})
-    by_seed, lacks = {}, defaultdict(list)
+    own = {(place.seed, place.candidate): place for place in places if not place.validates_on}
+    by_seed, chosen, lacks = {}, {}, defaultdict(list)
     for seed in sorted(seeds):
-        result, judged = select(blank.selection, candidates[seed], target)
-        if result is not None:
-            by_seed[seed] = result
+        ranked = select(blank.selection, candidates[seed], target)
+        if judged := len(ranked):
+            winner, by_seed[seed] = ranked[-1]
+            chosen[seed] = {"run": own[seed, winner].run, "searched": own[seed, winner].searched}
         if troubles[seed]:
             lacks[", ".join(f"{n} {why}" for why, n in sorted(troubles[seed].items()))].append(seed)
         elif not candidates[seed]:
@@ -113,7 +118,7 @@ def _cell(study: Study, blank: Cell, places: list[Place], seeds: set[int]) -> Ce
                 f"{expected - judged} of {expected} candidates lack the runs for this rule"
             ].append(seed)
     missing = "; ".join(f"seed {listing(which, 5)}: {what}" for what, which in lacks.items())
-    return _with_figures(replace(blank, missing=missing or None), by_seed)
+    return _with_figures(replace(blank, missing=missing or None, chosen=chosen), by_seed)
 
 
 def _with_figures(cell: Cell, by_seed: Mapping[int, float]) -> Cell:

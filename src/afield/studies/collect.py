@@ -1,6 +1,7 @@
 """Gathering the runs below a folder: a sweep, loose afield runs, or DomainBed's."""
 
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,12 @@ def _run_folders(folder: Path, depth: int, skipped: list[str]) -> Iterator[Path]
         yield folder
         return
     for child in sorted(folder.glob("[!.]*/")) if depth else ():
+        if (child / FILE_NAME).is_file():
+            skipped.append(f"{child} is a sweep, which needs a report of its own.")
+            continue
         within: list[str] = []
         runs = list(_run_folders(child, depth - 1, within))
-        skipped += within if runs else [f"{child} is no run."]
+        skipped += within if runs or any(child.glob(f"*/{FILE_NAME}")) else [f"{child} is no run."]
         yield from runs
 
 
@@ -109,9 +113,16 @@ def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
         > 1
     ] or ["method.name", "style.name"]
     taken: dict[tuple[object, ...], str] = {}
+    contents: dict[str, dict[str, str]] = {}
+    trained_on: dict[tuple[str, ...], list[str]] = {}
     for name, record, settings, data in loose:
-        dataset = Path(data["location"] or "data").name or "data"
+        dataset = _dataset_label(data, contents)
         row = describe({key: settings[key] for key in telling if key in settings})
+        firsts = [
+            trained_on.setdefault((dataset, row, c), data["sources"]) for c in record.chosen.test
+        ]
+        if any(first != data["sources"] for first in firsts):
+            row += f", sources={'+'.join(data['sources'])}"
         study.records[name] = record
         study.layout.domains[dataset] = data["domains"]
         for column in record.chosen.test:
@@ -120,3 +131,14 @@ def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
                 study.layout.places.append(Place(name, *spot))
             else:
                 study.skipped.append(f"{name} repeats {taken[spot]} on {column}.")
+
+
+def _dataset_label(data: dict[str, Any], contents: dict[str, dict[str, str]]) -> str:
+    """The data's name, numbered where other images have that name in `contents`."""
+    name, own = Path(data["absolute_location"] or "data").name or "data", data["fingerprints"]
+    labels = (name if number == 1 else f"{name} ({number})" for number in count(1))
+    label = next(
+        each for each in labels if contents.get(each, {}) | own == own | contents.get(each, {})
+    )
+    contents[label] = contents.get(label, {}) | own
+    return label

@@ -7,16 +7,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from afield.data.names import match_domains
 from afield.data.sources import DataSource, open_data
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, write_json
 from afield.options import Assignments
 from afield.runs.command import repeating_command
-from afield.runs.domains import choose_domains, match_domains
+from afield.runs.domains import choose_domains
 from afield.runs.folder import RunFolder
 from afield.runs.result import Run
-from afield.runs.settings import FLAGS, DomainSettings, resolve_settings
-from afield.runs.train import carry_out, folder_name, split_backbone
+from afield.runs.settings import FLAGS, Settings, resolve_settings
+from afield.runs.train import carry_out, folder_name, require_weights_outside, split_backbone
 from afield.views.intervals import mean_interval, wilson_interval
 
 FORMAT_VERSION = 1
@@ -88,29 +89,33 @@ def crossval(
             "Use `afield train` without --holdout."
         )
 
-    def roles(held: Sequence[str]) -> DomainSettings:
-        sources = tuple(name for name in domains if name not in held) if named.sources else ()
-        return replace(named, holdout=tuple(held), sources=sources)
-
-    for group in groups:
-        choose_domains(catalogue, roles(group))  # No fold may fail after hours of others.
-
     out = Path(out).expanduser()
-    if RunFolder(out).config.exists():
-        raise AfieldError(f"{out} holds a single run. Choose another --out.")
 
-    def run(held: Sequence[str], folder: Path) -> Run:
+    def folder_of(held: Sequence[str]) -> Path:
+        if not held:
+            return out / "final"
+        return out / "folds" / f"{catalogue.domains.index(held[0]) + 1}-{folder_name(held)}"
+
+    def settings_of(held: Sequence[str]) -> Settings:
+        sources = tuple(name for name in domains if name not in held) if named.sources else ()
+        return replace(settings, domains=replace(named, holdout=tuple(held), sources=sources))
+
+    def run(held: Sequence[str]) -> Run:
         if progress:
             title = f"Holding out {listing(held)}" if held else "Training on every domain"
-            print(f"{title}, in {folder}.", file=sys.stderr)
-        fold = replace(settings, domains=roles(held))
-        return carry_out(data, fold, folder, module=module, overwrite=overwrite, progress=progress)
+            print(f"{title}, in {folder_of(held)}.", file=sys.stderr)
+        return carry_out(data, settings_of(held), folder_of(held), module=module, progress=progress)
 
-    runs = [
-        run(group, out / "folds" / f"{catalogue.domains.index(group[0]) + 1}-{folder_name(group)}")
-        for group in groups
-    ]
-    result = _summarise(runs, groups, str(run((), out / "final").path) if final else None)
+    from afield.runs.assembly import check_batches
+    from afield.studies.crossval_folder import prepare_folder
+
+    for group in groups:  # No fold may fail after hours of others.
+        check_batches(settings, len(choose_domains(catalogue, settings_of(group).domains)[0]))
+    require_weights_outside(settings, out)
+    planned = {folder_of(held): settings_of(held) for held in (*groups, ())}
+    prepare_folder(out, planned, catalogue, module, overwrite)
+    runs = [run(group) for group in groups]
+    result = _summarise(runs, groups, str(run(()).path) if final else None)
     if adapt:
         from afield.studies.adapted import adapted_accuracy
 

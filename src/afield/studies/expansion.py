@@ -8,9 +8,8 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from afield.data.names import name_key
+from afield.data.names import match_domains, name_key
 from afield.errors import AfieldError, unknown_name
-from afield.runs.domains import match_domains
 from afield.runs.settings import Settings, merge_layers, resolve_settings
 from afield.studies.candidates import applies, candidates
 from afield.studies.layout import Place
@@ -100,6 +99,11 @@ def _roles(
     """The domain settings of a column's run, and then of its leave-one-out runs."""
     allowed = match_domains(base.domains.sources, domains)
     others = [name for name in allowed or domains if name != column]
+    if allowed and plan.outline.protocol != "holdout":
+        raise AfieldError(
+            f"Under the protocol {plan.outline.protocol} each column is the source. "
+            "Leave out `source`, and choose the columns by `holdout`."
+        )
     if plan.outline.protocol == "single-source":
         yield None, {"holdout": others, "source": [column]}
     elif plan.outline.protocol == "within-domain":

@@ -14,7 +14,7 @@ from afield.data.benchmarks import find_benchmark
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike
 from afield.options import build_section, parse_assignments, setting
-from afield.runs.settings import full_key, merge_layers, read_toml
+from afield.runs.settings import full_key, merge_layers, read_toml, with_domains_listed
 
 MAX_RUNS = 200_000
 
@@ -144,6 +144,8 @@ def _beside(folder: Path, typed: str) -> Path:
 
 
 def _seeds(value: Any) -> tuple[int, ...]:
+    if isinstance(value, str) and value.isdecimal() and len(value) < 10:
+        value = int(value)
     if type(value) is int and 0 < value <= MAX_RUNS:
         return tuple(range(value))
     if isinstance(value, list) and value and all(type(seed) is int for seed in value):
@@ -152,7 +154,7 @@ def _seeds(value: Any) -> tuple[int, ...]:
 
 
 def _settings(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    settings = merge_layers(parse_assignments(table))
+    settings = with_domains_listed(merge_layers(parse_assignments(table)))
     for key in settings.keys() & _PLANS_OWN.keys():
         raise AfieldError(f"{key} is not for a single run. Write `{_PLANS_OWN[key]}` at the top.")
     return {key: _anchored(key, value, folder) for key, value in settings.items()}

@@ -2,9 +2,11 @@
 
 import json
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from afield.data.benchmarks import find_benchmark
@@ -13,10 +15,11 @@ from afield.data.screening import Screening, screen
 from afield.data.settings import DataSettings
 from afield.data.sources import open_data
 from afield.data.splits import split_data
-from afield.errors import AfieldError
+from afield.errors import AfieldError, listing
 from afield.runs.domains import choose_domains
 from afield.runs.settings import Settings, resolve_settings
 from afield.studies.expansion import PlannedRun, shared_settings
+from afield.studies.layout import run_folder
 from afield.studies.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -99,6 +102,33 @@ def check_runs(
                     assemble(without_download(settings) if dry_run else settings)
         except AfieldError as error:
             raise AfieldError(f"The run {run.title} cannot work. {error}") from error
+
+
+def check_inputs(runs: Sequence[PlannedRun], sweep: Path) -> None:
+    """Refuse to reuse runs whose weights file, or whose method's code, has changed since."""
+    from afield.runs.provenance import input_digests
+
+    digests: dict[tuple[object, ...], dict[str, str]] = {}
+    stale: dict[str, list[str]] = defaultdict(list)
+    for run in runs:
+        folder = run_folder(sweep, run.name)
+        try:
+            stored = folder.read_config().get("inputs")
+        except AfieldError:  # Not begun; or damaged, which the run or the report will say.
+            continue
+        if stored:
+            key = run.values.get("model.weights"), run.values.get("method.name")
+            if key not in digests:
+                digests[key] = input_digests(run.settings(), None)
+            for name, digest in digests[key].items():
+                if stored.get(name) != digest:
+                    stale[name].append(run.name)
+    for name, names in stale.items():
+        raise AfieldError(
+            f"The {name} changed since {len(names):,} run(s) began, so old and new runs would not "
+            f"compare. Choose another --out, or delete these from {sweep / 'runs'}: "
+            f"{listing(names, 100)}."
+        )
 
 
 def without_download(settings: Settings) -> Settings:

@@ -15,7 +15,7 @@ from afield.studies.cells import AVERAGE, Cell, tabulate, target_of
 from afield.studies.collect import collect
 from afield.studies.records import Study
 from afield.studies.selection import RULES
-from afield.studies.tables import tables_of
+from afield.studies.tables import heading, tables_of
 from afield.views.spreadsheet import as_csv
 from afield.views.tables import FORMATS as TABLE_FORMATS
 
@@ -72,7 +72,7 @@ class Report:
             heights: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
             for cell in self.cells:
                 if (cell.dataset, cell.selection) == (dataset, rule) and cell.mean is not None:
-                    heights[cell.row][cell.holdout] = cell.mean, cell.error or 0.0
+                    heights[cell.row][heading(cell)] = cell.mean, cell.error or 0.0
             if heights:
                 yield dataset, bars(heights, dataset + mark)
             for key in layout.plotted:
@@ -157,5 +157,5 @@ def _by_setting(study: Study, dataset: str, key: str) -> dict[str, dict[Any, flo
 
 def _flat(cell: dict[str, Any]) -> dict[str, Any]:
     low, high = cell.pop("difference_interval") or (None, None)
-    del cell["by_seed"]
+    del cell["by_seed"], cell["chosen"]
     return cell | {"difference_low": low, "difference_high": high}

@@ -79,11 +79,14 @@ TITLES = {
 
 def select(
     rule: str, candidates: Mapping[int, Candidate], target: Target
-) -> tuple[float | None, int]:
-    """The winner's test accuracy, and how many could be judged. Ties go to the later candidate."""
+) -> list[tuple[int, float]]:
+    """Each candidate that can be judged, with its test accuracy. The winner is the last.
+
+    Ties go to the later candidate.
+    """
     verdicts = [
         (verdict[0], number, verdict[1])
         for number, candidate in candidates.items()
         if (verdict := RULES[rule](candidate, target))
     ]
-    return (max(verdicts)[2] if verdicts else None), len(verdicts)
+    return [(number, accuracy) for _, number, accuracy in sorted(verdicts)]

@@ -10,11 +10,10 @@ import numpy as np
 from PIL import Image
 
 from afield.data.benchmarks import find_benchmark
-from afield.data.names import name_key
+from afield.data.names import match_domains, name_key
 from afield.files import atomic_path
 from afield.models.names import CONVTRAN_PREFIX, CONVTRAN_TRUNKS
 from afield.runs.settings import merge_layers, resolve_settings
-from afield.runs.train import folder_name
 from afield.seeds import stream
 from afield.studies.expansion import shared_settings
 from afield.studies.plan import Plan, Row, Search
@@ -45,7 +44,10 @@ def shrink(plan: Plan, folder: Path) -> Plan:
     columns = [name for name in domains if name_key(name) in wanted] or list(domains)
     columns = [name for name in columns if _is_file_name(name)][:2]
     others = [name for name in domains if name not in columns and _is_file_name(name)]
-    _write_images(folder, [*columns, *others[:2]])
+    named = [row.settings.get("domains.sources", ()) for row in plan.rows]
+    named.append(shared_settings(plan, dataset).get("domains.sources", ()))
+    sources = match_domains([name for names in named for name in names], domains)
+    _write_images(folder, list(dict.fromkeys([*columns, *others[:2], *sources])))
     many_rows = len(plan.rows) > 6
     return replace(
         plan,
@@ -70,7 +72,7 @@ def _shrink_row(row: Row, shared: Mapping[str, Any]) -> Row:
 
 
 def _is_file_name(domain: str) -> bool:
-    return folder_name([domain.replace(" ", "_")]) == domain.replace(" ", "_")
+    return domain.isprintable() and not re.search(r"^\.|[/\\]|.{80}", domain)
 
 
 def _write_images(folder: Path, domains: Sequence[str]) -> None:

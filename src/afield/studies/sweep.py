@@ -12,7 +12,7 @@ from afield.studies.expansion import PlannedRun, expand
 from afield.studies.layout import FILE_NAME, Layout, run_folder
 from afield.studies.on_ray import import_ray, run_on_ray
 from afield.studies.plan import Plan, read_plan
-from afield.studies.preflight import Survey, check_runs, screen_all, survey
+from afield.studies.preflight import Survey, check_inputs, check_runs, screen_all, survey
 from afield.studies.pruning import Pruner
 from afield.studies.smoke import shrink
 from afield.studies.status import SweepStatus, status_of
@@ -56,6 +56,8 @@ def sweep(
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         folder = scratch if out is None else Path(out).expanduser()
+        if (folder / "config.json").exists() or (folder / "folds").is_dir():
+            raise AfieldError(f"{folder} holds a run or a cross-validation. Choose another --out.")
         earlier = Layout.read(folder) if (folder / FILE_NAME).exists() else None
         if earlier and earlier.smoke != smoke:
             kind = "a smoke run" if earlier.smoke else "a real sweep"
@@ -110,6 +112,7 @@ def _checked(
                 "new runs would not compare. Choose another --out."
             )
     unfinished = [run for run in runs if not run_folder(folder, run.name).is_finished]
+    check_inputs(runs, folder)
     check_runs(unfinished, surveys, screenings, dry_run)
     layout = Layout(
         places=places,

@@ -17,12 +17,19 @@ _COLUMNS_ARE = {
 }
 
 
+def heading(cell: Cell) -> str:
+    """A cell's column, told apart from the average even where a domain has that name."""
+    return (
+        f"{AVERAGE} (domain)" if cell.holdout == AVERAGE and not cell.is_average else cell.holdout
+    )
+
+
 def tables_of(cells: Sequence[Cell], study: Study, published: bool) -> list[Table]:
     tables = []
     for rule in dict.fromkeys(cell.selection for cell in cells):
         under_rule = [cell for cell in cells if cell.selection == rule]
         for dataset in study.layout.domains:
-            if own := [(cell.holdout, cell) for cell in under_rule if cell.dataset == dataset]:
+            if own := [(heading(cell), cell) for cell in under_rule if cell.dataset == dataset]:
                 tables.append(_table(dataset, own, study, published))
         across = [
             (AVERAGE if cell.dataset == ALL_DATA else cell.dataset, cell)

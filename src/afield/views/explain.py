@@ -66,6 +66,8 @@ def explain(
     """
     runs = [run] if compare is None else [run, compare]
     models = [(os.fspath(each), load(each, **options)) for each in runs]
+    if any(model.module.depends_on_batch for _, model in models):
+        log.warning("Each image is explained alone, so its label may differ from one in a batch.")
     gallery = Gallery(images, Path(out).expanduser(), models[0][1].preprocessing.intensity)
     found: list[Explanation] = []
     with Progress(progress).task("Drawing maps", len(gallery.sources)) as advance:

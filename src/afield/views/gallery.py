@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from PIL import Image
 
 from afield.data.images import UnreadableImageError, read_image
+from afield.data.names import common_folder
 from afield.errors import AfieldError, listing
 from afield.inference.classifier import expand_images
 
@@ -31,7 +33,10 @@ class Subject:
 
 
 class Gallery:
-    """Pictures are named STEM.KIND.png, numbered where stems clash. They are no input in turn."""
+    """Pictures are named FOLDERS-STEM.KIND.png, with the folders that tell the images apart.
+
+    They are numbered where names still clash, and are no input in turn.
+    """
 
     def __init__(self, images: Any, out: Path, intensity: str) -> None:
         self.out, self.intensity = out, intensity
@@ -42,6 +47,8 @@ class Gallery:
         """The readable images, one at a time."""
         taken: set[str] = set()
         counts: dict[str, int] = {}
+        files = [each.absolute().as_posix() for each in self.sources if isinstance(each, Path)]
+        shared = len(common_folder(files)) if files else 0
         for source in self.sources:
             try:
                 image = read_image(source, intensity=self.intensity)
@@ -49,7 +56,8 @@ class Gallery:
                 log.warning("%s It is skipped.", error)
                 continue
             is_file = isinstance(source, Path)
-            stem = name = os.fsdecode(os.fsencode(source.stem)[:180]) if is_file else "image"
+            own = source.absolute().with_suffix("").as_posix()[shared:] if is_file else "image"
+            stem = name = os.fsdecode(os.fsencode(re.sub(r"[/:]", "-", own).lstrip(".-"))[-180:])
             while name.casefold() in taken:
                 counts[stem] = counts.get(stem, 1) + 1
                 name = f"{stem}-{counts[stem]}"

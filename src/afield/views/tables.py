@@ -20,7 +20,8 @@ class Table:
 
 def printable(text: object) -> str:
     """Text with its control characters spelt out, so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    spaced = (" " if unicodedata.category(c) == "Zs" else c for c in str(text))
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in spaced)
 
 
 def terminal(tables: Sequence[Table], pictures: Sequence[Any] = ()) -> str:
