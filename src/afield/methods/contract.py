@@ -153,6 +153,10 @@ class Method(nn.Module):
         """Whether the logits are just the head's of `features`."""
         return cls.forward is Method.forward
 
+    def is_separable(self) -> bool:
+        """Whether a step is one update whose loss is a mean over images, so it may be sliced."""
+        return False
+
     def groups(self) -> Mapping[str, Group]:
         """The parameter groups that updates name. They may overlap."""
         return {MAIN: Group([self])}

@@ -10,3 +10,6 @@ from afield.methods.contract import Batch, Method, Update
 class ERM(Method):
     def updates(self, batch: Batch) -> Iterator[Update]:
         yield Update(F.cross_entropy(self(batch.images), batch.labels))
+
+    def is_separable(self) -> bool:
+        return type(self).updates is ERM.updates

@@ -1,6 +1,7 @@
 """The one contract that methods see: normalised images in, one float32 feature per image out."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from afield.errors import AfieldError
 from afield.models.convtran import ConvTran
 from afield.models.dry_run import dry_run
 from afield.models.encoder import ClassTokenTransformer
+from afield.models.last_block import class_token_only
 from afield.models.spec import BackboneSpec
 
 _MIXSTYLE_STRIDES = (4, 8, 16)
@@ -48,7 +50,9 @@ class Backbone(nn.Module):
         self.num_features = dry_run(self, self, spec.image_size).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        with self._autocast(images):
+        needs_patches = self.spec.pool != "native" or self.before_pooling._forward_hooks
+        sparing = self.training and not needs_patches
+        with self._autocast(images), class_token_only(self.network) if sparing else nullcontext():
             if hasattr(self.network, "forward_features") and hasattr(self.network, "forward_head"):
                 features = self._pool(self.before_pooling(self.network.forward_features(images)))
             else:

@@ -6,6 +6,9 @@
 (Noori et al., "TFS-ViT: Token-Level Feature Stylization for Domain Generalization").
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +16,17 @@ import torch
 from torch import Tensor
 
 EPSILON = 1e-6
+_whole_batch: ContextVar[int] = ContextVar("whole batch", default=0)
+
+
+@contextmanager
+def slices_of(images: int) -> Iterator[None]:
+    """Within the block, each batch is a random slice of one with this many images."""
+    token = _whole_batch.set(images)
+    try:
+        yield
+    finally:
+        _whole_batch.reset(token)
 
 
 @dataclass(frozen=True)
@@ -26,7 +40,12 @@ class Pairing:
     def draw(
         cls, rng: np.random.Generator, images: int, beta: float, device: torch.device
     ) -> "Pairing":
-        partner = torch.from_numpy(rng.permutation(images))
+        if 1 < images < (whole := _whole_batch.get()):
+            # An image must be its own partner as seldom as in the whole batch.
+            ahead = rng.integers(1, images, images) * (rng.random(images) >= 1 / whole)
+            partner = torch.from_numpy((np.arange(images) + ahead) % images)
+        else:
+            partner = torch.from_numpy(rng.permutation(images))
         own_weight = torch.from_numpy(rng.beta(beta, beta, images).astype(np.float32))
         return cls(partner.to(device), own_weight.to(device))
 

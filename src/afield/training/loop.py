@@ -24,6 +24,7 @@ from afield.training.progress import Progress
 from afield.training.scoring import Validation, answer
 from afield.training.selection import BestCheckpoint, Selection
 from afield.training.settings import AverageSettings, HeadSettings, OptimSettings, TrainSettings
+from afield.training.slices import sliced_updates
 from afield.training.swad import Swad
 from afield.training.timetable import Timetable
 
@@ -133,7 +134,7 @@ class Trainer:
         torch.manual_seed(derive_seed(self.regimen.train.seed, "step", batch.step, self.team.rank))
         self.optimizers.set_step(batch.step, self.timetable.steps)
         with self.team.sharing_buffers(self.method):
-            for update in self.method.updates(batch):
+            for update in sliced_updates(self.method, batch, self.regimen.train.slice_size):
                 self.history.note(batch.step, update)
                 self.optimizers.apply(update)
         self.done = batch.step + 1

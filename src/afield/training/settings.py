@@ -21,6 +21,9 @@ class TrainSettings:
         "balanced", "Passes over each source, draws with replacement, or passes over all pooled"
     )
     max_domains: int = setting(8, "Most sources in one step", at_least=1)
+    slice_size: int | None = setting(
+        None, "On a CPU, ERM takes a step's images this many at a time", at_least=3
+    )
     eval_every: int | None = setting(None, "Steps between validations", at_least=1)
     evaluations: int = setting(10, "Number of validations, if eval_every is unset", at_least=1)
     eval_first: bool = setting(False, "Validate after step 1 and count on from it, like DomainBed")

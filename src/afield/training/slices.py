@@ -1,0 +1,45 @@
+"""A step in slices that fit a CPU's cache. Their gradients add up to the whole batch's."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from afield.methods.contract import Batch, Method, Update
+from afield.styles.statistics import slices_of
+
+
+def sliced_updates(method: Method, batch: Batch, slice_size: int | None) -> Iterator[Update]:
+    """The method's updates: in slices of at most `slice_size` images, where that changes nothing.
+
+    Slices are drawn at random, so an image's partner in stylization may be any of the batch.
+    """
+    images = len(batch.labels)
+    if not slice_size or images <= slice_size or not _may_slice(method, batch):
+        yield from method.updates(batch)
+        return
+    parts = np.array_split(batch.rng.permutation(images), math.ceil(images / slice_size))
+    for number, part in enumerate(parts, start=1):
+        with slices_of(images):
+            (update,) = method.updates(_take(batch, np.sort(part)))
+        yield replace(
+            update,
+            loss=update.loss * len(part) / images,
+            metrics=update.metrics or {"loss": update.loss},
+            accumulate=number < len(parts),
+        )
+
+
+def _may_slice(method: Method, batch: Batch) -> bool:
+    norms = (each for each in method.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm))
+    return batch.images.is_cpu and method.is_separable() and not any(n.training for n in norms)
+
+
+def _take(batch: Batch, places: np.ndarray) -> Batch:
+    rows = torch.from_numpy(places)
+    domains = batch.domains[rows]
+    sizes = tuple(domains.unique_consecutive(return_counts=True)[1].tolist())
+    return Batch(batch.images[rows], batch.labels[rows], domains, sizes, batch.step, batch.rng)
