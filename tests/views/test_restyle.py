@@ -57,7 +57,10 @@ def test_the_decoder_is_fitted_once_and_kept(cli, trained, shapes, tmp_path):
     assert decoder.read_bytes() == kept
 
 
-@pytest.mark.parametrize("backbone", ["convtran:test_resnet", "swin_tiny_patch4_window7_224"])
+@pytest.mark.parametrize(
+    "backbone",
+    ["convtran:test_resnet", pytest.param("swin_tiny_patch4_window7_224", marks=pytest.mark.slow)],
+)
 def test_a_model_file_alone_is_enough(backbone, shapes, tmp_path):
     settings = {"model.pretrained": False, "data.max_validation": 3, "head.fit": False}
     options = {"backbone": backbone, "image_size": 64, "steps": 0, "set": settings}
