@@ -43,6 +43,12 @@ def cannot_write(path: object, error: OSError) -> AfieldError:
     )
 
 
+def require_known_format(path: object, version: int, newest: int) -> None:
+    """Refuse what a later release has stored."""
+    if version > newest:
+        raise AfieldError(f"{path} was written by a newer afield. Upgrade to open it.")
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote."""
     lines = str(error).strip().splitlines()

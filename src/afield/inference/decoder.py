@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afield.errors import AfieldError
+from afield.errors import AfieldError, require_known_format
 from afield.files import atomic_path
 
 FORMAT_VERSION = 1
@@ -78,8 +78,7 @@ def load_decoder(path: Path, fitted_to: str) -> Decoder | None:
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = json.loads(file.metadata()["afield"])
-        if about["format_version"] > FORMAT_VERSION:
-            raise AfieldError(f"{path} was written by a newer afield. Upgrade to open it.")
+        require_known_format(path, about["format_version"], FORMAT_VERSION)
         if about["fitted_to"] != fitted_to:
             return None
         tensors = safetensors.torch.load_file(path)

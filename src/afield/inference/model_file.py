@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from afield.errors import AfieldError, first_line, listing
+from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
 from afield.inference.reference import Reference
 from afield.methods.contract import Method, Task
@@ -192,8 +192,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                     "pass it as --weights."
                 )
             description = json.loads(text)
-            if description["format_version"] > FORMAT_VERSION:
-                raise AfieldError(f"{path} was written by a newer afield. Upgrade to open it.")
+            require_known_format(path, description["format_version"], FORMAT_VERSION)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except OSError as error:
         raise AfieldError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error

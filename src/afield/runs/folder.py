@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from afield.errors import AfieldError, listing
+from afield.errors import AfieldError, listing, require_known_format
 from afield.files import (
     PARTIAL_SUFFIX,
     PathLike,
@@ -88,8 +88,7 @@ class RunFolder:
         version = config.get("format_version")
         if "afield_version" not in config or not isinstance(version, int):
             raise AfieldError(f"{self.config} is not an afield run's. Choose another --out.")
-        if version > FORMAT_VERSION:
-            raise AfieldError(f"{self.path} was written by a newer afield. Upgrade to open it.")
+        require_known_format(self.path, version, FORMAT_VERSION)
         return config
 
     def claim(self, config: dict[str, Any], settings: Settings, overwrite: bool) -> None:

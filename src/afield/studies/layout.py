@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from afield.errors import AfieldError, first_line
+from afield.errors import AfieldError, first_line, require_known_format
 from afield.files import read_json_object, write_text
 from afield.runs.folder import RunFolder, is_locked
 
@@ -64,8 +64,7 @@ class Layout:
             raise AfieldError(f"{folder} is no sweep: it has no {FILE_NAME}.")
         document = read_json_object(path, _MAX_BYTES)
         try:
-            if document.pop("format_version") > FORMAT_VERSION:
-                raise AfieldError(f"{path} was written by a newer afield. Upgrade to open it.")
+            require_known_format(path, document.pop("format_version"), FORMAT_VERSION)
             return cls([Place(**each) for each in document.pop("places")], **document)
         except (KeyError, TypeError) as error:
             raise AfieldError(

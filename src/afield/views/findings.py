@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from afield.data.batches import CatalogueReader
-from afield.errors import AfieldError, first_line
+from afield.errors import AfieldError, first_line, require_known_format
 from afield.files import read_json_object, write_json
 from afield.inference.calibration import Bin, reliability
 from afield.inference.classifier import Classifier
@@ -53,8 +53,7 @@ class Findings:
     def read(cls, path: Path) -> "Findings":
         document = read_json_object(path)
         try:
-            if document.pop("format_version") > FORMAT_VERSION:
-                raise AfieldError(f"{path} was written by a newer afield. Upgrade to open it.")
+            require_known_format(path, document.pop("format_version"), FORMAT_VERSION)
             return cls(**document)
         except (KeyError, TypeError) as error:
             raise AfieldError(f"{path} is damaged ({first_line(error)}).") from error
