@@ -25,7 +25,7 @@ from afield.runs.settings import resolve_settings
 from afield.training.feed import Feed
 from afield.training.head import logistic_head
 from afield.training.progress import Progress
-from afield.training.scoring import run_over
+from afield.training.scoring import features_of
 
 PER_CLASS, VALIDATION, ADAPTED_ON, DRAWS = 130, 450, 50, 70
 MIXES = {"balanced": 1, "one class 10x": 10, "one class only": 1e4}
@@ -42,7 +42,7 @@ def compute_features(catalogue, settings, cache):
     spec = method.backbone.spec
     reader = CatalogueReader(catalogue, Preprocessing(spec.image_size), 0)
     feed = Feed(reader, catalogue.labels_for(catalogue.classes), spec, torch.device("cpu"))
-    rows = run_over(method, lambda x, _: method.features(x), feed, parts, Progress(), "Features")
+    rows = features_of(method, feed, parts, Progress(), "Features")
     indices, features = (np.concatenate(column) for column in zip(*rows.values(), strict=True))
     np.savez(cache, f=features, y=catalogue.label_ids[indices], d=catalogue.domain_ids[indices])
 

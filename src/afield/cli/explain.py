@@ -10,6 +10,7 @@ import typer
 from afield.cli import flags
 from afield.cli.output import JsonFlag, percent, print_json, print_table
 from afield.errors import AfieldError
+from afield.folder_kinds import folder_kind
 
 
 def explain(
@@ -50,8 +51,8 @@ def explain(
 
 
 def _is_run(path: Path) -> bool:
-    marks = ("model.safetensors", "crossval.json")
-    return path.suffix == ".safetensors" or any((path / name).is_file() for name in marks)
+    has_model = (path / "model.safetensors").is_file() or folder_kind(path) == "cross-validation"
+    return path.suffix == ".safetensors" or has_model
 
 
 def _parse_point(text: str) -> tuple[float, float]:

@@ -16,6 +16,7 @@ import typer
 
 from afield.cli import flags
 from afield.cli.output import JsonFlag
+from afield.data.formats import IMAGE_SUFFIXES
 from afield.errors import AfieldError, listing
 from afield.files import atomic_path, text_to_replace
 from afield.views.spreadsheet import path_cell, text_cell
@@ -25,9 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_IMAGE_NAME = re.compile(
-    r"\.(jpe?g|jp2|png|tiff?|bmp|gif|webp|avif|hei[cf]|p[bgnp]m)\b", re.IGNORECASE
-)
+_IMAGE_NAME = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})\b", re.IGNORECASE)
 
 
 def predict(

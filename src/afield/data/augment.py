@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -23,11 +24,38 @@ class AugmentSettings:
     hue: float = setting(0.3, "Greatest turn of the hue", at_least=0, at_most=0.5)
     grayscale: float = setting(0.1, "Chance of losing all colour", at_least=0, at_most=1)
     validation: bool = setting(False, "Augment validation images too, as DomainBed's code does")
+    place: Literal["auto", "host", "device"] = setting(
+        "auto", "Where training images are augmented; auto is the device on CUDA"
+    )
 
 
 def resize(image: Image.Image, size: int) -> Image.Image:
     """The whole image, squeezed into a square. Everything but training sees images this way."""
     return image.resize((size, size), Image.Resampling.BILINEAR)
+
+
+class Changes(NamedTuple):
+    """What is done to an image of the size `whole`. `colours` has names and amounts, in order."""
+
+    whole: tuple[int, int]
+    box: tuple[int, int, int, int]
+    flip: bool
+    colours: list[tuple[str, float]]
+    grey: bool
+
+
+def draw_changes(
+    whole: tuple[int, int], settings: AugmentSettings, rng: np.random.Generator
+) -> Changes:
+    box, flip = random_box(*whole, settings.min_area, rng), rng.random() < settings.flip
+    ranges = [(name, 1, settings.jitter) for name in ("brightness", "contrast", "saturation")]
+    ranges.append(("hue", 0, settings.hue))
+    colours = [
+        (name, rng.uniform(neutral - reach, neutral + reach))
+        for name, neutral, reach in (ranges[index] for index in rng.permutation(len(ranges)))
+        if reach
+    ]
+    return Changes(whole, box, flip, colours, rng.random() < settings.grayscale)
 
 
 def augment(
@@ -36,22 +64,13 @@ def augment(
     """torchvision's transforms, with draws from `rng` so that threads cannot reorder them."""
     from torchvision.transforms.v2 import functional as ops
 
-    image = resize(image.crop(random_box(*image.size, settings.min_area, rng)), size)
-    if rng.random() < settings.flip:
+    changes = draw_changes(image.size, settings, rng)
+    image = resize(image.crop(changes.box), size)
+    if changes.flip:
         image = ops.horizontal_flip(image)
-    adjustments = [
-        (ops.adjust_brightness, 1, settings.jitter),
-        (ops.adjust_contrast, 1, settings.jitter),
-        (ops.adjust_saturation, 1, settings.jitter),
-        (ops.adjust_hue, 0, settings.hue),
-    ]
-    for index in rng.permutation(len(adjustments)):
-        adjust, neutral, reach = adjustments[index]
-        if reach:
-            image = adjust(image, rng.uniform(neutral - reach, neutral + reach))
-    if rng.random() < settings.grayscale:
-        image = ops.rgb_to_grayscale(image, num_output_channels=3)
-    return image
+    for name, amount in changes.colours:
+        image = getattr(ops, f"adjust_{name}")(image, amount)
+    return ops.rgb_to_grayscale(image, num_output_channels=3) if changes.grey else image
 
 
 def random_box(

@@ -14,6 +14,7 @@ from PIL import Image
 
 from afield.data.augment import AugmentSettings, augment, resize
 from afield.data.catalogue import Catalogue
+from afield.data.decoded import DecodedImages
 from afield.data.images import UnreadableImageError, read_image
 from afield.data.intensity import DEFAULT_INTENSITY
 from afield.data.stores import DatasetStore
@@ -23,7 +24,6 @@ log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Decoded = np.ndarray | UnreadableImageError
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,17 @@ class CatalogueReader:
     """Pixels of catalogued images. It keeps count of those that prove unreadable only now."""
 
     def __init__(
-        self, catalogue: Catalogue, preprocessing: Preprocessing, max_unreadable: float
+        self,
+        catalogue: Catalogue,
+        preprocessing: Preprocessing,
+        max_unreadable: float,
+        cache_gb: float = 0,
     ) -> None:
         self.catalogue, self.preprocessing = catalogue, preprocessing
         self.max_unreadable = max_unreadable
         self.unreadable: set[str] = set()
+        # A user's data set may give another image each time.
+        self._decoded = DecodedImages(int(cache_gb * 1e9) if self.thread_safe else 0)
 
     @property
     def thread_safe(self) -> bool:
@@ -66,6 +72,11 @@ class CatalogueReader:
     ) -> np.ndarray:
         return np.asarray(augment(self._read(index), self.preprocessing.size, settings, rng))
 
+    def squeezed(self, index: int, side: int) -> tuple[np.ndarray, tuple[int, int]]:
+        """The whole image as a square, and its size as decoded."""
+        image = self._read(index)
+        return np.asarray(resize(image, side)), image.size
+
     def skip(self, index: int, error: UnreadableImageError) -> None:
         """Name an unreadable image once, and stop if there are too many."""
         name = self.catalogue.name(index)
@@ -79,15 +90,21 @@ class CatalogueReader:
                 "`afield check` lists them all; replace or remove them."
             )
 
+    def stop_keeping(self) -> None:
+        """For images that will be read only once."""
+        self._decoded.close_to_new()
+
     def _read(self, index: int) -> Image.Image:
         intensity, size = self.preprocessing.intensity, self.preprocessing.decode_size
-        return self.catalogue.read(index, intensity=intensity, min_size=size)
+        return self._decoded.read(
+            index, lambda: self.catalogue.read(index, intensity=intensity, min_size=size)
+        )
 
 
-def or_error(decode: Callable[[Item], np.ndarray]) -> Callable[[Item], Decoded]:
+def or_error(decode: Callable[[Item], Result]) -> Callable[[Item], Result | UnreadableImageError]:
     """`decode`, but returning the error of an unreadable image, so that the rest go on."""
 
-    def attempt(item: Item) -> Decoded:
+    def attempt(item: Item) -> Result | UnreadableImageError:
         try:
             return decode(item)
         except UnreadableImageError as error:

@@ -48,6 +48,13 @@ class DataSettings:
         at_most=1,
         affects_result=False,
     )
+    cache_gb: float = setting(
+        8,
+        "Most temporary disk space for images that are slow to decode, such as large photos.",
+        at_least=0,
+        at_most=10**6,
+        affects_result=False,
+    )
     layout: Literal["auto", "domains", "classes"] = setting(
         "auto", "What the folders at the top of a data folder are."
     )

@@ -25,7 +25,7 @@ from afield.inference.model_file import ModelCard, find_model_file, load_model
 from afield.methods.contract import Method
 from afield.training.devices import choose_device
 from afield.training.feed import batches_ahead, to_input
-from afield.training.scoring import evaluating, logits_and_features, scoring_order
+from afield.training.scoring import Outputs, evaluating, scoring_order
 
 log = logging.getLogger(__name__)
 
@@ -146,7 +146,8 @@ class Classifier:
     def _rows(self, pixels: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         with evaluating(self.module):
             images = to_input(pixels, self.module.backbone.spec, self.device)
-            logits, features = logits_and_features(self.module, images)
+            outputs = Outputs(self.module, images)
+            logits, features = outputs.logits, outputs.features
         return zip(logits.cpu().numpy(), features.cpu().numpy(), strict=True)
 
 

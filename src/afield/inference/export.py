@@ -6,6 +6,7 @@ from typing import Any
 
 from afield.errors import AfieldError
 from afield.files import PathLike
+from afield.folder_kinds import folder_kind
 from afield.inference.classifier import load
 from afield.inference.model_file import is_model_file
 from afield.inference.onnx_export import export_onnx
@@ -57,8 +58,7 @@ def export(
 
 def _require_free(folder: Path, overwrite: bool) -> None:
     """A run's files have the same names as timm's."""
-    marks = ("summary.json", "results.jsonl", "folds", "sweep.json")
-    if any((folder / name).exists() for name in marks) or is_model_file(folder / FILE_NAMES[1]):
+    if folder_kind(folder) or is_model_file(folder / FILE_NAMES[1]):
         raise AfieldError(f"{folder} is a run, whose model would be lost. Choose another --timm.")
     if not overwrite and any((folder / name).exists() for name in FILE_NAMES):
         raise AfieldError(f"{folder} holds a model. Choose another --timm, or pass --overwrite.")

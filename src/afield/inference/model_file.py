@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
+from afield.folder_kinds import folder_kind
 from afield.inference.reference import Reference
 from afield.methods.contract import Method, Task
 from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
@@ -156,18 +157,20 @@ def find_model_file(location: PathLike) -> Path:
     path = location / FILE_NAME if location.is_dir() else location
     if path.is_file():
         return path
-    if (location / "crossval.json").is_file():
+    if (kind := folder_kind(location)) == "cross-validation":
         if not (location / "final").exists():
-            raise AfieldError(f"{location} has no final model. Repeat it without --no-final.")
+            raise AfieldError(
+                f"{location} has no final model. Give its command again, without --no-final."
+            )
         return find_model_file(location / "final")
-    if (location / "sweep.json").is_file():
+    if kind == "sweep":
         raise AfieldError(
             f"{location} is a sweep. Name one of its runs: `afield report --json` says which "
             "were chosen."
         )
     if (location / "summary.json").is_file():
         raise AfieldError(f"{location} is finished, but its {FILE_NAME} was not kept.")
-    if (location / "config.json").is_file():
+    if kind == "run":
         raise AfieldError(
             f"{location} has no {FILE_NAME}. If the run has not finished, give its train command "
             "again to resume it."

@@ -4,6 +4,7 @@ loss = mean_i L_i + γ · mean_{i<j} (mean k_ii + mean k_jj − 2 mean k_ij)
 k(a, b) = Σ_g exp(−g |a − b|²),  g = 0.001, 0.01, …, 1000
 """
 
+import torch
 from torch import Tensor
 
 from afield.methods.alignment import Alignment
@@ -24,4 +25,4 @@ class MMD(Alignment):
 def _mean_kernel(first: Tensor, second: Tensor) -> Tensor:
     # Differences, not |a|² + |b|² − 2ab, whose rounding the narrow kernels would magnify.
     squared = (first.unsqueeze(1) - second).square().sum(dim=-1, keepdim=True)
-    return (-squared * squared.new_tensor(_BANDWIDTHS)).exp().sum(dim=-1).mean()
+    return torch.cat([-g * squared for g in _BANDWIDTHS], dim=-1).exp().sum(dim=-1).mean()

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from afield.methods.contract import Batch, Group, Method, Update
 from afield.options import setting
+from afield.tensors import to_device
 
 _EPSILON = 1e-5
 
@@ -38,9 +39,9 @@ class SagNet(Method):
         images, labels = batch.images, batch.labels
 
         def partners() -> Tensor:
-            return labels.new_tensor(batch.rng.permutation(len(labels)))
+            return to_device(batch.rng.permutation(len(labels)), labels.device)
 
-        own_share = images.new_tensor(batch.rng.random((len(labels), 1)))
+        own_share = to_device(batch.rng.random((len(labels), 1)).astype("float32"), labels.device)
         mixed = swap_style(self.features(images), partners(), own_share)
         loss = F.cross_entropy(self.head(mixed), labels)
         yield Update(loss, {"content_loss": loss}, moves=("backbone", "head"))

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from afield.methods.contract import Batch, Method, Needs, Update
+from afield.tensors import to_device
 
 _FEATURE_WEIGHT = 0.3
 
@@ -56,6 +57,6 @@ class SelfReg(Method):
 
 def classmates(labels: Tensor, rng: np.random.Generator) -> Tensor:
     """A random permutation that moves each image within its class."""
-    shuffled = labels.new_tensor(rng.permutation(len(labels)))
+    shuffled = to_device(rng.permutation(len(labels)), labels.device)
     by_class = shuffled[labels[shuffled].argsort(stable=True)]
     return torch.empty_like(labels).scatter(0, labels.argsort(stable=True), by_class)

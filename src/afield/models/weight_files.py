@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from afield.errors import AfieldError, first_line
+from afield.folder_kinds import folder_kind
 
 Weights = dict[str, Tensor]
 
@@ -31,7 +32,7 @@ _PLAIN_DATA: list[Any] = [
 def weights_location(typed: str) -> Path:
     """What `--weights` names. A cross-validation stands for its final model."""
     path = Path(typed).expanduser()
-    return path / "final" if (path / "crossval.json").is_file() else path
+    return path / "final" if folder_kind(path) == "cross-validation" else path
 
 
 def read_weights(path: Path) -> Weights:

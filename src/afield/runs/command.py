@@ -26,11 +26,13 @@ def repeating_command(verb: str, data: DataSource, settings: Settings, *more: st
     words = ["afield", verb, f"./{location}" if location.startswith("-") else location]
     if settings.recipe != "default":
         words += ["--recipe", settings.recipe]
+    words += ["--set", f"edition={settings.edition}"]
     wanted = _values(settings)
     stated = {"method.name": settings.method_name} if settings.method_name != "erm" else {}
     # One setting may unset another, as epochs does steps, so state more until nothing differs.
     while True:
-        reached = _values(resolve_settings({"recipe": settings.recipe}, assignments=stated))
+        flags = {"recipe": settings.recipe, "edition": settings.edition}
+        reached = _values(resolve_settings(flags, assignments=stated))
         differing = {k: v for k, v in wanted.items() if reached[k] != v and k not in stated}
         if not differing:
             break

@@ -16,7 +16,7 @@ from afield.seeds import stream
 from afield.training.feed import Feed
 from afield.training.head import even_sample
 from afield.training.progress import Progress
-from afield.training.scoring import Answers, judge, logits_and_features, run_over
+from afield.training.scoring import Answers, Outputs, judge, run_over
 
 _MOST_VALIDATION_IMAGES = 3000
 _LEAST_IMAGES, _LEAST_PER_CLASS = 300, 5
@@ -40,8 +40,8 @@ def calibrate(
     training = even_sample(split.train, feed.labels, max(lacking, 0), rng)
 
     def outputs(parts: Mapping[str, np.ndarray]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        def both(images: Tensor, labels: Tensor) -> Tensor:
-            return torch.cat(logits_and_features(method, images), dim=1)
+        def both(batch: Outputs, labels: Tensor) -> Tensor:
+            return torch.cat([batch.logits, batch.features], dim=1)
 
         return run_over(method, both, feed, parts, progress, "Calibrating")
 

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,7 @@ from afield.inference.classifier import Classifier
 from afield.inference.evaluation import Evaluation
 from afield.inference.model_file import ModelCard, load_model, save_model
 from afield.methods.contract import Method
+from afield.methods.registry import built_in_name
 from afield.runs.assembly import assemble, check_batches
 from afield.runs.command import repeating_command
 from afield.runs.examination import calibrate, embed
@@ -30,13 +31,17 @@ from afield.runs.provenance import environment, input_digests
 from afield.runs.result import Run
 from afield.runs.settings import Settings
 from afield.runs.tensorboard import TensorBoardLog
+from afield.training.compiling import compiled_blocks, compiling_pays
 from afield.training.devices import choose_device, choose_precision, repeatable, set_precision
+from afield.training.feature_memory import FeatureMemory
 from afield.training.feed import Feed
 from afield.training.history import DivergedError
 from afield.training.loop import Observers, Regimen, Trainer
+from afield.training.pixels import augments_on_device
 from afield.training.progress import Progress
 from afield.training.scoring import answer
 from afield.training.team import Team, join_team
+from afield.training.timetable import sized_for
 from afield.version import __version__
 from afield.views.findings import gather_findings
 from afield.views.run_report import RunView, write_run_report
@@ -57,6 +62,7 @@ class Job:
     module: nn.Module | None = None
     overwrite: bool = False
     show_progress: bool = True
+    memory: FeatureMemory | None = None
 
     def run(self) -> Run:
         began, train = time.monotonic(), self.settings.train
@@ -79,7 +85,8 @@ class Job:
         self.folder.require_same(self.settings, self.screening.fingerprints, inputs)
 
     def _train(self, team: Team, device: torch.device, progress: Progress, began: float) -> None:
-        settings, folder = self.settings, self.folder
+        for_gpu, folder = team.by_leader(lambda: self._is_sized_for_gpu(device)), self.folder
+        settings = replace(self.settings, train=sized_for(self.settings.train, for_gpu))
         check_batches(settings, len(self.sources), team.size)
         board = TensorBoardLog(folder.tensorboard) if settings.train.tensorboard else None
         assembly = assemble(settings, self.module)
@@ -97,11 +104,13 @@ class Job:
             catalogue.classes_of(self.sources), tuple(self.sources), settings.data.intensity
         )
         method = assembly.method(card.classes, card.sources).to(device)
-        precision = choose_precision(settings.train.precision, device)
+        precision = choose_precision(settings.train.precision, device, method.is_separable())
         set_precision(method, precision)
         spec = method.backbone.spec
         preprocessing = Preprocessing(spec.image_size, card.intensity)
-        reader = CatalogueReader(catalogue, preprocessing, settings.data.max_unreadable)
+        reader = CatalogueReader(
+            catalogue, preprocessing, settings.data.max_unreadable, settings.data.cache_gb
+        )
         labels = catalogue.labels_for(card.classes)
         feed = Feed(reader, labels, spec, device, settings.train.workers, team)
         regimen = Regimen(
@@ -111,6 +120,7 @@ class Job:
             method, feed, split.train, split.validation, regimen, folder.checkpoint, progress
         )
         trainer.began = began
+        self._remember_features(trainer)
         derived = {
             "backbone": spec.name,
             "pretraining": spec.pretraining,
@@ -120,8 +130,13 @@ class Job:
             "averaging": settings.average.kind,
             "steps": trainer.timetable.steps,
             "eval_every": trainer.timetable.eval_every,
+            "batch_size": settings.train.batch_size,
+            "sized_for_gpu": for_gpu,
         }
-        config = self._config(derived, split, environment(device, precision, team.size))
+        compiles = _compiles(settings, device, trainer.timetable.steps)
+        place = "device" if augments_on_device(settings.augment, device) else "host"
+        found = environment(device, precision, team.size, compiled=compiles, augmentation=place)
+        config = self._config(derived, split, found)
 
         def recorded(records: list[dict[str, Any]]) -> None:
             team.by_leader(lambda: folder.write_records(records))
@@ -137,7 +152,8 @@ class Job:
                 lambda: _holdout_figures(method, feed, tracked, progress), recorded
             )
             try:
-                step, validation = trainer.run(observers)
+                with compiled_blocks(method) if compiles else nullcontext():
+                    step, validation = trainer.run(observers)
             except DivergedError as error:
                 raise self._salvage(trainer, card, error) from error
             chosen = {
@@ -146,6 +162,17 @@ class Job:
                 "selected_step": step,
             }
             self._conclude(trainer, card, split, config, chosen)
+
+    def _is_sized_for_gpu(self, device: torch.device) -> bool:
+        """A run that moves to another device keeps the batches and the length it began with."""
+        if self.folder.config.exists() and not self.overwrite:
+            return self.folder.read_config().get("derived", {}).get("sized_for_gpu", False)
+        return device.type == "cuda"
+
+    def _remember_features(self, trainer: Trainer) -> None:
+        if not trainer.timetable.steps:
+            self.memory = self.memory or FeatureMemory()
+            trainer.feed.shelf = self.memory.shelf(trainer.method, trainer.feed.reader.catalogue)
 
     def _conclude(
         self,
@@ -158,6 +185,8 @@ class Job:
         """Calibrate and save the model, and only then read the held-out images."""
         feed, progress, team, folder = trainer.feed, trainer.progress, trainer.team, self.folder
         set_precision(trainer.method, "float32")
+        self._remember_features(trainer)
+        feed.reader.stop_keeping()
         card, sources = calibrate(trainer.method, card, feed, split, progress)
         team.by_leader(lambda: save_model(folder.model, trainer.method, card))
 
@@ -206,6 +235,7 @@ class Job:
             "afield_version": __version__,
             "command": repeating_command("train", self.data, self.settings, "--out", again),
             "recipe": self.settings.recipe,
+            "edition": self.settings.edition,
             "settings": self.settings.to_json(),
             "derived": derived,
             "environment": found,
@@ -245,6 +275,13 @@ class Job:
             f"Try a learning rate below {self.settings.optim.lr:g} (--set optim.lr=...) or "
             "--set optim.clip=1, in another --out or with --overwrite."
         )
+
+
+def _compiles(settings: Settings, device: torch.device, steps: int) -> bool:
+    """Compiled blocks have no second derivative, which a user's method may want."""
+    if settings.train.compile != "auto":
+        return settings.train.compile == "on"
+    return bool(built_in_name(settings.method_class)) and compiling_pays(device, steps)
 
 
 def _holdout_figures(

@@ -17,7 +17,9 @@ from afield.runs.settings import Settings
 _LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scikit-learn")
 
 
-def environment(device: torch.device, precision: str, processes: int) -> dict[str, Any]:
+def environment(
+    device: torch.device, precision: str, processes: int, **ways: Any
+) -> dict[str, Any]:
     """All that can change the last bits of a result."""
     return {
         "python": platform.python_version(),
@@ -26,6 +28,7 @@ def environment(device: torch.device, precision: str, processes: int) -> dict[st
         "precision": precision,
         "threads": torch.get_num_threads(),
         "processes": processes,
+        **ways,
     }
 
 

@@ -14,7 +14,7 @@ from afield.files import PathLike, read_text
 from afield.methods.registry import built_in_name, find_method
 from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.options import Assignments, build_section, parse_assignments, setting
-from afield.recipes import read_recipe
+from afield.recipes import EDITION, read_recipe
 from afield.styles.settings import StyleSettings
 from afield.training.settings import AverageSettings, HeadSettings, OptimSettings, TrainSettings
 
@@ -38,8 +38,13 @@ FLAGS = {
     "eval_every": "train.eval_every",
     "device": "train.device",
 }
-# Setting the first of a pair would do nothing while an earlier layer's second one stands.
-_DISPLACES = {"train.epochs": "train.steps", "train.evaluations": "train.eval_every"}
+# Each of these would not have its way while an earlier layer's values for the others stand.
+_DISPLACES = {
+    "train.epochs": ("train.steps", "train.min_steps", "train.max_steps", "train.gpu_stretch"),
+    "train.evaluations": ("train.eval_every",),
+    "train.batch_size": ("train.gpu_batch_size",),
+}
+RECIPE_KEYS = ("recipe", "edition")
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ _KEYS = [f"{title}.{field.name}" for title, kind in SECTIONS.items() for field i
 @dataclass(frozen=True)
 class Settings:
     recipe: str
+    edition: int
     domains: DomainSettings
     data: DataSettings
     augment: AugmentSettings
@@ -118,14 +124,18 @@ def resolve_settings(
     flags: Mapping[str, Any],
     config: PathLike | None = None,
     assignments: Assignments = None,
-    default_recipe: str = "default",
+    edition: int = EDITION,
 ) -> Settings:
-    """`flags` holds `recipe` and the names in FLAGS; those that are None were not given."""
+    """`flags` holds `recipe` and the names in FLAGS; those that are None were not given.
+
+    `edition` is that of the recipes, unless the user has named one.
+    """
     given = {name: value for name, value in flags.items() if value is not None}
     given = with_domains_listed(merge_layers(given))
     chosen = merge_layers(_read_config(config), parse_assignments(assignments), given)
-    recipe = str(chosen.pop("recipe", default_recipe))
-    from_recipe = parse_assignments(read_recipe(recipe))
+    recipe = str(chosen.pop("recipe", "default"))
+    edition = _known_edition(chosen.pop("edition", edition))
+    from_recipe = parse_assignments(read_recipe(recipe, edition))
     _build_sections(merge_layers(from_recipe, chosen))  # Fails fast, before torch is imported.
 
     method = chosen.get("method.name", from_recipe.get("method.name", "erm"))
@@ -141,6 +151,7 @@ def resolve_settings(
         raise AfieldError(f"Unknown setting 'method.{key}': {name} has no settings of its own.")
     return Settings(
         recipe=recipe,
+        edition=edition,
         method=build_section(method_class.Settings, "method", method_values),
         method_name=name,
         method_class=method_class,
@@ -153,7 +164,7 @@ def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in layers:
         values = {full_key(key): value for key, value in layer.items()}
-        merged |= {old: None for new, old in _DISPLACES.items() if new in values} | values
+        merged |= {old: None for key in values for old in _DISPLACES.get(key, ())} | values
     return merged
 
 
@@ -167,14 +178,14 @@ def full_key(key: str) -> str:
     """The section.key that `key` stands for. A method's own keys are checked later."""
     name = key.strip().replace("-", "_")
     name, known = FLAGS.get(name, name), _KEYS
-    if name in known or name == "recipe" or name.startswith("method."):
+    if name in known or name in RECIPE_KEYS or name.startswith("method."):
         return name
     # The right name in a wrong section is nearer than any spelling.
     last = name.rpartition(".")[2]
     namesakes = [each for each in known if each.endswith(f".{last}")]
     if nearest := get_close_matches(name, namesakes, n=1, cutoff=0):
         raise AfieldError(f"Unknown setting '{key}'. Did you mean '{nearest[0]}'?")
-    error = unknown_name("setting", key, [*known, *FLAGS, "recipe"])
+    error = unknown_name("setting", key, [*known, *FLAGS, *RECIPE_KEYS])
     raise AfieldError(f"{error} `afield list settings` shows them all.")
 
 
@@ -189,6 +200,15 @@ def read_toml(path: Path) -> dict[str, Any]:
             else "Use plain spaces, and straight quotes: single ones around backslashes."
         )
         raise AfieldError(f"{path} is not valid TOML: {error}. {cure}") from error
+
+
+def _known_edition(value: Any) -> int:
+    if str(value).strip() not in map(str, range(1, EDITION + 1)):
+        raise AfieldError(
+            f"The recipes' edition must be from 1 to {EDITION}, not {value!r}. "
+            "A later one needs a newer afield."
+        )
+    return int(value)
 
 
 def _read_config(config: PathLike | None) -> dict[str, Any]:

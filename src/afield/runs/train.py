@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from afield.data.catalogue import Catalogue
 from afield.data.sources import DataSource, open_data
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.options import Assignments
 from afield.runs.domains import choose_domains
+from afield.runs.editions import edition_of
 from afield.runs.folder import RunFolder
 from afield.runs.result import Run
 from afield.runs.settings import Settings, resolve_settings
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from afield.methods.contract import Method
+    from afield.training.feature_memory import FeatureMemory
 
 
 def train(
@@ -75,7 +78,14 @@ def train(
         "device": None if device is None else str(device),
     }
     settings = resolve_settings(flags, config, set)
-    return carry_out(data, settings, out, module=module, overwrite=overwrite, progress=progress)
+    catalogue = open_data(data, settings.data)
+    if out is None:
+        out = Path("runs", folder_name(choose_domains(catalogue, settings.domains)[1]) or "all")
+    if not overwrite:
+        settings = resolve_settings(flags, config, set, edition_of(Path(out)))
+    return carry_out(
+        data, settings, out, catalogue, module=module, overwrite=overwrite, progress=progress
+    )
 
 
 def pretrain(data: DataSource, out: PathLike, **options: Any) -> Run:
@@ -91,22 +101,24 @@ def pretrain(data: DataSource, out: PathLike, **options: Any) -> Run:
 def carry_out(
     data: DataSource,
     settings: Settings,
-    out: PathLike | None,
+    out: PathLike,
+    catalogue: Catalogue | None = None,
     *,
     module: "nn.Module | None" = None,
+    memory: "FeatureMemory | None" = None,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Run:
-    """Train with settings that are resolved already."""
-    catalogue = open_data(data, settings.data)
+    """Train with settings that are resolved already. `catalogue` spares listing `data` again."""
+    catalogue = open_data(data, settings.data) if catalogue is None else catalogue
     sources, holdout = choose_domains(catalogue, settings.domains)
-    folder = RunFolder(Path("runs", folder_name(holdout) or "all") if out is None else out)
+    folder = RunFolder(out)
 
     require_weights_outside(settings, folder.path)
     from afield.runs.job import Job  # The checks above need not wait for this import.
 
     return Job(
-        data, catalogue, sources, holdout, settings, folder, module, overwrite, progress
+        data, catalogue, sources, holdout, settings, folder, module, overwrite, progress, memory
     ).run()
 
 

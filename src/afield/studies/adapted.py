@@ -8,6 +8,7 @@ from afield.data.batches import CatalogueReader
 from afield.data.catalogue import Catalogue
 from afield.data.screening import screen
 from afield.data.splits import split_data
+from afield.errors import require_known_format
 from afield.files import read_json_object, write_json
 from afield.inference.classifier import load
 from afield.inference.shift import MOST_IMAGES
@@ -18,7 +19,7 @@ from afield.runs.settings import Settings
 from afield.seeds import stream
 from afield.training.feed import Feed
 from afield.training.progress import Progress
-from afield.training.scoring import run_over
+from afield.training.scoring import features_of
 
 FORMAT_VERSION = 1
 
@@ -31,8 +32,9 @@ def adapted_accuracy(
     So no image is adapted on and scored at once, and the figure covers the plain one's images.
     """
     stored = RunFolder(run.path).adapted
-    if stored.is_file() and (known := read_json_object(stored).get("accuracy")):
-        return known
+    if stored.is_file() and (known := read_json_object(stored)).get("accuracy"):
+        require_known_format(stored, known.get("format_version", 1), FORMAT_VERSION)
+        return known["accuracy"]
     model = load(run, device=settings.train.device, backbone=module, method=settings.method_class)
     holdout = list(run.holdout_accuracy)
     screening = screen(catalogue, settings.data, [*run.sources, *holdout])
@@ -41,14 +43,9 @@ def adapted_accuracy(
     labels = screening.catalogue.labels_for(model.classes)
     feed = Feed(reader, labels, model.module.backbone.spec, model.device)
 
-    def features_of(images: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-        return model.module.features(images)
-
     accuracy = {}
     for domain, part in split.test.items():
-        read = run_over(
-            model.module, features_of, feed, {domain: part}, Progress(progress), "Adapting"
-        )
+        read = features_of(model.module, feed, {domain: part}, Progress(progress), "Adapting")
         indices, features = read[domain]
         with torch.no_grad():
             logits = model.module.head(torch.from_numpy(features).to(model.device)).cpu().numpy()

@@ -14,6 +14,7 @@ from afield.files import PathLike, write_json
 from afield.options import Assignments
 from afield.runs.command import repeating_command
 from afield.runs.domains import choose_domains
+from afield.runs.editions import edition_of
 from afield.runs.folder import RunFolder
 from afield.runs.result import Run
 from afield.runs.settings import FLAGS, Settings, resolve_settings
@@ -73,7 +74,9 @@ def crossval(
     for name in flags.keys() - {*FLAGS, "recipe"}:
         raise unknown_name("keyword", name, [*FLAGS, "recipe"])
     flags["backbone"], module = split_backbone(flags.get("backbone"))
-    settings = resolve_settings(flags, config, set)
+    out = Path(out).expanduser()
+    begun = [] if overwrite else sorted(out.glob("folds/*/"))
+    settings = resolve_settings(flags, config, set, edition_of(*begun))
     if adapt:
         from afield.runs.adapt import require_adaptable
 
@@ -89,8 +92,6 @@ def crossval(
             "Use `afield train` without --holdout."
         )
 
-    out = Path(out).expanduser()
-
     def folder_of(held: Sequence[str]) -> Path:
         if not held:
             return out / "final"
@@ -104,11 +105,16 @@ def crossval(
         if progress:
             title = f"Holding out {listing(held)}" if held else "Training on every domain"
             print(f"{title}, in {folder_of(held)}.", file=sys.stderr)
-        return carry_out(data, settings_of(held), folder_of(held), module=module, progress=progress)
+        own, folder = settings_of(held), folder_of(held)
+        return carry_out(
+            data, own, folder, catalogue, module=module, memory=memory, progress=progress
+        )
 
     from afield.runs.assembly import check_batches
     from afield.studies.crossval_folder import prepare_folder
+    from afield.training.feature_memory import FeatureMemory
 
+    memory = FeatureMemory()
     for group in groups:  # No fold may fail after hours of others.
         check_batches(settings, len(choose_domains(catalogue, settings_of(group).domains)[0]))
     require_weights_outside(settings, out)

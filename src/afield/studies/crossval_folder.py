@@ -9,6 +9,7 @@ from torch import nn
 from afield.data.catalogue import Catalogue
 from afield.data.screening import screen
 from afield.errors import AfieldError, listing
+from afield.folder_kinds import folder_kind
 from afield.runs.assembly import assemble
 from afield.runs.domains import choose_domains
 from afield.runs.folder import LOCK_NAME, RunFolder, locked
@@ -26,7 +27,7 @@ def prepare_folder(
     overwrite: bool,
 ) -> None:
     """Before any training: the runs in `out` are among those `planned`, or are deleted."""
-    if RunFolder(out).config.exists() or (out / "sweep.json").exists():
+    if folder_kind(out) in ("run", "sweep"):
         raise AfieldError(f"{out} holds a single run or a sweep. Choose another --out.")
     if not (out / "folds").is_dir() and (taken := [n for n in _RESULTS if (out / n).exists()]):
         raise AfieldError(

@@ -16,7 +16,7 @@ from afield.studies.expansion import PlannedRun
 from afield.studies.preflight import Survey, quiet, sources_of, without_download
 from afield.training.devices import choose_device, choose_precision, repeatable, set_precision
 from afield.training.scoring import evaluating
-from afield.training.timetable import Timetable
+from afield.training.timetable import Timetable, sized_for
 
 _BYTES_BESIDE_THE_MODEL = 100_000
 
@@ -42,6 +42,8 @@ def estimate(
         key = model.backbone, model.image_size, settings.convtran, settings.method_name
         if key not in costs:
             costs[key] = _measure(settings)
+        gpu = choose_device(settings.train.device).type == "cuda"
+        settings = replace(settings, train=sized_for(settings.train, gpu))
         trained, scored = _images(settings, surveys[run.dataset])
         seconds += trained * costs[key].training + scored * costs[key].scoring
         model_bytes += costs[key].model_bytes
@@ -67,7 +69,8 @@ def _measure(settings: Settings) -> Cost:
     device = choose_device(settings.train.device)
     with repeatable(device, exact=False, threads=settings.train.threads), quiet():
         method = assemble(without_download(settings)).method("ab", "abc").to(device)
-        set_precision(method, choose_precision(settings.train.precision, device))
+        precision = choose_precision(settings.train.precision, device, method.is_separable())
+        set_precision(method, precision)
         each = 2 if device.type == "cpu" else max(2, min(settings.train.batch_size, 32))
         size = method.backbone.spec.image_size
         images = torch.randn(3 * each, 3, size, size, device=device)

@@ -9,7 +9,7 @@ from afield.errors import AfieldError, first_line, require_known_format
 from afield.files import read_json_object, write_text
 from afield.runs.folder import RunFolder, is_locked
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 lacks `edition`.
 FILE_NAME = "sweep.json"
 FAILURE_NAME = "failed.json"
 SMOKE_NOTICE = "Smoke run on generated images and tiny random backbones: the figures mean nothing."
@@ -36,7 +36,10 @@ class Place:
 
 @dataclass(frozen=True)
 class Layout:
-    """`domains` lists each data set's domains, and `fingerprints` their contents."""
+    """`domains` lists each data set's domains, and `fingerprints` their contents.
+
+    `edition` is that of the recipes, wherever the plan names none.
+    """
 
     places: list[Place]
     domains: dict[str, list[str]] = field(default_factory=dict)
@@ -47,6 +50,7 @@ class Layout:
     plotted: list[str] = field(default_factory=list)
     smoke: bool = False
     fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
+    edition: int = 1
 
     @property
     def runs(self) -> list[str]:

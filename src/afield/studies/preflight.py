@@ -17,7 +17,7 @@ from afield.data.sources import open_data
 from afield.data.splits import split_data
 from afield.errors import AfieldError, listing
 from afield.runs.domains import choose_domains
-from afield.runs.settings import Settings, resolve_settings
+from afield.runs.settings import RECIPE_KEYS, Settings, resolve_settings
 from afield.studies.expansion import PlannedRun, shared_settings
 from afield.studies.layout import run_folder
 from afield.studies.plan import Plan
@@ -36,7 +36,7 @@ class Survey:
 
 def survey(plan: Plan, dataset: str, dry_run: bool) -> Survey:
     values = shared_settings(plan, dataset)
-    data_values = {k: v for k, v in values.items() if k.startswith("data.") or k == "recipe"}
+    data_values = {k: v for k, v in values.items() if k.startswith("data.") or k in RECIPE_KEYS}
     settings, data = resolve_settings({}, assignments=data_values).data, plan.datasets[dataset]
     try:
         catalogue = open_data(data, settings)

@@ -8,6 +8,8 @@ from tempfile import TemporaryDirectory
 
 from afield.errors import AfieldError
 from afield.files import PathLike
+from afield.folder_kinds import folder_kind
+from afield.runs.editions import edition_of
 from afield.studies.expansion import PlannedRun, expand
 from afield.studies.layout import FILE_NAME, Layout, run_folder
 from afield.studies.on_ray import import_ray, run_on_ray
@@ -56,16 +58,20 @@ def sweep(
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         folder = scratch if out is None else Path(out).expanduser()
-        if (folder / "config.json").exists() or (folder / "folds").is_dir():
+        if folder_kind(folder) not in (None, "sweep"):
             raise AfieldError(f"{folder} holds a run or a cross-validation. Choose another --out.")
         earlier = Layout.read(folder) if (folder / FILE_NAME).exists() else None
         if earlier and earlier.smoke != smoke:
             kind = "a smoke run" if earlier.smoke else "a real sweep"
             raise AfieldError(f"{folder} holds {kind}. Choose another --out.")
+        # A lost sweep.json is written again, so then the runs are asked.
+        edition = earlier.edition if earlier else edition_of(*folder.glob("runs/*/"))
+        study = replace(study, settings={"edition": edition, **study.settings})
         if smoke:
             study = shrink(study, (scratch if dry_run else folder) / "smoke-data")
         surveys = {name: survey(study, name, dry_run) for name in study.datasets}
         runs, layout = _checked(study, surveys, earlier, folder, dry_run)
+        layout = replace(layout, edition=edition)
         missing = [run for run in runs[share] if not run_folder(folder, run.name).is_finished]
         pruner = Pruner(layout, folder) if study.outline.keep == "chosen" else None
         if dry_run:

@@ -3,8 +3,9 @@
 import math
 
 import numpy as np
-import torch
 from torch import Tensor
+
+from afield.tensors import to_device
 
 
 def eligible_blocks(depth: int) -> int:
@@ -21,7 +22,7 @@ def random_tokens(rng: np.random.Generator, tokens: Tensor, rate: float) -> Tens
     """Indices of a share of each image's tokens, the class token among the candidates."""
     images, length = tokens.shape[:2]
     order = rng.permuted(np.tile(np.arange(length), (images, 1)), axis=1)
-    return torch.from_numpy(order[:, : share_of(rate, length)]).to(tokens.device)
+    return to_device(order[:, : share_of(rate, length)], tokens.device)
 
 
 def split_by_score(scores: Tensor, prefix_tokens: int, rate: float) -> list[Tensor]:

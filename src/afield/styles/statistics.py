@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from afield.tensors import to_device
+
 EPSILON = 1e-6
 _whole_batch: ContextVar[int] = ContextVar("whole batch", default=0)
 
@@ -43,11 +45,11 @@ class Pairing:
         if 1 < images < (whole := _whole_batch.get()):
             # An image must be its own partner as seldom as in the whole batch.
             ahead = rng.integers(1, images, images) * (rng.random(images) >= 1 / whole)
-            partner = torch.from_numpy((np.arange(images) + ahead) % images)
+            partner = (np.arange(images) + ahead) % images
         else:
-            partner = torch.from_numpy(rng.permutation(images))
-        own_weight = torch.from_numpy(rng.beta(beta, beta, images).astype(np.float32))
-        return cls(partner.to(device), own_weight.to(device))
+            partner = rng.permutation(images)
+        own_weight = rng.beta(beta, beta, images).astype(np.float32)
+        return cls(to_device(partner, device), to_device(own_weight, device))
 
 
 def mix_styles(tokens: Tensor, pairing: Pairing) -> Tensor:

@@ -50,8 +50,14 @@ class RunningMean:
     def add(self, tensors: Tensors) -> None:
         self.count += 1
         weight = max(1 / self.count, 1 - self.decay)
+        means, newest = [], []
         for name, tensor in tensors.items():
             if self.count == 1 or not tensor.is_floating_point():
                 self.mean[name] = tensor.clone()
-            else:
-                self.mean[name] = self.mean[name].to(tensor.device).lerp_(tensor, weight)
+                continue
+            if self.mean[name].device != tensor.device:  # It came from a checkpoint.
+                self.mean[name] = self.mean[name].to(tensor.device)
+            means.append(self.mean[name])
+            newest.append(tensor)
+        if means:
+            torch._foreach_lerp_(means, newest, weight)

@@ -28,12 +28,17 @@ def choose_device(name: str) -> torch.device:
     return torch.device(kind, int(number)) if kind == "cuda" and number else torch.device(kind)
 
 
-def choose_precision(name: str, device: torch.device) -> str:
-    """Resolve "auto". Emulated bfloat16 is slower than float32, so only the real thing counts."""
+def choose_precision(name: str, device: torch.device, plain_loss: bool = False) -> str:
+    """Resolve "auto". Emulated bfloat16 is slower than float32, so only the real thing counts.
+
+    float16 is chosen only for a `plain_loss`: gradients that a method takes itself are not scaled.
+    """
     if name != "auto":
         return name
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
+        if not native and plain_loss and torch.cuda.get_device_capability(device) >= (7, 0):
+            return "float16"
     else:
         native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bfloat16" if native else "float32"

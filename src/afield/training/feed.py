@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import NamedTuple
+from itertools import groupby, tee
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,16 +17,30 @@ from afield.errors import AfieldError
 from afield.methods.contract import Batch
 from afield.models.spec import BackboneSpec
 from afield.seeds import stream
+from afield.tensors import to_device
+from afield.training.feature_memory import Shelf
+from afield.training.pixels import (
+    DevicePixels,
+    HostPixels,
+    Pixels,
+    Slot,
+    augments_on_device,
+    to_fractions,
+)
 from afield.training.team import Team
 
 _SUBSTITUTES_TRIED = 100
 
 
 def to_input(pixels: Sequence[np.ndarray], spec: BackboneSpec, device: torch.device) -> Tensor:
-    """Normalised images from height × width × 3 bytes. Only the bytes travel to the device."""
-    images = torch.from_numpy(np.stack(pixels)).to(device).permute(0, 3, 1, 2).contiguous()
-    mean, std = torch.tensor([spec.mean, spec.std], device=device).view(2, 3, 1, 1)
-    return images.float().div_(255).sub_(mean).div_(std)
+    """Normalised images from height × width × 3 bytes."""
+    return _normalise(to_fractions(pixels, device), spec)
+
+
+def _normalise(images: Tensor, spec: BackboneSpec) -> Tensor:
+    statistics = np.array([spec.mean, spec.std], np.float32)
+    mean, std = to_device(statistics, images.device).view(2, 3, 1, 1)
+    return images.sub_(mean).div_(std)
 
 
 def batches_ahead(device: torch.device) -> int:
@@ -34,18 +48,12 @@ def batches_ahead(device: torch.device) -> int:
     return 0 if device.type == "cpu" else 2
 
 
-class _Slot(NamedTuple):
-    """One place in a step's batch."""
-
-    step: int
-    source: int
-    place: int
-    image: int
-
-
 @dataclass
 class Feed:
-    """`labels` has each catalogued image's class in the head, or −1."""
+    """`labels` has each catalogued image's class in the head, or −1.
+
+    `shelf` is for a backbone that does not change: scoring takes its features from there.
+    """
 
     reader: CatalogueReader
     labels: np.ndarray
@@ -53,32 +61,34 @@ class Feed:
     device: torch.device
     workers: int | None = None
     team: Team = Team()
+    shelf: Shelf | None = None
 
     def training_batches(
         self, sampler: Sampler, steps: Iterable[int], settings: AugmentSettings
     ) -> Iterator[Batch]:
         """This process's share of each step's images, augmented."""
 
-        def decode(slot: _Slot) -> np.ndarray:
-            rng = stream(sampler.seed, "augment", slot.step, slot.place)
-            return self.reader.augmented(slot.image, settings, rng)
-
-        def slots_of(step: int) -> list[_Slot]:
+        def slots_of(step: int) -> list[Slot]:
             drawn = [(s, image) for s, images in sampler.draw(step).items() for image in images]
-            slots = [_Slot(step, s, place, int(image)) for place, (s, image) in enumerate(drawn)]
+            slots = [Slot(step, s, place, int(image)) for place, (s, image) in enumerate(drawn)]
             return slots[self.team.rank :: self.team.size]
 
-        for planned, results in self._decode(decode, map(slots_of, steps)):
+        pixels = self._pixels(sampler, settings)
+        plans, ahead = tee(map(slots_of, steps))
+        lacking = ([slot for slot in slots if not pixels.holds(slot)] for slots in ahead)
+        for done, planned in zip(self._decode(pixels.decode, lacking), plans, strict=True):
+            results = dict(zip(*done, strict=True))
             filled = [
-                (slot, result)
-                if isinstance(result, np.ndarray)
-                else self._substitute(slot, result, sampler, decode)
-                for slot, result in zip(planned, results, strict=True)
+                self._substitute(slot, result, sampler, pixels.decode)
+                if isinstance(result := results.get(slot), UnreadableImageError)
+                else (slot, result)
+                for slot in planned
             ]
-            sources, step = [slot.source for slot in planned], planned[0].step
+            slots, decoded = zip(*filled, strict=True)
+            sources, step = [slot.source for slot in slots], slots[0].step
             yield Batch(
-                images=to_input([pixels for _, pixels in filled], self.spec, self.device),
-                labels=self._tensor(self.labels[[slot.image for slot, _ in filled]]),
+                images=_normalise(pixels.join(slots, decoded), self.spec),
+                labels=self._tensor(self.labels[[slot.image for slot in slots]]),
                 domains=self._tensor(np.array(sources)),
                 sizes=tuple(len(list(run)) for _, run in groupby(sources)),
                 step=step,
@@ -107,6 +117,15 @@ class Feed:
             if readable:
                 yield readable, to_input(pixels, self.spec, self.device)
 
+    def _pixels(self, sampler: Sampler, settings: AugmentSettings) -> Pixels:
+        if not augments_on_device(settings, self.device):
+            return HostPixels(self.reader, settings, sampler.seed, self.device)
+        # A user's data set may give another image each time, so none of it is kept.
+        images = sum(map(len, sampler.pools)) if self.reader.thread_safe else 0
+        return DevicePixels(
+            self.reader, settings, sampler.seed, self.device, images, sampler.images_per_step
+        )
+
     def _decode(self, decode: Callable, batches: Iterable[Sequence]) -> Iterator[tuple]:
         threads = default_threads() if self.workers is None else self.workers
         threads = threads if self.reader.thread_safe else 0
@@ -114,11 +133,11 @@ class Feed:
 
     def _substitute(
         self,
-        slot: _Slot,
+        slot: Slot,
         error: UnreadableImageError,
         sampler: Sampler,
-        decode: Callable[[_Slot], np.ndarray],
-    ) -> tuple[_Slot, np.ndarray]:
+        decode: Callable[[Slot], Any],
+    ) -> tuple[Slot, Any]:
         """Another image of the same source, so that the batch stays balanced."""
         self.reader.skip(slot.image, error)
         rng = stream(sampler.seed, "substitute", slot.step, slot.place)
@@ -132,4 +151,4 @@ class Feed:
         raise AfieldError(f"No training image of domain '{domain}' can be read. {error}")
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device, torch.int64)
+        return to_device(values.astype(np.int64), self.device)

@@ -14,7 +14,7 @@ from afield.methods.contract import Method
 from afield.seeds import stream
 from afield.training.feed import Feed
 from afield.training.progress import Progress
-from afield.training.scoring import run_over
+from afield.training.scoring import features_of
 from afield.training.settings import HeadSettings
 
 _LEAST_PER_CLASS = 10
@@ -30,14 +30,7 @@ def fit_head(
 ) -> None:
     count = max(settings.images, _LEAST_PER_CLASS * method.task.num_classes)
     sample = even_sample(sources, feed.labels, count, stream(seed, "head"))
-    rows = run_over(
-        method,
-        lambda images, _: method.features(images),
-        feed,
-        sample,
-        progress,
-        "Fitting the head",
-    )
+    rows = features_of(method, feed, sample, progress, "Fitting the head")
     if not rows:
         return
     indices, features = (np.concatenate(column) for column in zip(*rows.values(), strict=True))

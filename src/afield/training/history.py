@@ -34,8 +34,8 @@ class History:
         metrics = {"loss": loss} if update.metrics is None else update.metrics
         self._unread.append((step, None, loss))
         for name, value in metrics.items():
-            figure = value.detach().float() if isinstance(value, Tensor) else loss.new_tensor(value)
-            self._unread.append((step, name, figure))
+            figure = value if isinstance(value, Tensor) else loss.new_full((), float(value))
+            self._unread.append((step, name, figure.detach().float()))
 
     def read(self, team: Team) -> None:
         """Add up what was noted, and stop the run if any of it is not finite."""

@@ -195,6 +195,7 @@ class Trainer:
             "seconds": time.monotonic() - self.began,
             "method": weights,
             "optimizers": self.optimizers.state_dict(),
+            "loss_scale": self.optimizers.loss_scale,
             "selection": self.selection.state_dict(),
             "history": asdict(self.history),
             "unreadable": sorted(set().union(*self.team.gather(self.feed.reader.unreadable))),
@@ -208,6 +209,7 @@ class Trainer:
         self.done = state["done"]
         self.method.load_state_dict(state["method"])
         self.optimizers.load_state_dict(state["optimizers"])
+        self.optimizers.loss_scale = state.get("loss_scale", {})
         self.selection.load_state_dict(state["selection"])
         self.history = History(**state["history"])
         self.feed.reader.unreadable.update(state["unreadable"])

@@ -1,13 +1,13 @@
 """One optimizer for each of a method's parameter groups, and applying an update with it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from afield.errors import unknown_name
+from afield.errors import AfieldError, listing, unknown_name
 from afield.methods.contract import Group, Method, Update
 from afield.models.backbone import Backbone
 from afield.training.settings import OptimSettings
@@ -43,6 +43,12 @@ class Optimizers:
         team: Team | None = None,
     ) -> None:
         self.settings, self.team = settings, team or Team()
+        # float16 would round small gradients to zero. A step whose scaled ones overflow is skipped.
+        self._scaler = torch.amp.GradScaler(
+            method.head.weight.device.type,
+            init_scale=2.0**12,
+            enabled=method.backbone.autocast_dtype == torch.float16,
+        )
         self._parameters: dict[str, list[nn.Parameter]] = {}
         self._optimizers: dict[str, torch.optim.Optimizer] = {}
         for name, group in method.groups().items():
@@ -68,16 +74,30 @@ class Optimizers:
         optimizers = [self._optimizers[name] for name in names if name in self._optimizers]
         for optimizer in optimizers if update.reset_optimizer else ():
             optimizer.state.clear()
-        update.loss.backward(inputs=parameters)
+        self._scaler.scale(update.loss).backward(inputs=parameters)
         if update.accumulate:
             return
         self.team.average_gradients(parameters)
+        if self._scaler.is_enabled():
+            optimizers = self._unscale(names, parameters)
         if self.settings.clip:
             nn.utils.clip_grad_norm_(parameters, self.settings.clip)
         for optimizer in optimizers:
-            optimizer.step()
+            self._scaler.step(optimizer)
+        if optimizers:
+            self._scaler.update()
         for parameter in parameters:
             parameter.grad = None
+
+    @property
+    def loss_scale(self) -> dict[str, Any]:
+        """Empty but in float16."""
+        return self._scaler.state_dict()
+
+    @loss_scale.setter
+    def loss_scale(self, state: dict[str, Any]) -> None:
+        if state:
+            self._scaler.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: each.state_dict()["state"] for name, each in self._optimizers.items()}
@@ -86,6 +106,20 @@ class Optimizers:
         # The groups come from the settings again, so that a run may resume on another device.
         for name, optimizer in self._optimizers.items():
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]})
+
+    def _unscale(
+        self, names: Sequence[str], parameters: list[nn.Parameter]
+    ) -> list[torch.optim.Optimizer]:
+        """Give the gradients their true size, and return the optimizers that have any."""
+        if sum(len(self._parameters[name]) for name in names) > len(parameters):
+            raise AfieldError(
+                f"In float16, groups that move together ({listing(names)}) must not overlap. "
+                "Use --set train.precision=float32."
+            )
+        used = [n for n in names if any(each.grad is not None for each in self._parameters[n])]
+        for name in used:
+            self._scaler.unscale_(self._optimizers[name])
+        return [self._optimizers[name] for name in used]
 
     def _create(
         self, group: Group, parameters: list[nn.Parameter], fresh: Collection[nn.Parameter]

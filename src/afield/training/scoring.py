@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -14,6 +15,7 @@ from afield.data.augment import AugmentSettings
 from afield.data.batches import chunks
 from afield.methods.contract import Method
 from afield.seeds import stream
+from afield.tensors import to_device
 from afield.training.feed import Feed
 from afield.training.progress import Progress
 
@@ -92,16 +94,37 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
+class Outputs:
+    """A batch's features and logits, each computed when it is first asked for."""
+
+    def __init__(
+        self, model: Method, images: Tensor | None = None, features: Tensor | None = None
+    ) -> None:
+        self._model, self._images = model, images
+        if features is not None:
+            self.features = features
+
+    @cached_property
+    def features(self) -> Tensor:
+        assert self._images is not None
+        return self._model.features(self._images)
+
+    @cached_property
+    def logits(self) -> Tensor:
+        model = self._model
+        return model.head(self.features) if model.ends_in_head() else model(self._images)
+
+
 def run_over(
     model: Method,
-    function: Callable[[Tensor, Tensor], Tensor],
+    function: Callable[[Outputs, Tensor], Tensor],
     feed: Feed,
     parts: Mapping[str, np.ndarray],
     progress: Progress,
     title: str,
     augment: AugmentSettings | None = None,
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """By domain, the readable images in rising order and the rows of `function(images, labels)`.
+    """By domain, the readable images in rising order and the rows of `function(outputs, labels)`.
 
     No batch mixes domains. The processes of a team share the batches, and all get the result.
     """
@@ -111,9 +134,9 @@ def run_over(
             order, size = scoring_order(model, len(indices))
             batches = list(chunks(indices[order].tolist(), size))[feed.team.rank :: feed.team.size]
             own = []
-            for read, images in feed.fixed_batches(batches, augment):
-                labels = torch.from_numpy(feed.labels[read]).to(feed.device)
-                own.append((read, function(images, labels).cpu().numpy()))
+            for read, outputs in _outputs(model, feed, batches, augment):
+                labels = to_device(feed.labels[read], feed.device)
+                own.append((read, function(outputs, labels).cpu().numpy()))
                 advance(len(read) * feed.team.size)
             if done := [batch for share in feed.team.gather(own) for batch in share]:
                 scored, rows = (np.concatenate(column) for column in zip(*done, strict=True))
@@ -121,9 +144,27 @@ def run_over(
     return results
 
 
-def logits_and_features(model: Method, images: Tensor) -> tuple[Tensor, Tensor]:
-    features = model.features(images)
-    return model.head(features) if model.ends_in_head() else model(images), features
+def features_of(
+    model: Method, feed: Feed, parts: Mapping[str, np.ndarray], progress: Progress, title: str
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    return run_over(model, lambda outputs, _: outputs.features, feed, parts, progress, title)
+
+
+def _outputs(
+    model: Method, feed: Feed, batches: list[list[int]], augment: AugmentSettings | None
+) -> Iterator[tuple[list[int], Outputs]]:
+    shelf = None if augment else feed.shelf
+    if shelf is not None and (remembered := [i for each in batches for i in each if i in shelf]):
+        lacking = (index for each in batches for index in each if index not in shelf)
+        size = len(batches[0])
+        batches = list(chunks(lacking, size))
+        for read in chunks(remembered, size):
+            yield read, Outputs(model, features=to_device(shelf.take(read), feed.device))
+    for read, images in feed.fixed_batches(batches, augment):
+        outputs = Outputs(model, images)
+        if shelf is not None:
+            shelf.put(read, outputs.features.cpu().numpy())
+        yield read, outputs
 
 
 def judge(logits: Tensor, labels: Tensor, *more: Tensor) -> Tensor:
@@ -145,11 +186,9 @@ def answer(
 ) -> dict[str, Answers]:
     """The model's answers on each of `parts` that has a readable image."""
 
-    def judged(images: Tensor, labels: Tensor) -> Tensor:
-        if embed is None:
-            return judge(model(images) / temperature, labels)
-        logits, features = logits_and_features(model, images)
-        return judge(logits / temperature, labels, embed(features))
+    def judged(outputs: Outputs, labels: Tensor) -> Tensor:
+        more = [embed(outputs.features)] if embed else []
+        return judge(outputs.logits / temperature, labels, *more)
 
     scored = run_over(model, judged, feed, parts, progress, title, augment)
     return {

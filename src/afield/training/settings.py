@@ -14,8 +14,16 @@ class TrainSettings:
     seed: int = setting(0, "Decides the split and every draw", at_least=0, below=2**32)
     steps: int | None = setting(None, "Length of the run; overrides epochs", at_least=0)
     epochs: float = setting(1.0, "Length in passes over the sources, if steps is unset", above=0)
+    min_steps: int | None = setting(None, "The epochs make at least this many steps", at_least=1)
+    max_steps: int | None = setting(None, "The epochs make at most this many steps", at_least=1)
+    gpu_stretch: float | None = setting(
+        None, "On CUDA, that length is multiplied by this", above=0, at_most=1000
+    )
     batch_size: int = setting(
         32, "Images per source and step (per step when pooled)", at_least=1, at_most=65536
+    )
+    gpu_batch_size: int | None = setting(
+        None, "On CUDA, this replaces batch_size and keeps the steps", at_least=1, at_most=65536
     )
     sampling: Sampling = setting(
         "balanced", "Passes over each source, draws with replacement, or passes over all pooled"
@@ -33,8 +41,11 @@ class TrainSettings:
     track_holdout: bool = setting(
         False, "Record held-out accuracy at each validation, for reports. It chooses nothing"
     )
-    precision: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "auto is bfloat16 where the hardware has it"
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "auto is bfloat16 where the hardware has it, and else float16 for ERM on CUDA"
+    )
+    compile: Literal["auto", "on", "off"] = setting(
+        "auto", "Compile transformer blocks; auto does for long runs of built-in methods on CUDA"
     )
     threads: int | None = setting(
         None, "PyTorch's CPU threads, on which the last digits depend", at_least=1, at_most=1024

@@ -1,7 +1,7 @@
 """How long a run is, and when it validates."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from afield.data.sampling import Sampler
 from afield.training.settings import AverageSettings, TrainSettings
@@ -18,7 +18,7 @@ class Timetable:
 
     @classmethod
     def of(cls, train: TrainSettings, average: AverageSettings, sampler: Sampler) -> "Timetable":
-        steps = sampler.steps_for(train.epochs) if train.steps is None else train.steps
+        steps = _length(train, sampler) if train.steps is None else train.steps
         every = math.ceil(steps / train.evaluations)
         if average.kind == "swad":
             every = min(every, _SWAD_MOST_STEPS, steps // _SWAD_LEAST_EVALUATIONS)
@@ -26,3 +26,17 @@ class Timetable:
 
     def validates_after(self, done: int) -> bool:
         return done == self.steps or (done - self.eval_first) % self.eval_every == 0
+
+
+def sized_for(train: TrainSettings, gpu: bool) -> TrainSettings:
+    """The settings with their GPU sizes applied, or dropped."""
+    if not gpu:
+        return replace(train, gpu_stretch=None)
+    batch_size = train.gpu_batch_size or train.batch_size
+    epochs = train.epochs * batch_size / train.batch_size
+    return replace(train, batch_size=batch_size, epochs=epochs)
+
+
+def _length(train: TrainSettings, sampler: Sampler) -> int:
+    steps = max(sampler.steps_for(train.epochs), train.min_steps or 0)
+    return math.ceil(min(steps, train.max_steps or steps) * (train.gpu_stretch or 1))
