@@ -5,10 +5,12 @@
 DeiT-Small at 224 pixels, 24 images a step, AdamW; afield under the tfs-vit recipe with ATFS. The
 plain loop is given its batch, while afield decodes and augments. Without DATA, which needs four
 domains, it makes JPEG files of its own. Nothing is downloaded.
+
+On CUDA it also compares the loops at the paper's 96 images a step, and times the paper's whole run.
 """
 
 import multiprocessing
-import resource
+import re
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -20,12 +22,11 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy as np
-import timm
 import torch
 from PIL import Image
 
 import afield
-from afield.styles.choice import split_by_score
+from afield.styles.choice import random_tokens, split_by_score
 from afield.styles.probes import ClassTokenProbe
 from afield.styles.statistics import Pairing, stylize_tokens
 from afield.training.devices import choose_device, choose_precision
@@ -33,57 +34,72 @@ from afield.training.loop import Trainer
 
 DEIT, IMAGES = "deit_small_patch16_224", 24
 DEVICE = choose_device("auto")
-STEPS = 4 if DEVICE.type == "cpu" else 60
+ON_CPU = DEVICE.type == "cpu"
+# An accelerator is waited for only once in a lap, so that the CPU can work ahead of it.
+LAPS, LAP = (5, 1) if ON_CPU else (8, 50)
+FROM_RANDOM = {"model.pretrained": False}
 
 
 def now():
-    if DEVICE.type != "cpu":
+    if not ON_CPU:
         torch.accelerator.synchronize()
     return time.perf_counter()
 
 
-def seconds_of(action, repeats):
-    ends = [(action(), now())[1] for _ in range(repeats + 1)]
-    return median(np.diff(ends))
+def seconds_of(action, laps):
+    ends = [([action() for _ in range(LAP)], now())[1] for _ in range(laps + 1)]
+    return median(np.diff(ends)) / LAP
 
 
-def plain_loop():
-    model = timm.create_model(DEIT, num_classes=7).to(DEVICE)
+def plain_loop(count, backbone=DEIT):
+    model = afield.create_model(backbone, 7, pretrained=False).to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
-    images = torch.randn(IMAGES, 3, 224, 224, device=DEVICE)
-    labels = torch.randint(7, (IMAGES,), device=DEVICE)
+    images = torch.randn(count, 3, 224, 224, device=DEVICE)
+    labels = torch.randint(7, (count,), device=DEVICE)
 
     def step():
         torch.nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return seconds_of(step, STEPS), 0
+    return seconds_of(step, LAPS), 0
 
 
-def afield_loop(data, backbone, precision):
+def train(data, out, backbone=DEIT, **options):
+    holdout = min(path.name for path in Path(data).glob("[!.]*/"))
+    options |= {"recipe": "tfs-vit", "stylize": "atfs", "progress": False}
+    return afield.train(data, holdout, out, backbone=backbone, **options)
+
+
+def afield_loop(data, settings=None, backbone=DEIT, count=IMAGES):
     """The time from one step's end to the next's, and the share of it that is not the step."""
-    starts, ends, take_step = [], [], Trainer._step
+    starts, ends, laps, take_step = [], [], [], Trainer._step
 
     def timed_step(trainer, batch):
-        starts.append(now())
+        starts.append(time.perf_counter())
         take_step(trainer, batch)
-        ends.append(now())
-        if len(ends) > STEPS:
+        if (batch.step + 1) % LAP == 0:
+            laps.append(now())
+        ends.append(time.perf_counter())
+        if len(laps) > LAPS:
             raise KeyboardInterrupt
 
-    settings = {"model.pretrained": False, "train.precision": precision, "train.eval_first": False}
-    options = {"recipe": "tfs-vit", "stylize": "atfs", "batch_size": IMAGES // 3, "set": settings}
-    holdout = min(path.name for path in Path(data).glob("[!.]*/"))
+    settings = FROM_RANDOM | {"train.eval_first": False, "eval_every": 5000} | (settings or {})
     timed = patch.object(Trainer, "_step", timed_step)
     with TemporaryDirectory() as out, timed, suppress(KeyboardInterrupt):
-        afield.train(data, holdout, out, backbone=backbone, progress=False, **options)
-    whole = median(np.diff(ends))
+        train(data, out, backbone, batch_size=count // 3, set=settings)
+    whole = median(np.diff(laps)) / LAP
     return whole, median(np.subtract(starts[1:], ends[:-1])) / whole
 
 
 def with_peak_memory(loop, *arguments):
-    return *loop(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    """In GiB, on the device that computes."""
+    result = loop(*arguments)
+    if DEVICE.type == "cuda":
+        return *result, torch.cuda.max_memory_allocated() / 2**30
+    # Not getrusage's figure, which starts from the parent process's.
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return *result, int(peak[1]) / 2**20
 
 
 def in_own_process(*call):
@@ -91,65 +107,96 @@ def in_own_process(*call):
         return pool.submit(with_peak_memory, *call).result()
 
 
-def atfs_seconds(dtype):
-    """What four blocks of ATFS add to a step, forward and backward, in slices of six."""
-    tokens = torch.randn(6, 197, 384, device=DEVICE, requires_grad=True)
-    heads, gradient = (
-        torch.randn(6, 6, 197, 64, device=DEVICE, dtype=dtype),
-        torch.ones_like(tokens),
-    )
+def stylization_seconds(style, dtype):
+    """What four stylized blocks add to a step, forward and backward. A CPU takes slices of six."""
+    count = 6 if ON_CPU else IMAGES
+    tokens = torch.randn(count, 197, 384, device=DEVICE, requires_grad=True)
+    heads = torch.randn(count, 6, 197, 64, device=DEVICE, dtype=dtype)
     probe, rng = ClassTokenProbe(None, None, 6), np.random.default_rng(0)
+    gradient = torch.ones_like(tokens)
 
     def one_block():
-        probe.seen = {"queries": heads, "keys": heads}
-        chosen = split_by_score(probe.take_scores(tokens), 1, 0.5)[0]
-        mixed = stylize_tokens(tokens, Pairing.draw(rng, 6, 0.1, DEVICE), chosen)
+        if style == "atfs":
+            probe.seen = {"queries": heads, "keys": heads}
+            chosen = split_by_score(probe.take_scores(tokens), 1, 0.5)[0]
+        else:
+            chosen = random_tokens(rng, tokens, 0.5)
+        mixed = stylize_tokens(tokens, Pairing.draw(rng, count, 0.1, DEVICE), chosen)
         torch.autograd.grad(mixed, tokens, gradient)
 
-    return 4 * IMAGES / 6 * seconds_of(one_block, 30)
+    return 4 * IMAGES / count * seconds_of(one_block, 30)
+
+
+def bytes_kept_for_backward(style):
+    model, kept = afield.create_model(DEIT, 7, pretrained=False), {}
+    if style:
+        afield.stylize(model, layers=4, select=style)
+    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(torch.randn(2, 3, 224, 224))
+    return sum(size for address, size in kept.items() if address not in weights)
 
 
 def product_rate(dtype):
-    left, right = (torch.randn(s, device=DEVICE, dtype=dtype) for s in ((1182, 384), (384, 1536)))
-    return 2 * 1182 * 384 * 1536 / seconds_of(lambda: left @ right, 30)
+    rows = 197 * (6 if ON_CPU else IMAGES)
+    left, right = (torch.randn(s, device=DEVICE, dtype=dtype) for s in ((rows, 384), (384, 1536)))
+    return 2 * rows * 384 * 1536 / seconds_of(lambda: left @ right, 30)
 
 
-def write_photos(folder, size):
+def write_photos(folder, size, each):
     rng = np.random.default_rng(0)
     for domain, label in product("abcd", "xy"):
         (folder / domain / label).mkdir(parents=True)
-        grain = rng.integers(0, 256, (size[1] // 8, size[0] // 8, 3), np.uint8)
-        for number in range(3):
-            image = Image.fromarray(np.roll(grain, number, axis=0)).resize(size)
-            image.save(folder / domain / label / f"{number}.jpg", quality=90)
+        for number in range(each):
+            grain = rng.integers(0, 256, (size[1] // 8, size[0] // 8, 3), np.uint8)
+            path = folder / domain / label / f"{number}.jpg"
+            Image.fromarray(grain).resize(size).save(path, quality=90)
     return folder
 
 
-def main(scratch, data=None):
-    data, best = (
-        data or write_photos(scratch / "small", (227, 227)),
-        choose_precision("auto", DEVICE),
+def compare(title, plain, *arguments):
+    seconds, waiting, memory = in_own_process(afield_loop, *arguments)
+    print(
+        f"{title}: {plain[0] / seconds:.2f} times as fast, in {memory / plain[2]:.2f} of the "
+        f"memory, {waiting:.1%} on data",
+        flush=True,
     )
-    plain, _, plain_memory = in_own_process(plain_loop)
-    print(f"plain loop: {IMAGES / plain:.1f} images/s, {plain_memory:.1f} GiB", flush=True)
+    return seconds
 
-    def show(title, *arguments):
-        seconds, waiting, memory = in_own_process(afield_loop, *arguments)
-        print(
-            f"{title}: {plain / seconds:.2f} times as fast, in {memory / plain_memory:.2f} of the "
-            f"main memory, {waiting:.1%} waiting for data",
-            flush=True,
-        )
-        return seconds
 
-    for precision in dict.fromkeys(["float32", best]):
-        seconds, dtype = show(precision, data, DEIT, precision), getattr(torch, precision)
+def main(scratch, data=None):
+    data = data or write_photos(scratch / "small", (227, 227), 1250)  # As many as PACS has.
+    plain = in_own_process(plain_loop, IMAGES)
+    print(f"plain loop: {IMAGES / plain[0]:.1f} images/s, {plain[2]:.1f} GiB", flush=True)
+    for precision in dict.fromkeys(["float32", choose_precision("auto", DEVICE, True)]):
+        seconds = compare(precision, plain, data, {"train.precision": precision})
+        dtype = getattr(torch, precision)
         rate = 3 * 2 * 4.6e9 * IMAGES / seconds  # DeiT-Small has 4.6e9 multiply-adds an image.
         print(f"  {rate / product_rate(dtype):.0%} of a bare matrix product's rate")
-        print(f"  ATFS in four blocks: {atfs_seconds(dtype) / seconds:.1%} of a step")
-    show("12-megapixel photos", write_photos(scratch / "large", (4000, 3000)), DEIT, best)
+        for style in ("tfs", "atfs"):
+            print(f"  {style}, n = 4: {stylization_seconds(style, dtype) / seconds:.1%} of a step")
+    unstylized = bytes_kept_for_backward(None)
+    for style in ("tfs", "atfs"):
+        print(f"{style}, n = 4: {bytes_kept_for_backward(style) / unstylized - 1:+.2%} activations")
+
+    photos = write_photos(scratch / "large", (4000, 3000), 3)
+    compare("12-megapixel photos, seen before", plain, photos)
+    compare("12-megapixel photos, not cached", plain, photos, {"data.cache_gb": 0})
     for backbone in ("t2t_vit_t_14", "restran18"):
-        show(backbone, data, backbone, best)
+        compare(backbone, in_own_process(plain_loop, IMAGES, backbone), data, None, backbone)
+
+    if DEVICE.type == "cuda":
+        plain = in_own_process(plain_loop, 96)
+        compare("96 images a step", plain, data, None, DEIT, 96)
+        compare("  not compiled", plain, data, {"train.compile": "off"}, DEIT, 96)
+        compare("  augmented on the host", plain, data, {"augment.place": "host"}, DEIT, 96)
+        run = train(data, scratch / "run", set=FROM_RANDOM)
+        print(f"the paper's 5,000 steps, with validation and scoring: {run.seconds:.0f} s")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import afield
+from afield.data.sampling import Sampler
 from afield.recipes import recipes
 from afield.runs.settings import resolve_settings
+from afield.training.timetable import Timetable, sized_for
 
 
 def test_the_order_is_defaults_recipe_config_flags(tmp_path):
@@ -32,6 +35,14 @@ def test_a_config_reads_the_same_however_it_was_saved(encoding, newline, tmp_pat
 def test_steps_override_epochs_and_epochs_override_a_recipes_steps():
     assert resolve_settings({"recipe": "convtran", "steps": 5}).train.steps == 5
     assert resolve_settings({}, assignments={"train.epochs": 3}).train.steps is None
+
+
+def test_limiting_the_augmentation_also_ends_the_recipes_trivial_augment():
+    def chance(*assignments):
+        return resolve_settings({}, assignments=assignments).augment.trivial
+
+    assert [chance(), chance("augment.flip=0")] == [1, None]
+    assert chance("augment.trivial=0.5", "augment.flip=0") == 0.5
 
 
 def test_a_methods_preferences_yield_to_the_user():
@@ -79,3 +90,24 @@ def test_any_value_is_taken_or_refused_clearly(values):
         assert resolve_settings({}, assignments=values).to_json()
     except afield.AfieldError as error:
         assert str(error)
+
+
+@pytest.mark.parametrize(
+    ("images", "gpu", "given", "steps", "batch_size"),
+    [
+        (50, False, {}, 150, 8),
+        (6000, False, {}, 300, 8),
+        (10**6, False, {}, 600, 8),
+        (6000, True, {}, 600, 32),
+        (6000, True, {"batch_size": 4}, 1200, 4),
+        (6000, True, {"steps": 7}, 7, 32),
+        (6000, True, {"train.epochs": 8}, 1500, 32),
+        (6000, False, {"train.epochs": 8}, 6000, 8),
+    ],
+)
+def test_the_default_is_sized_to_the_data_and_the_device(images, gpu, given, steps, batch_size):
+    settings = resolve_settings({}, assignments=given)
+    train = sized_for(settings.train, gpu)
+    sampler = Sampler([np.arange(images)], train.sampling, train.batch_size, 8, 0)
+    assert Timetable.of(train, settings.average, sampler).steps == steps
+    assert train.batch_size == batch_size

@@ -24,7 +24,7 @@ from afield.training.devices import choose_precision
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-ON_DEVICE = {"augment.place": "device"}
+ON_DEVICE = {"augment.place": "device", "augment.trivial": 0}
 SGD = {"optim.name": "sgd", "optim.fresh_lr": 0.02, "train.precision": "float32"}
 
 
@@ -54,7 +54,7 @@ def test_the_room_on_the_device_changes_the_decoding_and_not_the_model(device, s
             patch.object(pixels, "_spare_bytes", lambda _: room),
             patch.object(pixels.DevicePixels, "decode", autospec=True, side_effect=decode) as seen,
         ):
-            settings = ON_DEVICE | {"train.exact": True}
+            settings = ON_DEVICE | {"train.exact": True, "train.balance_classes": False}
             run = train_tiny(shapes, tmp_path / name, steps=18, device=device, set=settings)
         return model_bytes(run), seen.call_count
 
@@ -253,7 +253,7 @@ def test_nothing_in_a_step_waits_for_the_gpu(precision, shapes, tmp_path, monkey
         torch.cuda.set_sync_debug_mode("error" if 2 <= batch.step < 8 else "default")
 
     monkeypatch.setattr(loop.Trainer, "_step", strict_step)
-    options = {"stylize": "atfs", "steps": 10, "eval_every": 10, "device": "cuda"}
+    options = {"recipe": "tfs-vit", "stylize": "atfs", "steps": 10, "device": "cuda"}
     try:
         run = train_tiny(shapes, tmp_path, **options, set={"train.precision": precision})
     finally:

@@ -63,3 +63,11 @@ def test_augmentation_switched_off_is_torchvisions_resize():
     expected = np.asarray(v2.Resize((16, 16))(image))
     assert np.array_equal(resize(image, 16), expected)
     assert np.array_equal(augment(image, 16, off, np.random.default_rng(0)), expected)
+
+
+def test_rare_classes_are_drawn_as_often_but_no_image_over_ten_times():
+    labels = np.repeat([0, 1, 2], [60, 20, 2])
+    sampler = Sampler([np.arange(82)], "balanced", 14, 8, 0, labels)
+    drawn = np.concatenate([sampler.draw(step)[0] for step in range(10)])
+    assert np.bincount(labels[drawn]).tolist() == [60, 60, 20]
+    assert sampler.steps_for(7) == 41  # An epoch is still as many images as there are.

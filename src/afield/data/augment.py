@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
+from afield.data.trivial_augment import trivial_augment
+from afield.errors import AfieldError
 from afield.options import setting
 
 _ASPECT_RANGE = (3 / 4, 4 / 3)
@@ -23,10 +25,17 @@ class AugmentSettings:
     )
     hue: float = setting(0.3, "Greatest turn of the hue", at_least=0, at_most=0.5)
     grayscale: float = setting(0.1, "Chance of losing all colour", at_least=0, at_most=1)
+    trivial: float | None = setting(
+        None, "Chance of one more change, as in TrivialAugment", at_least=0, at_most=1
+    )
     validation: bool = setting(False, "Augment validation images too, as DomainBed's code does")
     place: Literal["auto", "host", "device"] = setting(
         "auto", "Where training images are augmented; auto is the device on CUDA"
     )
+
+    def __post_init__(self) -> None:
+        if self.place == "device" and self.trivial:
+            raise AfieldError("With augment.place=device, set augment.trivial=0: it needs Pillow.")
 
 
 def resize(image: Image.Image, size: int) -> Image.Image:
@@ -70,7 +79,9 @@ def augment(
         image = ops.horizontal_flip(image)
     for name, amount in changes.colours:
         image = getattr(ops, f"adjust_{name}")(image, amount)
-    return ops.rgb_to_grayscale(image, num_output_channels=3) if changes.grey else image
+    if changes.grey:
+        image = ops.rgb_to_grayscale(image, num_output_channels=3)
+    return trivial_augment(image, rng) if rng.random() < (settings.trivial or 0) else image
 
 
 def random_box(

@@ -8,6 +8,15 @@ import numpy as np
 from afield.seeds import stream
 
 Sampling = Literal["balanced", "replacement", "pooled"]
+# More, and a rare class's images would be learnt by heart, wrong labels and all.
+_MOST_REPEATS = 10
+
+
+def _evened_out(pool: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    counts = np.bincount(labels)
+    return pool.repeat(
+        np.minimum(np.rint(counts.max() / counts[labels]), _MOST_REPEATS).astype(int)
+    )
 
 
 class Sampler:
@@ -16,7 +25,7 @@ class Sampler:
     "balanced" takes `batch_size` images per source, in shuffled passes over each; "replacement"
     draws them independently, as DomainBed does; "pooled" takes `batch_size` in all, in shuffled
     passes over the sources together. With more than `max_domains` sources, a step takes that many,
-    and they come round in shuffled turns.
+    and they come round in shuffled turns. Given `labels`, a source's classes are evened out.
     """
 
     def __init__(
@@ -26,7 +35,11 @@ class Sampler:
         batch_size: int,
         max_domains: int,
         seed: int,
+        labels: np.ndarray | None = None,
     ) -> None:
+        self.images = sum(map(len, pools))
+        if labels is not None:
+            pools = [_evened_out(pool, labels[pool]) for pool in pools]
         self.pools, self.sampling, self.batch_size, self.seed = pools, sampling, batch_size, seed
         self.domains_per_step = min(len(pools), max_domains)
         self.images_per_step = batch_size * (1 if sampling == "pooled" else self.domains_per_step)
@@ -35,7 +48,7 @@ class Sampler:
 
     def steps_for(self, epochs: float) -> int:
         """The steps that draw `epochs` times as many images as there are."""
-        return int(np.ceil(epochs * self._starts[-1] / self.images_per_step))
+        return int(np.ceil(epochs * self.images / self.images_per_step))
 
     def draw(self, step: int) -> dict[int, np.ndarray]:
         """The step's images by source, sources in rising order."""

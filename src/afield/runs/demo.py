@@ -20,6 +20,7 @@ _FROM_SCRATCH = {
     "optim.schedule": "cosine",
     "style.layers": 2,
     "average.kind": "none",
+    "train.balance_classes": False,
     "train.evaluations": 4,
     "train.precision": "float32",  # At this size, casting costs more than it saves.
 }

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -114,7 +114,7 @@ class Job:
         labels = catalogue.labels_for(card.classes)
         feed = Feed(reader, labels, spec, device, settings.train.workers, team)
         regimen = Regimen(
-            settings.train, settings.optim, settings.average, settings.head, settings.augment
+            **{field.name: getattr(settings, field.name) for field in fields(Regimen)}
         )
         trainer = Trainer(
             method, feed, split.train, split.validation, regimen, folder.checkpoint, progress
@@ -160,6 +160,7 @@ class Job:
                 "validation_accuracy": validation.accuracy,
                 "source_accuracy": validation.accuracies,
                 "selected_step": step,
+                "kept_share": trainer.kept_share,
             }
             self._conclude(trainer, card, split, config, chosen)
 

@@ -16,7 +16,13 @@ from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.options import Assignments, build_section, parse_assignments, setting
 from afield.recipes import EDITION, read_recipe
 from afield.styles.settings import StyleSettings
-from afield.training.settings import AverageSettings, HeadSettings, OptimSettings, TrainSettings
+from afield.training.settings import (
+    AverageSettings,
+    HeadSettings,
+    OptimSettings,
+    RewindSettings,
+    TrainSettings,
+)
 
 if TYPE_CHECKING:
     from afield.methods.contract import Method
@@ -43,6 +49,10 @@ _DISPLACES = {
     "train.epochs": ("train.steps", "train.min_steps", "train.max_steps", "train.gpu_stretch"),
     "train.evaluations": ("train.eval_every",),
     "train.batch_size": ("train.gpu_batch_size",),
+    **{
+        f"augment.{name}": ("augment.trivial",)
+        for name in ("min_area", "flip", "jitter", "hue", "grayscale")
+    },
 }
 RECIPE_KEYS = ("recipe", "edition")
 
@@ -69,6 +79,7 @@ SECTIONS: dict[str, type] = {
     "optim": OptimSettings,
     "train": TrainSettings,
     "average": AverageSettings,
+    "rewind": RewindSettings,
 }
 _KEYS = [f"{title}.{field.name}" for title, kind in SECTIONS.items() for field in fields(kind)]
 
@@ -87,6 +98,7 @@ class Settings:
     optim: OptimSettings
     train: TrainSettings
     average: AverageSettings
+    rewind: RewindSettings
     method: Any
     method_name: str
     method_class: "type[Method]"

@@ -72,7 +72,8 @@ def _read_run(folder: RunFolder, skipped: list[str]) -> RunRecord:
     chosen = _checkpoint(summary | {"step": summary["selected_step"]})
     checkpoints = read_lines(folder.results, _checkpoint, skipped)
     checkpoints = [each for each in checkpoints if each.test]
-    if checkpoints and summary["averaging"] == "swad":  # Its one candidate is the final average.
+    # The one candidate of such runs is made after the last step.
+    if checkpoints and (summary["averaging"] == "swad" or summary.get("kept_share") is not None):
         checkpoints = [chosen._replace(step=summary["steps"])]
     backbone = f"{summary['backbone']} (pretraining: {summary['pretraining']})"
     return RunRecord(chosen, checkpoints, backbone)

@@ -59,6 +59,7 @@ def _images(settings: Settings, found: Survey) -> tuple[float, float]:
     sampler = Sampler(pools, train.sampling, train.batch_size, train.max_domains, seed=0)
     timetable = Timetable.of(train, settings.average, sampler)
     evaluations = math.ceil(timetable.steps / timetable.eval_every) + timetable.eval_first
+    evaluations += 2 * (settings.head.fit and settings.rewind.least_kept < 1)
     held_out = sum(found.sizes[name] for name in settings.domains.holdout)
     scored = evaluations * (sum(validation) + held_out * train.track_holdout) + held_out
     fitted = min(settings.head.images, sum(sizes)) if settings.head.fit else 0

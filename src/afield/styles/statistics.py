@@ -52,8 +52,8 @@ class Pairing:
         return cls(to_device(partner, device), to_device(own_weight, device))
 
 
-def mix_styles(tokens: Tensor, pairing: Pairing) -> Tensor:
-    """φ(tokens). The statistics are constants to autograd, and at least float32."""
+def mix_styles(tokens: Tensor, pairing: Pairing, mask: Tensor | None = None) -> Tensor:
+    """φ(tokens), or only where `mask` is 1. The statistics are constants, and at least float32."""
     x = tokens.to(torch.promote_types(tokens.dtype, torch.float32))
     with torch.no_grad():
         mean = x.mean(dim=1, keepdim=True)
@@ -65,14 +65,14 @@ def mix_styles(tokens: Tensor, pairing: Pairing) -> Tensor:
         gain = borrowed * (deviation[pairing.partner] / deviation - 1)
         shift = borrowed * (mean[pairing.partner] - mean)
     # As a correction to x, so that α = 1 and being one's own partner change not a bit.
-    return (x + torch.addcmul(shift, centred, gain)).to(tokens.dtype)
+    correction = torch.addcmul(shift, centred, gain)
+    return (x + correction if mask is None else x.addcmul(mask, correction)).to(tokens.dtype)
 
 
 def stylize_tokens(tokens: Tensor, pairing: Pairing, chosen: Tensor) -> Tensor:
     """Replace the tokens at `chosen` (batch × count indices) by their rows of φ(tokens)."""
-    mask = torch.zeros(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
-    mask.scatter_(1, chosen, True)
-    return torch.where(mask.unsqueeze(-1), mix_styles(tokens, pairing), tokens)
+    mask = torch.zeros(tokens.shape[:2], device=tokens.device).scatter_(1, chosen, 1.0)
+    return mix_styles(tokens, pairing, mask.unsqueeze(-1))
 
 
 def stylize_regions(tokens: Tensor, pairing: Pairing, regions: list[Tensor]) -> Tensor:

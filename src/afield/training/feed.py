@@ -121,7 +121,7 @@ class Feed:
         if not augments_on_device(settings, self.device):
             return HostPixels(self.reader, settings, sampler.seed, self.device)
         # A user's data set may give another image each time, so none of it is kept.
-        images = sum(map(len, sampler.pools)) if self.reader.thread_safe else 0
+        images = sampler.images if self.reader.thread_safe else 0
         return DevicePixels(
             self.reader, settings, sampler.seed, self.device, images, sampler.images_per_step
         )

@@ -14,6 +14,7 @@ from afield.data.augment import AugmentSettings
 from afield.data.sampling import Sampler
 from afield.methods.contract import Batch, Method
 from afield.seeds import derive_seed
+from afield.training.averaging import changing, snapshot
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.checkpoint import load_checkpoint, save_checkpoint
 from afield.training.feed import Feed
@@ -21,9 +22,16 @@ from afield.training.head import fit_head
 from afield.training.history import DivergedError, History
 from afield.training.optimizers import Optimizers, fresh_parameters
 from afield.training.progress import Progress
+from afield.training.rewind import Start, kept_share, part_way
 from afield.training.scoring import Validation, answer
 from afield.training.selection import BestCheckpoint, Selection
-from afield.training.settings import AverageSettings, HeadSettings, OptimSettings, TrainSettings
+from afield.training.settings import (
+    AverageSettings,
+    HeadSettings,
+    OptimSettings,
+    RewindSettings,
+    TrainSettings,
+)
 from afield.training.slices import sliced_updates
 from afield.training.swad import Swad
 from afield.training.timetable import Timetable
@@ -41,6 +49,7 @@ class Regimen:
     average: AverageSettings
     head: HeadSettings
     augment: AugmentSettings
+    rewind: RewindSettings
 
 
 @dataclass(frozen=True)
@@ -72,8 +81,9 @@ class Trainer:
         self.training, self.validation = training, validation
         self.regimen, self.checkpoint, self.progress = regimen, checkpoint, progress
         train, average = regimen.train, regimen.average
+        pools, labels = list(training.values()), feed.labels if train.balance_classes else None
         self.sampler = Sampler(
-            list(training.values()), train.sampling, train.batch_size, train.max_domains, train.seed
+            pools, train.sampling, train.batch_size, train.max_domains, train.seed, labels
         )
         self.timetable = Timetable.of(train, average, self.sampler)
         self.fits_head = regimen.head.fit and (
@@ -87,6 +97,8 @@ class Trainer:
             else BestCheckpoint(method, train.select, average, self.timetable.steps)
         )
         self.history = History()
+        self.start: Start | None = None  # Kept only if the run may be rewound.
+        self.kept_share: float | None = None
         self.done = 0
         self.began = self._saved_at = time.monotonic()
 
@@ -111,7 +123,8 @@ class Trainer:
         self.progress.detail = ""
         if not self.history.records:
             self._evaluate(observers)
-        return self._settle()
+        step, validation = self._settle()
+        return step, self._rewind(validation)
 
     def fall_back(self) -> int:
         """After a divergence, give the method the best weights so far, and return their step."""
@@ -128,6 +141,9 @@ class Trainer:
         if self.fits_head:
             seed = self.regimen.train.seed
             fit_head(self.method, self.feed, self.training, self.regimen.head, seed, self.progress)
+            rewinds = self.timetable.steps and self.regimen.rewind.least_kept < 1
+            if rewinds and (accuracy := self._validate().accuracy) is not None:
+                self.start = Start(snapshot(changing(self.method)), accuracy)
         self._save()
 
     def _step(self, batch: Batch) -> None:
@@ -179,6 +195,22 @@ class Trainer:
             validation = self._validate()
         return step, validation
 
+    def _rewind(self, validation: Validation) -> Validation:
+        if self.start is None or validation.accuracy is None:
+            return validation
+        before, after = self.start.accuracy, validation.accuracy
+        images = sum(map(len, self.validation.values()))
+        self.kept_share = kept_share(self.regimen.rewind, before, after, images)
+        self.progress.say(
+            f"Training took validation from {before:.1%} to {after:.1%}, "
+            f"so {self.kept_share:.0%} of its change is kept."
+        )
+        if self.kept_share == 1:
+            return validation
+        weights = part_way(self.start.weights, changing(self.method), self.kept_share)
+        self.method.load_state_dict(weights, strict=False)
+        return self._validate()
+
     def _checkpoint_is_due(self) -> bool:
         due = time.monotonic() - self._saved_at >= self.regimen.train.checkpoint_seconds
         if self.team.size == 1:
@@ -197,6 +229,7 @@ class Trainer:
             "optimizers": self.optimizers.state_dict(),
             "loss_scale": self.optimizers.loss_scale,
             "selection": self.selection.state_dict(),
+            "start": self.start and vars(self.start),
             "history": asdict(self.history),
             "unreadable": sorted(set().union(*self.team.gather(self.feed.reader.unreadable))),
         }
@@ -211,6 +244,7 @@ class Trainer:
         self.optimizers.load_state_dict(state["optimizers"])
         self.optimizers.loss_scale = state.get("loss_scale", {})
         self.selection.load_state_dict(state["selection"])
+        self.start = Start(**state["start"]) if state.get("start") else None
         self.history = History(**state["history"])
         self.feed.reader.unreadable.update(state["unreadable"])
         return state["seconds"]

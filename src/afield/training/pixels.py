@@ -42,7 +42,8 @@ class Pixels(Protocol):
 
 def augments_on_device(settings: AugmentSettings, device: torch.device) -> bool:
     if settings.place == "auto":
-        return device.type == "cuda" and settings.min_area >= _LEAST_AREA_ON_DEVICE
+        suits = settings.min_area >= _LEAST_AREA_ON_DEVICE and not settings.trivial
+        return device.type == "cuda" and suits
     return settings.place == "device"
 
 

@@ -1,4 +1,4 @@
-"""The `train`, `optim`, `average` and `head` sections of the settings."""
+"""The `train`, `optim`, `average`, `head` and `rewind` sections of the settings."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -17,16 +17,19 @@ class TrainSettings:
     min_steps: int | None = setting(None, "The epochs make at least this many steps", at_least=1)
     max_steps: int | None = setting(None, "The epochs make at most this many steps", at_least=1)
     gpu_stretch: float | None = setting(
-        None, "On CUDA, that length is multiplied by this", above=0, at_most=1000
+        None, "On CUDA, take this many times the steps of a CPU", above=0, at_most=1000
     )
     batch_size: int = setting(
         32, "Images per source and step (per step when pooled)", at_least=1, at_most=65536
     )
     gpu_batch_size: int | None = setting(
-        None, "On CUDA, this replaces batch_size and keeps the steps", at_least=1, at_most=65536
+        None, "On CUDA, this replaces batch_size", at_least=1, at_most=65536
     )
     sampling: Sampling = setting(
         "balanced", "Passes over each source, draws with replacement, or passes over all pooled"
+    )
+    balance_classes: bool = setting(
+        False, "Draw each source's rarer classes more often, up to ten times"
     )
     max_domains: int = setting(8, "Most sources in one step", at_least=1)
     slice_size: int | None = setting(
@@ -102,3 +105,15 @@ class HeadSettings:
     fit: bool = setting(False, "Fit the head on frozen pretrained features before the first step")
     images: int = setting(1000, "Images for that fit; at least ten per class are used", at_least=1)
     penalty: float = setting(1e-3, "Its L2 penalty, on features of total variance 1", above=0)
+
+
+@dataclass(frozen=True)
+class RewindSettings:
+    """How much of the way from a fitted head's start to the trained weights is kept."""
+
+    least_kept: float = setting(
+        1.0, "Least share of the change that is kept; 1 keeps all", at_least=0, at_most=1
+    )
+    full_gain: float = setting(
+        0.1, "The gain in validation accuracy at which all is kept", above=0, at_most=1
+    )

@@ -33,8 +33,9 @@ def sized_for(train: TrainSettings, gpu: bool) -> TrainSettings:
     if not gpu:
         return replace(train, gpu_stretch=None)
     batch_size = train.gpu_batch_size or train.batch_size
-    epochs = train.epochs * batch_size / train.batch_size
-    return replace(train, batch_size=batch_size, epochs=epochs)
+    # A stretch is counted from a CPU's steps, which the larger batches must not shorten.
+    growth = batch_size / train.batch_size if train.gpu_stretch else 1
+    return replace(train, batch_size=batch_size, epochs=train.epochs * growth)
 
 
 def _length(train: TrainSettings, sampler: Sampler) -> int:
