@@ -71,7 +71,7 @@ def own_vit():
 def test_a_users_module_is_copied_and_passed_again_to_load(make, stylization, shapes, tmp_path):
     module = make()
     before = {key: tensor.clone() for key, tensor in module.state_dict().items()}
-    run = train_tiny(shapes, tmp_path, backbone=module)
+    run = train_tiny(shapes, tmp_path, backbone=module, stylize="auto")
     assert run.summary["stylize"] == stylization
     assert all(torch.equal(module.state_dict()[key], before[key]) for key in before)
     saved = weights_of(run)

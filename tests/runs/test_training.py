@@ -91,6 +91,11 @@ def test_the_loop_is_a_plain_torch_loop(shapes, tmp_path):
     torch.testing.assert_close(weights_of(trained), model.state_dict(), atol=1e-4, rtol=1e-4)
 
 
+def test_the_default_stylizes_once_a_style_setting_is_given(trained, shapes, tmp_path):
+    asked = train_tiny(shapes, tmp_path, steps=1, set={"style.rate": 0.3})
+    assert [run.summary["stylize"] for run in (trained, asked)] == ["none", "atfs"]
+
+
 def test_one_source_smaller_than_a_batch_and_no_holdout(shapes, tmp_path):
     run = train_tiny(shapes, tmp_path, None, source="red", batch_size=50)
     assert (run.sources, run.holdout_accuracy) == (["red"], {})

@@ -12,6 +12,7 @@ from afield.styles.tokens import stylization_of, stylize
 def attach_stylization(backbone: Backbone, settings: StyleSettings) -> str:
     """Attach it, and return its name, with `auto` resolved."""
     name = _automatic(backbone) if settings.name == "auto" else settings.name
+    name = "none" if name == "if-set" else name
     if name == "mixstyle":
         if not (stages := backbone.convolution_stages()):
             raise AfieldError(

@@ -155,6 +155,8 @@ def resolve_settings(
     values = merge_layers(from_recipe, method_class.prefers, chosen)
     if values.get("average.kind") == "swad" and "train.eval_every" not in chosen:
         values["train.eval_every"] = None  # SWAD has a pace of its own: see Timetable.
+    if values.get("style.name") == "if-set" and len(_section_of(values, "style")) > 1:
+        values["style.name"] = "auto"
     values.pop("method.name", None)
     name = built_in_name(method_class) or (method if isinstance(method, str) else method.__name__)
     method_values = _section_of(values, "method")
