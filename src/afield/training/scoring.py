@@ -17,7 +17,11 @@ from afield.methods.contract import Method
 from afield.seeds import stream
 from afield.tensors import to_device
 from afield.training.feed import Feed
+from afield.training.products import fast_products
 from afield.training.progress import Progress
+
+# Larger batches' tensors leave the caches, and the allocator maps them afresh for each layer.
+_PIXELS_ON_CPU = 8 * 224**2
 
 
 @dataclass(frozen=True)
@@ -80,14 +84,16 @@ def scoring_order(model: Method, count: int) -> tuple[Sequence[int], int]:
     """
     if model.depends_on_batch:
         return stream("batch mates").permutation(count).tolist(), 64
-    return range(count), 32
+    if not next(model.parameters()).is_cpu:
+        return range(count), 32
+    return range(count), min(32, max(2, _PIXELS_ON_CPU // model.backbone.spec.image_size**2))
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     was_training = model.training
     try:
-        with torch.no_grad():
+        with torch.no_grad(), fast_products():
             model.eval()
             yield
     finally:
