@@ -186,7 +186,12 @@ def main(scratch, data=None):
 
     photos = write_photos(scratch / "large", (4000, 3000), 3)
     compare("12-megapixel photos, seen before", plain, photos)
-    compare("12-megapixel photos, not cached", plain, photos, {"data.cache_gb": 0})
+    compare(
+        "12-megapixel photos, first use",
+        plain,
+        photos,
+        {"data.cache_gb": 0, "augment.place": "host"},
+    )
     for backbone in ("t2t_vit_t_14", "restran18"):
         compare(backbone, in_own_process(plain_loop, IMAGES, backbone), data, None, backbone)
 

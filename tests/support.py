@@ -11,9 +11,11 @@ from PIL import Image
 
 COLOURS = {"red": (220, 60, 60), "green": (60, 220, 60), "blue": (80, 80, 240), "grey": (170,) * 3}
 SHAPES = {"bar": np.s_[6:10, :], "box": np.s_[3:13, 3:13], "dot": np.s_[:4, :4]}
-TINY = {"backbone": "vit_micro", "image_size": 16, "steps": 4, "batch_size": 4}
+# Stylized, so that tests of resuming and of sameness cover its random draws too.
+TINY = {"backbone": "vit_micro", "image_size": 16, "steps": 4, "batch_size": 4, "stylize": "auto"}
 TINY_CNN = {"backbone": "test_resnet", "image_size": 32, "set": {"model.pretrained": False}}
 TINY_FLAGS = ["--backbone", "vit_micro", "--image-size", "16", "--steps", "4", "--batch-size", "4"]
+TINY_FLAGS += ["--stylize", "auto"]
 
 
 def write_shapes(root, colours=COLOURS, per_class=10, seed=0):
@@ -33,7 +35,7 @@ def write_shapes(root, colours=COLOURS, per_class=10, seed=0):
 def train_tiny(data, out, holdout="grey", **options):
     import afield
 
-    return afield.train(data, holdout, out, **TINY | {"progress": False} | options)
+    return afield.train(data, holdout, out, **TINY | {"progress": False, "device": "cpu"} | options)
 
 
 def model_bytes(run):

@@ -68,6 +68,13 @@ def test_runs_have_the_names_that_the_first_release_gave_them(tmp_path):
     assert names == ["c8afd95866293b79", "c9e4aaa34ddc0a56", "7bd1c7376658f8e8"]
 
 
+def test_rows_have_the_labels_that_the_first_release_gave_them(tmp_path):
+    (plan := tmp_path / "plan.toml").write_text(
+        'data = "pacs"\n[compare]\naugment.flip = [0]\nbatch_size = [2]\n'
+    )
+    assert [row.label for row in read_plan(plan).rows] == ["augment.flip=0, train.batch_size=2"]
+
+
 @pytest.mark.parametrize("edition", [0, EDITION + 1, "one", True])
 def test_an_unknown_edition_is_refused(edition, shapes, tmp_path):
     with pytest.raises(afield.AfieldError, match="edition must be from 1"):

@@ -11,6 +11,7 @@ from afield.folder_kinds import folder_kind
         ("config.json", "{", None),
         ("folds/1-a/config.json", "{}", "cross-validation"),
         ("folds/origami/1.png", "", None),
+        ("results.jsonl", "", None),
         ("sweep.json", "{}", "sweep"),
     ],
 )

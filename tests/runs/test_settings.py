@@ -42,7 +42,12 @@ def test_limiting_the_augmentation_also_ends_the_recipes_trivial_augment():
         return resolve_settings({}, assignments=assignments).augment.trivial
 
     assert [chance(), chance("augment.flip=0")] == [1, None]
-    assert chance("augment.trivial=0.5", "augment.flip=0") == 0.5
+
+
+def test_a_recipe_yields_but_the_users_own_values_do_not(tmp_path):
+    (config := tmp_path / "mine.toml").write_text("augment.trivial = 0.5\ntrain.gpu_batch_size = 9")
+    settings = resolve_settings({"batch_size": 4}, config, ["augment.flip=0"])
+    assert (settings.augment.trivial, settings.train.gpu_batch_size) == (0.5, 9)
 
 
 def test_a_methods_preferences_yield_to_the_user():
@@ -103,6 +108,9 @@ def test_any_value_is_taken_or_refused_clearly(values):
         (6000, True, {"steps": 7}, 7, 32),
         (6000, True, {"train.epochs": 8}, 1500, 32),
         (6000, False, {"train.epochs": 8}, 6000, 8),
+        (6000, False, {"train.min_steps": 2000}, 2000, 8),
+        (10**6, True, {"train.max_steps": 100}, 100, 32),
+        (50, True, {"batch_size": 4, "train.gpu_batch_size": 64}, 300, 64),
     ],
 )
 def test_the_default_is_sized_to_the_data_and_the_device(images, gpu, given, steps, batch_size):

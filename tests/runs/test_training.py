@@ -74,7 +74,7 @@ def test_the_loop_is_a_plain_torch_loop(shapes, tmp_path):
         "augment": dict.fromkeys(["flip", "jitter", "hue", "grayscale"], 0) | {"min_area": 1}
     }
     settings |= {"train.precision": "float32"}
-    options = {"recipe": "convtran", "batch_size": 90, "set": settings}
+    options = {"recipe": "convtran", "stylize": None, "batch_size": 90, "set": settings}
     model = afield.load(train_tiny(shapes, tmp_path / "start", steps=0, **options)).module
     trained = train_tiny(shapes, tmp_path / "end", steps=5, **options)
 
@@ -91,9 +91,12 @@ def test_the_loop_is_a_plain_torch_loop(shapes, tmp_path):
     torch.testing.assert_close(weights_of(trained), model.state_dict(), atol=1e-4, rtol=1e-4)
 
 
-def test_the_default_stylizes_once_a_style_setting_is_given(trained, shapes, tmp_path):
-    asked = train_tiny(shapes, tmp_path, steps=1, set={"style.rate": 0.3})
-    assert [run.summary["stylize"] for run in (trained, asked)] == ["none", "atfs"]
+def test_the_default_stylizes_once_a_style_setting_is_given(shapes, tmp_path):
+    runs = [
+        train_tiny(shapes, tmp_path / str(len(given)), steps=1, stylize=None, set=given)
+        for given in ({}, {"style.rate": 0.3})
+    ]
+    assert [run.summary["stylize"] for run in runs] == ["none", "atfs"]
 
 
 def test_one_source_smaller_than_a_batch_and_no_holdout(shapes, tmp_path):

@@ -6,17 +6,22 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
-from support import interrupted_at, model_bytes, train_tiny, weights_of
+from studies.plans import write_plan
+from support import TINY, interrupted_at, model_bytes, train_tiny, weights_of
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import afield
 from afield import tensors
-from afield.data.augment import AugmentSettings, augment, draw_changes
+from afield.data.augment import AugmentSettings, augment, draw_changes, random_box, reachable_box
 from afield.methods.erm import ERM
 from afield.methods.registry import BUILT_IN
-from afield.runs import job
+from afield.runs import execution, job
+from afield.runs.assembly import assemble
+from afield.runs.settings import resolve_settings
 from afield.styles import tokens
 from afield.training import compiling, loop, pixels
 from afield.training.device_augment import augment_batch
@@ -33,17 +38,33 @@ def environment_of(run):
 
 
 @on_each_device
-@pytest.mark.parametrize("settings", [{"grayscale": 0.3}, {"hue": 0}, {"jitter": 0, "hue": 0.5}])
-def test_a_batch_is_augmented_as_pillow_augments_each_image(device, settings):
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((90, 70), {"grayscale": 0.3}),
+        ((80, 400), {"hue": 0}),
+        ((128, 72), {"jitter": 0, "hue": 0.5}),
+    ],
+)
+def test_a_batch_is_augmented_as_pillow_augments_each_image(device, shape, settings):
     settings, grain = AugmentSettings(**settings), np.random.default_rng(0).integers(256, size=48)
-    image = Image.fromarray(grain.astype(np.uint8).reshape(4, 4, 3)).resize((90, 70))
-    square = torch.tensor(np.asarray(image.resize((77, 77))), device=device)
+    image = Image.fromarray(grain.astype(np.uint8).reshape(4, 4, 3)).resize(shape)
+    part = image.crop(reachable_box(*shape, 0.7))
+    squares = torch.tensor(np.asarray(part.resize((92, 92))), device=device).expand(60, -1, -1, -1)
     seeds = range(60)
-    changes = [draw_changes(image.size, settings, np.random.default_rng(s)) for s in seeds]
-    ours = augment_batch(square.expand(60, -1, -1, -1), changes, 64).permute(0, 2, 3, 1).cpu() * 255
+    changes = [draw_changes(shape, settings, np.random.default_rng(s)) for s in seeds]
+    ours = augment_batch(squares, changes, 64, 0.7).permute(0, 2, 3, 1).cpu() * 255
     pillows = np.stack([augment(image, 64, settings, np.random.default_rng(s)) for s in seeds])
     # Pillow rounds to bytes after each change.
     assert np.abs(ours.numpy() - pillows).mean(axis=(1, 2, 3)).max() < 3.5
+
+
+@given(st.integers(20, 900), st.integers(20, 900), st.floats(0.5, 1), st.integers(0, 99))
+def test_a_crop_lies_in_the_kept_part_and_fills_most_of_it(width, height, min_area, seed):
+    crop = np.reshape(random_box(width, height, min_area, np.random.default_rng(seed)), (2, 2))
+    kept = np.reshape(reachable_box(width, height, min_area), (2, 2))
+    assert (kept[0] <= crop[0]).all() and (crop[1] <= kept[1]).all()
+    assert (crop[1] - crop[0] + 2 >= min_area * (kept[1] - kept[0])).all()
 
 
 @on_each_device
@@ -61,7 +82,7 @@ def test_the_room_on_the_device_changes_the_decoding_and_not_the_model(device, s
     models, decoded = zip(*map(train, "abc", (0, 30_000, 10**8)), strict=True)
     assert len(set(models)) == 1
     assert 18 * 12 == decoded[0] > decoded[1] > decoded[2] >= 72
-    assert decoded[2] == 72 or device == "cuda"  # There, steps are decoded ahead.
+    assert decoded[2] == 72 + 2 * 12 or device == "cuda"  # There, steps are decoded ahead.
 
 
 @on_each_device
@@ -164,10 +185,23 @@ def test_moved_weights_and_hooks_reach_compiled_blocks(method, count, graphs, sh
     assert_close(*map(weights_of, runs), atol=1e-4, rtol=1e-3)
 
 
-def test_training_goes_on_without_a_compiler(monkeypatch, caplog, shapes, tmp_path):
-    def missing(graph, inputs):
+def test_a_sweeps_many_shapes_do_not_use_up_the_compiler(graphs, shapes, tmp_path):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for size in (2, 3):
+            options = {"batch_size": size, "stylize": "none", "set": {"train.compile": "on"}}
+            train_tiny(shapes, tmp_path / str(size), **options)
+    assert graphs == [16, 16]
+
+
+@pytest.mark.parametrize("part", ["fw_compiler", "bw_compiler"])
+def test_training_goes_on_without_a_compiler(part, monkeypatch, caplog, shapes, tmp_path):
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.backends.debugging import boxed_nop
+
+    def fail(graph, inputs):
         raise FileNotFoundError("no compiler")
 
+    missing = aot_autograd(**{"fw_compiler": boxed_nop, part: fail})
     monkeypatch.setattr(job, "compiled_blocks", lambda m: compiling.compiled_blocks(m, missing))
     assert len(set(map(model_bytes, compiled_and_not(shapes, tmp_path)))) == 1
     assert caplog.text.count("torch.compile failed") == 1
@@ -266,6 +300,39 @@ def test_arrays_go_to_a_gpu_pinned_and_without_blocking():
     with patch.object(torch.Tensor, "pin_memory") as pin:
         tensors.to_device(np.arange(3), cuda)
     pin.return_value.to.assert_called_once_with(cuda, non_blocking=True)
+
+
+@pytest.mark.parametrize(
+    ("edition", "chosen"), [(1, ["float32", "host", False]), (2, ["float16", "device", True])]
+)
+def test_work_of_the_first_edition_goes_on_as_it_began(edition, chosen, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    monkeypatch.setattr(compiling, "find_spec", lambda name: name)
+    settings = resolve_settings({"recipe": "tfs-vit", "backbone": "vit_micro"}, edition=edition)
+    method, cuda = assemble(settings).method("ab", "abc"), torch.device("cuda")
+    assert chosen == [
+        execution.precision_of(settings, method, cuda),
+        execution.augmentation_of(settings, cuda),
+        execution.compiles(settings, method, cuda, 5000),
+    ]
+
+
+@pytest.mark.parametrize("study", ["crossval", "sweep"])
+def test_a_study_keeps_its_gpu_sizes_when_it_moves_to_a_cpu(study, shapes, tmp_path):
+    options = TINY | {"batch_size": 2, "steps": 2, "set": {"train.gpu_batch_size": 3}}
+    plan = write_plan(tmp_path, shapes, 'holdout = ["red", "grey"]', "train.gpu_batch_size = 3")
+
+    def go_on():
+        if study == "sweep":
+            return afield.sweep(plan, tmp_path / "out", device="cpu")
+        return afield.crossval(shapes, tmp_path / "out", holdout="grey", **options)
+
+    with patch.object(job.Job, "_is_sized_for_gpu", lambda *_: True), interrupted_at(0):
+        go_on()
+    go_on()
+    summaries = tmp_path.rglob("summary.json")
+    assert [json.loads(path.read_text())["batch_size"] for path in summaries] == [3, 3]
 
 
 def test_a_run_keeps_its_gpu_sizes_when_it_moves_to_a_cpu(shapes, tmp_path):

@@ -51,7 +51,9 @@ def test_the_map_peaks_in_the_corner_that_decides(network, corners, tmp_path):
     upright, exif = cornered(np.random.default_rng(1), RED, (400, 200)), Image.Exif()
     exif[0x0112] = 6
     upright.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "photo.png", exif=exif)
-    (found,) = afield.explain(run, tmp_path / "photo.png", tmp_path / "maps", progress=False)
+    # Once a ViT's class token has the colour, later blocks are free to look elsewhere.
+    asked = {"block": 1 if network == "vit" else None, "progress": False}
+    (found,) = afield.explain(run, tmp_path / "photo.png", tmp_path / "maps", **asked)
     assert (found.label, found.kind) == ("red", kind)
     assert found.peak[0] > 400 * 2 / 3 and found.peak[1] < 200 / 3
     picture = np.asarray(Image.open(found.picture)).astype(int)

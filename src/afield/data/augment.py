@@ -97,6 +97,17 @@ def random_box(
         if 0 < across <= width and 0 < down <= height:
             left, top = int(rng.integers(width - across + 1)), int(rng.integers(height - down + 1))
             return left, top, left + across, top + down
+    return _central_box(width, height)
+
+
+def reachable_box(width: int, height: int, min_area: float) -> tuple[int, int, int, int]:
+    """The part of an image that crops come from. No random one fits a very elongated image."""
+    # The margin is for the rounding of a crop's sides.
+    elongated = max(width, height) * min_area > (min(width, height) + 1) * _ASPECT_RANGE[1]
+    return _central_box(width, height) if elongated and min_area < 1 else (0, 0, width, height)
+
+
+def _central_box(width: int, height: int) -> tuple[int, int, int, int]:
     across = min(width, round(height * _ASPECT_RANGE[1]))
     down = min(height, round(width / _ASPECT_RANGE[0]))
     left, top = (width - across) // 2, (height - down) // 2

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image
 
-from afield.data.augment import AugmentSettings, augment, resize
+from afield.data.augment import AugmentSettings, augment, reachable_box, resize
 from afield.data.catalogue import Catalogue
 from afield.data.decoded import DecodedImages
 from afield.data.images import UnreadableImageError, read_image
@@ -72,10 +72,13 @@ class CatalogueReader:
     ) -> np.ndarray:
         return np.asarray(augment(self._read(index), self.preprocessing.size, settings, rng))
 
-    def squeezed(self, index: int, side: int) -> tuple[np.ndarray, tuple[int, int]]:
-        """The whole image as a square, and its size as decoded."""
+    def squeezed(
+        self, index: int, side: int, min_area: float
+    ) -> tuple[np.ndarray, tuple[int, int]]:
+        """The part of the image that crops come from, as a square, and the image's decoded size."""
         image = self._read(index)
-        return np.asarray(resize(image, side)), image.size
+        part = image.crop(reachable_box(*image.size, min_area))
+        return np.asarray(resize(part, side)), image.size
 
     def skip(self, index: int, error: UnreadableImageError) -> None:
         """Name an unreadable image once, and stop if there are too many."""

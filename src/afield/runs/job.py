@@ -3,10 +3,11 @@
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,22 +23,22 @@ from afield.inference.classifier import Classifier
 from afield.inference.evaluation import Evaluation
 from afield.inference.model_file import ModelCard, load_model, save_model
 from afield.methods.contract import Method
-from afield.methods.registry import built_in_name
 from afield.runs.assembly import assemble, check_batches
 from afield.runs.command import repeating_command
 from afield.runs.examination import calibrate, embed
+from afield.runs.execution import augmentation_of, compiles, precision_of
 from afield.runs.folder import RunFolder, locked
+from afield.runs.precedent import was_sized_for_gpu
 from afield.runs.provenance import environment, input_digests
 from afield.runs.result import Run
 from afield.runs.settings import Settings
 from afield.runs.tensorboard import TensorBoardLog
-from afield.training.compiling import compiled_blocks, compiling_pays
-from afield.training.devices import choose_device, choose_precision, repeatable, set_precision
+from afield.training.compiling import compiled_blocks
+from afield.training.devices import choose_device, repeatable, set_precision
 from afield.training.feature_memory import FeatureMemory
 from afield.training.feed import Feed
 from afield.training.history import DivergedError
 from afield.training.loop import Observers, Regimen, Trainer
-from afield.training.pixels import augments_on_device
 from afield.training.progress import Progress
 from afield.training.scoring import answer
 from afield.training.team import Team, join_team
@@ -51,7 +52,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Job:
-    """`module` is the user's own backbone, if there is one."""
+    """`module` is the user's own backbone, if there is one. `fellows` are its study's runs."""
 
     data: DataSource
     catalogue: Catalogue
@@ -63,6 +64,7 @@ class Job:
     overwrite: bool = False
     show_progress: bool = True
     memory: FeatureMemory | None = None
+    fellows: Sequence[Path] = ()
 
     def run(self) -> Run:
         began, train = time.monotonic(), self.settings.train
@@ -86,7 +88,12 @@ class Job:
 
     def _train(self, team: Team, device: torch.device, progress: Progress, began: float) -> None:
         for_gpu, folder = team.by_leader(lambda: self._is_sized_for_gpu(device)), self.folder
-        settings = replace(self.settings, train=sized_for(self.settings.train, for_gpu))
+        place = augmentation_of(self.settings, device)
+        settings = replace(
+            self.settings,
+            train=sized_for(self.settings.train, for_gpu),
+            augment=replace(self.settings.augment, place=place),
+        )
         check_batches(settings, len(self.sources), team.size)
         board = TensorBoardLog(folder.tensorboard) if settings.train.tensorboard else None
         assembly = assemble(settings, self.module)
@@ -104,7 +111,7 @@ class Job:
             catalogue.classes_of(self.sources), tuple(self.sources), settings.data.intensity
         )
         method = assembly.method(card.classes, card.sources).to(device)
-        precision = choose_precision(settings.train.precision, device, method.is_separable())
+        precision = precision_of(settings, method, device)
         set_precision(method, precision)
         spec = method.backbone.spec
         preprocessing = Preprocessing(spec.image_size, card.intensity)
@@ -133,9 +140,8 @@ class Job:
             "batch_size": settings.train.batch_size,
             "sized_for_gpu": for_gpu,
         }
-        compiles = _compiles(settings, device, trainer.timetable.steps)
-        place = "device" if augments_on_device(settings.augment, device) else "host"
-        found = environment(device, precision, team.size, compiled=compiles, augmentation=place)
+        compiled = compiles(settings, method, device, trainer.timetable.steps)
+        found = environment(device, precision, team.size, compiled=compiled, augmentation=place)
         config = self._config(derived, split, found)
 
         def recorded(records: list[dict[str, Any]]) -> None:
@@ -152,7 +158,7 @@ class Job:
                 lambda: _holdout_figures(method, feed, tracked, progress), recorded
             )
             try:
-                with compiled_blocks(method) if compiles else nullcontext():
+                with compiled_blocks(method) if compiled else nullcontext():
                     step, validation = trainer.run(observers)
             except DivergedError as error:
                 raise self._salvage(trainer, card, error) from error
@@ -165,10 +171,10 @@ class Job:
             self._conclude(trainer, card, split, config, chosen)
 
     def _is_sized_for_gpu(self, device: torch.device) -> bool:
-        """A run that moves to another device keeps the batches and the length it began with."""
-        if self.folder.config.exists() and not self.overwrite:
-            return self.folder.read_config().get("derived", {}).get("sized_for_gpu", False)
-        return device.type == "cuda"
+        """A run or a study that moves to another device keeps its batches and length."""
+        own = [] if self.overwrite else [self.folder.path]
+        before = was_sized_for_gpu([*own, *self.fellows])
+        return device.type == "cuda" if before is None else before
 
     def _remember_features(self, trainer: Trainer) -> None:
         if not trainer.timetable.steps:
@@ -271,18 +277,13 @@ class Job:
             step = trainer.fall_back()
             trainer.team.by_leader(lambda: save_model(self.folder.model, trainer.method, card))
             kept = f" The last good weights, of step {step}, are kept in {self.folder.model}."
+        half = trainer.method.backbone.autocast_dtype == torch.float16
+        cure = "train.precision=float32" if half else "optim.clip=1"
         return DivergedError(
             f"{error} A non-finite value cannot be trained on, so the run has stopped.{kept} "
             f"Try a learning rate below {self.settings.optim.lr:g} (--set optim.lr=...) or "
-            "--set optim.clip=1, in another --out or with --overwrite."
+            f"--set {cure}, in another --out or with --overwrite."
         )
-
-
-def _compiles(settings: Settings, device: torch.device, steps: int) -> bool:
-    """Compiled blocks have no second derivative, which a user's method may want."""
-    if settings.train.compile != "auto":
-        return settings.train.compile == "on"
-    return bool(built_in_name(settings.method_class)) and compiling_pays(device, steps)
 
 
 def _holdout_figures(

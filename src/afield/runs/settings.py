@@ -44,15 +44,17 @@ FLAGS = {
     "eval_every": "train.eval_every",
     "device": "train.device",
 }
-# Each of these would not have its way while an earlier layer's values for the others stand.
-_DISPLACES = {
-    "train.epochs": ("train.steps", "train.min_steps", "train.max_steps", "train.gpu_stretch"),
-    "train.evaluations": ("train.eval_every",),
+# Setting the first of a pair would do nothing while an earlier layer's second one stands.
+_DISPLACES = {"train.epochs": "train.steps", "train.evaluations": "train.eval_every"}
+# What a recipe gives up when one of these is set, since it would work against it.
+_OVERRULES = {
+    "train.epochs": ("train.min_steps", "train.max_steps", "train.gpu_stretch"),
+    "train.min_steps": ("train.max_steps",),
+    "train.max_steps": ("train.gpu_stretch",),
     "train.batch_size": ("train.gpu_batch_size",),
-    **{
-        f"augment.{name}": ("augment.trivial",)
-        for name in ("min_area", "flip", "jitter", "hue", "grayscale")
-    },
+} | {
+    f"augment.{name}": ("augment.trivial",)
+    for name in ("min_area", "flip", "jitter", "hue", "grayscale")
 }
 RECIPE_KEYS = ("recipe", "edition")
 
@@ -148,11 +150,11 @@ def resolve_settings(
     recipe = str(chosen.pop("recipe", "default"))
     edition = _known_edition(chosen.pop("edition", edition))
     from_recipe = parse_assignments(read_recipe(recipe, edition))
-    _build_sections(merge_layers(from_recipe, chosen))  # Fails fast, before torch is imported.
+    _build_sections(_yielding(from_recipe, chosen))  # Fails fast, before torch is imported.
 
     method = chosen.get("method.name", from_recipe.get("method.name", "erm"))
     method_class = find_method(method)
-    values = merge_layers(from_recipe, method_class.prefers, chosen)
+    values = _yielding(from_recipe, merge_layers(method_class.prefers, chosen))
     if values.get("average.kind") == "swad" and "train.eval_every" not in chosen:
         values["train.eval_every"] = None  # SWAD has a pace of its own: see Timetable.
     if values.get("style.name") == "if-set" and len(_section_of(values, "style")) > 1:
@@ -178,7 +180,7 @@ def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in layers:
         values = {full_key(key): value for key, value in layer.items()}
-        merged |= {old: None for key in values for old in _DISPLACES.get(key, ())} | values
+        merged |= {old: None for new, old in _DISPLACES.items() if new in values} | values
     return merged
 
 
@@ -214,6 +216,11 @@ def read_toml(path: Path) -> dict[str, Any]:
             else "Use plain spaces, and straight quotes: single ones around backslashes."
         )
         raise AfieldError(f"{path} is not valid TOML: {error}. {cure}") from error
+
+
+def _yielding(recipe: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    overruled = {key for given in chosen for key in _OVERRULES.get(given, ())}
+    return merge_layers({key: recipe[key] for key in recipe if key not in overruled}, chosen)
 
 
 def _known_edition(value: Any) -> int:

@@ -12,8 +12,8 @@ from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.options import Assignments
 from afield.runs.domains import choose_domains
-from afield.runs.editions import edition_of
 from afield.runs.folder import RunFolder
+from afield.runs.precedent import edition_of
 from afield.runs.result import Run
 from afield.runs.settings import Settings, resolve_settings
 
@@ -106,6 +106,7 @@ def carry_out(
     *,
     module: "nn.Module | None" = None,
     memory: "FeatureMemory | None" = None,
+    fellows: Sequence[Path] = (),
     overwrite: bool = False,
     progress: bool = True,
 ) -> Run:
@@ -118,7 +119,17 @@ def carry_out(
     from afield.runs.job import Job  # The checks above need not wait for this import.
 
     return Job(
-        data, catalogue, sources, holdout, settings, folder, module, overwrite, progress, memory
+        data,
+        catalogue,
+        sources,
+        holdout,
+        settings,
+        folder,
+        module,
+        overwrite,
+        progress,
+        memory,
+        fellows,
     ).run()
 
 

@@ -14,8 +14,8 @@ from afield.files import PathLike, write_json
 from afield.options import Assignments
 from afield.runs.command import repeating_command
 from afield.runs.domains import choose_domains
-from afield.runs.editions import edition_of
 from afield.runs.folder import RunFolder
+from afield.runs.precedent import edition_of
 from afield.runs.result import Run
 from afield.runs.settings import FLAGS, Settings, resolve_settings
 from afield.runs.train import carry_out, folder_name, require_weights_outside, split_backbone
@@ -107,7 +107,14 @@ def crossval(
             print(f"{title}, in {folder_of(held)}.", file=sys.stderr)
         own, folder = settings_of(held), folder_of(held)
         return carry_out(
-            data, own, folder, catalogue, module=module, memory=memory, progress=progress
+            data,
+            own,
+            folder,
+            catalogue,
+            module=module,
+            memory=memory,
+            fellows=list(planned),
+            progress=progress,
         )
 
     from afield.runs.assembly import check_batches

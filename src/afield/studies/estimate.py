@@ -11,10 +11,11 @@ import torch
 from afield.data.sampling import Sampler
 from afield.methods.contract import Batch
 from afield.runs.assembly import assemble
+from afield.runs.execution import precision_of
 from afield.runs.settings import Settings
 from afield.studies.expansion import PlannedRun
 from afield.studies.preflight import Survey, quiet, sources_of, without_download
-from afield.training.devices import choose_device, choose_precision, repeatable, set_precision
+from afield.training.devices import choose_device, repeatable, set_precision
 from afield.training.scoring import evaluating
 from afield.training.timetable import Timetable, sized_for
 
@@ -70,8 +71,7 @@ def _measure(settings: Settings) -> Cost:
     device = choose_device(settings.train.device)
     with repeatable(device, exact=False, threads=settings.train.threads), quiet():
         method = assemble(without_download(settings)).method("ab", "abc").to(device)
-        precision = choose_precision(settings.train.precision, device, method.is_separable())
-        set_precision(method, precision)
+        set_precision(method, precision_of(settings, method, device))
         each = 2 if device.type == "cpu" else max(2, min(settings.train.batch_size, 32))
         size = method.backbone.spec.image_size
         images = torch.randn(3 * each, 3, size, size, device=device)

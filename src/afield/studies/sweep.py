@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.folder_kinds import folder_kind
-from afield.runs.editions import edition_of
+from afield.runs.precedent import edition_of
 from afield.studies.expansion import PlannedRun, expand
 from afield.studies.layout import FILE_NAME, Layout, run_folder
 from afield.studies.on_ray import import_ray, run_on_ray

@@ -26,7 +26,8 @@ def attempt(run: PlannedRun, sweep: Path, device: str | None, progress: bool = F
     try:
         (folder.path / FAILURE_NAME).unlink(missing_ok=True)
         with nullcontext() if progress else quiet():
-            carry_out(run.data, run.settings(device=device), folder.path, progress=progress)
+            settings, fellows = run.settings(device=device), list(folder.path.parent.glob("*"))
+            carry_out(run.data, settings, folder.path, fellows=fellows, progress=progress)
     except FolderInUseError:
         return "running"
     except AfieldError as error:

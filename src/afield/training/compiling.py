@@ -32,18 +32,28 @@ def compiling_pays(device: torch.device, steps: int) -> bool:
     return torch.cuda.get_device_capability(device) >= _LEAST_CAPABILITY
 
 
+def compilable_blocks(model: nn.Module) -> list[Block]:
+    """timm's plain transformer blocks."""
+    return [each for each in model.modules() if type(each) is Block and "forward" not in vars(each)]
+
+
 @contextmanager
 def compiled_blocks(model: nn.Module, backend: Any = "inductor") -> Iterator[None]:
-    """Within the block, timm's plain transformer blocks in `model` train compiled."""
-    graph = _Graph(backend)
-    blocks = [m for m in model.modules() if type(m) is Block and "forward" not in vars(m)]
+    """Within the context, the model's compilable blocks train compiled."""
+    from torch._dynamo.eval_frame import remove_from_cache
+    from torch._functorch import config
+
+    graph, blocks = _Graph(backend), compilable_blocks(model)
     for block in blocks:
         block.forward = _Forward(block, graph)  # type: ignore[method-assign]
     try:
-        yield
+        # Left to the first backward pass, a failure to compile that could not be caught.
+        with config.patch(force_non_lazy_backward_lowering=True):
+            yield
     finally:
         for block in blocks:
             del block.forward
+        remove_from_cache(_call)  # Or a sweep's runs would add up to torch's limit on graphs.
 
 
 def _call(template: Block, tensors: dict[str, Tensor], args: Any, kwargs: Any) -> Tensor:

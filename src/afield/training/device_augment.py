@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afield.data.augment import Changes
+from afield.data.augment import Changes, reachable_box
 from afield.tensors import to_device
 
 # Brightness, contrast, saturation and greying are all blends of an image, its grey version and its
@@ -16,9 +16,10 @@ _BEFORE_HUE, _AFTER_HUE = 3, 4
 _UNCHANGED, _GREYED = (1.0, 0.0, 0.0), (0.0, 1.0, 0.0)
 
 
-def augment_batch(pixels: Tensor, changes: Sequence[Changes], size: int) -> Tensor:
-    """From whole images as batch × side × side × 3 bytes to batch × 3 × size × size in 0 to 1."""
-    plan = to_device(np.array([_numbers(each) for each in changes], np.float32), pixels.device)
+def augment_batch(pixels: Tensor, changes: Sequence[Changes], size: int, min_area: float) -> Tensor:
+    """From `CatalogueReader.squeezed`'s bytes to batch × 3 × size × size in 0 to 1."""
+    numbers = np.array([_numbers(each, min_area) for each in changes], np.float32)
+    plan = to_device(numbers, pixels.device)
     warps, turns, blends = plan[:, :6].view(-1, 2, 3), plan[:, 6], plan[:, 7:].unflatten(1, (-1, 3))
     images = F.grid_sample(
         pixels.permute(0, 3, 1, 2).float().div_(255).contiguous(),
@@ -33,11 +34,13 @@ def augment_batch(pixels: Tensor, changes: Sequence[Changes], size: int) -> Tens
     return images
 
 
-def _numbers(changes: Changes) -> list[float]:
-    (width, height), (left, top, right, bottom) = changes.whole, changes.box
+def _numbers(changes: Changes, min_area: float) -> list[float]:
+    x, y, far_x, far_y = reachable_box(*changes.whole, min_area)
+    width, height = far_x - x, far_y - y
+    left, top, right, bottom = changes.box
     across = (right - left) / width * (-1 if changes.flip else 1)
-    warp = [across, 0, (left + right) / width - 1]
-    warp += [0, (bottom - top) / height, (top + bottom) / height - 1]
+    warp = [across, 0, (left + right - 2 * x) / width - 1]
+    warp += [0, (bottom - top) / height, (top + bottom - 2 * y) / height - 1]
     blends: list[tuple[float, float, float]] = []
     turn = 0.0
     for name, amount in changes.colours:

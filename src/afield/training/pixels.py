@@ -16,7 +16,8 @@ from afield.training.device_augment import augment_batch
 
 _SHARE_OF_FREE_MEMORY = 0.2
 _MOST_BYTES_ELSEWHERE = 2**28
-# Smaller crops would show that the kept images are little larger than the input.
+_STEPS_BEFORE_KEEPING = 2  # By then the model and its optimizer have taken their memory.
+# Smaller crops would need the kept images far larger than the input.
 _LEAST_AREA_ON_DEVICE = 0.5
 
 
@@ -91,22 +92,24 @@ class DevicePixels:
     ) -> None:
         self.reader, self.settings, self.seed = reader, settings, seed
         self.size = reader.preprocessing.size
-        # Large enough that the smallest usual crop is not enlarged.
-        self.side = math.ceil(self.size / math.sqrt(max(settings.min_area, _LEAST_AREA_ON_DEVICE)))
-        self.room = min(images, _spare_bytes(device) // (3 * self.side**2))
-        shape = self.room + images_per_step, self.side, self.side, 3
-        self.store = torch.empty(shape, dtype=torch.uint8, device=device)
+        # Each side of a crop is at least `min_area` of the image's, so no crop is enlarged.
+        self.side = math.ceil(self.size / max(settings.min_area, _LEAST_AREA_ON_DEVICE))
+        self.images, self.images_per_step, self.steps_joined = images, images_per_step, 0
+        self._make_room(0, device)
         self.kept: dict[int, tuple[int, tuple[int, int]]] = {}  # Row, and the size as decoded.
 
     def holds(self, slot: Slot) -> bool:
         return slot.image in self.kept
 
     def decode(self, slot: Slot) -> tuple[np.ndarray, tuple[int, int]]:
-        return self.reader.squeezed(slot.image, self.side)
+        return self.reader.squeezed(slot.image, self.side, self.settings.min_area)
 
     def join(
         self, slots: Sequence[Slot], decoded: Sequence[tuple[np.ndarray, tuple[int, int]] | None]
     ) -> Tensor:
+        device, self.steps_joined = self.store.device, self.steps_joined + 1
+        if self.steps_joined == _STEPS_BEFORE_KEEPING + 1:
+            self._make_room(min(self.images, _spare_bytes(device) // (3 * self.side**2)), device)
         rows, changes, arriving = [], [], {}
         for number, (slot, result) in enumerate(zip(slots, decoded, strict=True)):
             if result is None or self.holds(slot):
@@ -119,12 +122,16 @@ class DevicePixels:
                 arriving[row] = result[0]
             rows.append(row)
             changes.append(draw_changes(whole, self.settings, _rng(self.seed, slot)))
-        device = self.store.device
         if arriving:
             new = to_device(np.stack(list(arriving.values())), device)
             self.store.index_copy_(0, to_device(np.array(list(arriving)), device), new)
         pixels = self.store.index_select(0, to_device(np.array(rows), device))
-        return augment_batch(pixels, changes, self.size)
+        return augment_batch(pixels, changes, self.size, self.settings.min_area)
+
+    def _make_room(self, images: int, device: torch.device) -> None:
+        self.room = images
+        shape = images + self.images_per_step, self.side, self.side, 3
+        self.store = torch.empty(shape, dtype=torch.uint8, device=device)
 
 
 def _spare_bytes(device: torch.device) -> int:

@@ -1,0 +1,35 @@
+"""What "auto" means for a run's precision, compiling and augmentation on its device."""
+
+from typing import Literal
+
+import torch
+
+from afield.methods.contract import Method
+from afield.methods.registry import built_in_name
+from afield.runs.settings import Settings
+from afield.training.compiling import compilable_blocks, compiling_pays
+from afield.training.devices import choose_precision
+from afield.training.pixels import augments_on_device
+
+
+def _is_fast(settings: Settings) -> bool:
+    """Runs of edition 1 go on as that release would have done them."""
+    return settings.edition > 1
+
+
+def precision_of(settings: Settings, method: Method, device: torch.device) -> str:
+    plain_loss = _is_fast(settings) and method.is_separable()
+    return choose_precision(settings.train.precision, device, plain_loss)
+
+
+def augmentation_of(settings: Settings, device: torch.device) -> Literal["host", "device"]:
+    allowed = _is_fast(settings) or settings.augment.place != "auto"
+    return "device" if allowed and augments_on_device(settings.augment, device) else "host"
+
+
+def compiles(settings: Settings, method: Method, device: torch.device, steps: int) -> bool:
+    """Compiled blocks have no second derivative, which a user's method may want."""
+    wanted = settings.train.compile == "on"
+    if settings.train.compile == "auto" and built_in_name(settings.method_class):
+        wanted = _is_fast(settings) and compiling_pays(device, steps)
+    return wanted and bool(compilable_blocks(method))
