@@ -5,10 +5,11 @@ import torch
 from support import interrupted_at, model_bytes, records_text, train_tiny, weights_of
 
 import afield
+from afield.runs.settings import resolve_settings
 from afield.training.rewind import kept_share
 from afield.training.settings import RewindSettings
 
-FAST = {"optim.lr": 1e-3, "train.precision": "float32"}
+FAST = {"optim.lr": 1e-3, "train.precision": "float32", "rewind.few_images": 0}
 
 
 @pytest.mark.parametrize(
@@ -17,6 +18,11 @@ FAST = {"optim.lr": 1e-3, "train.precision": "float32"}
 )
 def test_more_is_kept_as_the_gain_is_larger_or_less_sure(before, after, images, share):
     assert kept_share(RewindSettings(0.25, 0.1), before, after, images) == pytest.approx(share)
+
+
+@pytest.mark.parametrize(("images", "share"), [(20, 1), (60, 1), (120, 0.5), (450, 0.25)])
+def test_the_default_rewinds_only_as_far_as_enough_images_bear_out(images, share):
+    assert kept_share(resolve_settings({}).rewind, 1, 1, images) == share
 
 
 def test_the_model_lies_on_the_line_from_the_fitted_start(trained, shapes, tmp_path):

@@ -22,9 +22,13 @@ class Start:
 
 
 def kept_share(settings: RewindSettings, before: float, after: float, images: int) -> float:
-    """The gain gets the benefit of one standard error: few images cannot show it to be small."""
+    """Doubt counts for keeping: too much rewinding costs far more on unfamiliar data than too
+    little does on familiar data, and few images cannot show the gain to be small.
+    """
     gain = after - before + math.sqrt(before * (1 - before) / images)
-    return min(1.0, max(settings.least_kept, gain / settings.full_gain))
+    return min(
+        1.0, max(settings.least_kept, settings.few_images / images, gain / settings.full_gain)
+    )
 
 
 def part_way(start: Tensors, end: Tensors, share: float) -> Tensors:

@@ -117,3 +117,6 @@ class RewindSettings:
     full_gain: float = setting(
         0.1, "The gain in validation accuracy at which all is kept", above=0, at_most=1
     )
+    few_images: int = setting(
+        0, "With n validation images, at least this number over n is kept", at_least=0
+    )
