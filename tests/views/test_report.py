@@ -1,4 +1,5 @@
 import html
+import json
 import shlex
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 from support import TINY, TINY_FLAGS, model_bytes, train_tiny
 
 import afield
+from afield.views.curves import learning_curves
 from afield.views.verdicts import verdicts
 
 HOSTILE = "<img src=x onerror=document.title=1>&amp;"
@@ -92,3 +94,21 @@ def test_100_domains_in_a_browser(browser, tmp_path):
     for page in ("report.html", "final/report.html"):
         text = text_in_browser(browser, tmp_path / page)
         assert all(name in text for name in domains)
+
+
+def test_a_run_that_validates_once_still_has_a_loss_curve(shapes, tmp_path):
+    def records(name, every):
+        run = train_tiny(shapes, tmp_path / name, steps=29, eval_every=every)
+        return list(map(json.loads, (run.path / "results.jsonl").read_text().splitlines()))
+
+    once, often = records("once", 29), records("often", 2)
+    expected = [[record["step"], record["metrics"]["loss"]] for record in often]
+    assert not any("loss_curves" in record for record in often)
+    losses, accuracy = learning_curves([(once, 29)]).axes
+    assert losses.lines[0].get_xydata() == pytest.approx(np.array(expected))
+    assert accuracy.get_ylim()[1] < 1.01
+
+
+def test_a_run_without_steps_has_no_curves(trained, shapes, tmp_path):
+    pages = [run.path / "report.html" for run in (trained, train_tiny(shapes, tmp_path, steps=0))]
+    assert ["accuracy by step" in page.read_text() for page in pages] == [True, False]

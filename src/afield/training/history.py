@@ -24,6 +24,9 @@ class History:
 
     records: list[dict[str, Any]] = field(default_factory=list)
     totals: dict[str, tuple[float, int]] = field(default_factory=dict)
+    # If set, losses are also averaged over stretches of this many steps: last step, total, count.
+    stretch: int = 0
+    stretches: dict[str, list[tuple[int, float, int]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._unread: list[tuple[int, str | None, Tensor]] = []
@@ -50,6 +53,14 @@ class History:
             if name is not None:
                 total, count = self.totals.get(name, (0.0, 0))
                 self.totals[name] = total + value, count + 1
+                if self.stretch and "loss" in name:
+                    self._trace(name, step, value)
+
+    def _trace(self, name: str, step: int, value: float) -> None:
+        stretches = self.stretches.setdefault(name, [])
+        goes_on = stretches and (stretches[-1][0] - 1) // self.stretch == step // self.stretch
+        _, total, count = stretches.pop() if goes_on else (0, 0.0, 0)
+        stretches.append((step + 1, total + value, count + 1))
 
     @property
     def means(self) -> dict[str, float]:
@@ -66,7 +77,12 @@ class History:
                 **more,
             }
         )
-        self.totals = {}
+        if self.stretches:
+            self.records[-1]["loss_curves"] = {
+                name: [[step, total / count] for step, total, count in stretches]
+                for name, stretches in self.stretches.items()
+            }
+        self.totals, self.stretches = {}, {}
         return self.records[-1]
 
     def describe(self) -> str:

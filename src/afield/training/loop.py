@@ -96,7 +96,7 @@ class Trainer:
             if average.kind == "swad"
             else BestCheckpoint(method, train.select, average, self.timetable.steps)
         )
-        self.history = History()
+        self.history = History(stretch=self.timetable.curve_stretch)
         self.start: Start | None = None  # Kept only if the run may be rewound.
         self.kept_share: float | None = None
         self.done = 0
@@ -202,8 +202,8 @@ class Trainer:
         images = sum(map(len, self.validation.values()))
         self.kept_share = kept_share(self.regimen.rewind, before, after, images)
         self.progress.say(
-            f"Training took validation from {before:.1%} to {after:.1%}, "
-            f"so {self.kept_share:.0%} of its change is kept."
+            f"Validation on {images:,} images was {before:.1%} before training and {after:.1%} "
+            f"after. Keeping {self.kept_share:.0%} of the change to the weights."
         )
         if self.kept_share == 1:
             return validation

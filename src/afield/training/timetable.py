@@ -8,6 +8,7 @@ from afield.training.settings import AverageSettings, TrainSettings
 
 # SWAD finds the valley by validating often: every 100 steps, and ten times in a short run.
 _SWAD_MOST_STEPS, _SWAD_LEAST_EVALUATIONS = 100, 10
+_VALIDATIONS_FOR_A_CURVE, _POINTS_ON_A_CURVE = 5, 15
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Timetable:
         if average.kind == "swad":
             every = min(every, _SWAD_MOST_STEPS, steps // _SWAD_LEAST_EVALUATIONS)
         return cls(steps, train.eval_every or max(every, 1), train.eval_first)
+
+    @property
+    def curve_stretch(self) -> int:
+        """The steps behind each point of the loss curve, or 0 if validations give enough points."""
+        enough = math.ceil(self.steps / self.eval_every) >= _VALIDATIONS_FOR_A_CURVE
+        return 0 if enough else math.ceil(self.steps / _POINTS_ON_A_CURVE)
 
     def validates_after(self, done: int) -> bool:
         return done == self.steps or (done - self.eval_first) % self.eval_every == 0

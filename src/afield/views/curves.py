@@ -18,9 +18,9 @@ def learning_curves(runs: Sequence[tuple[Sequence[Mapping[str, Any]], int]]) -> 
         steps = [record["step"] for record in records]
         names = [name for record in records for name in record["metrics"] if "loss" in name]
         for colour, name in enumerate(dict.fromkeys(names)):
-            values = [record["metrics"].get(name) for record in records]
+            points = [point for record in records for point in _loss_points(record, name)]
             label = f"training {name}".replace("$", r"\$")
-            losses.plot(steps, values, f"C{colour}", label=label, **style)
+            losses.plot(*zip(*points, strict=True), f"C{colour}", label=label, **style)
         validation = [record["validation_loss"] for record in records]
         losses.plot(steps, validation, "k", label="validation", **style)
         accuracy.plot(steps, [record["validation_accuracy"] for record in records], "k", **style)
@@ -28,6 +28,7 @@ def learning_curves(runs: Sequence[tuple[Sequence[Mapping[str, Any]], int]]) -> 
             losses.legend(frameon=False, fontsize=8)
         for axes in (losses, accuracy):
             axes.axvline(selected_step, color="0.6", linestyle=":")
+    accuracy.set_ylim(top=min(accuracy.get_ylim()[1], 1.002))
     accuracy.yaxis.set_major_formatter(PercentFormatter(1))
 
     for axes, title in ((losses, "Loss"), (accuracy, "Accuracy on source validation")):
@@ -37,3 +38,9 @@ def learning_curves(runs: Sequence[tuple[Sequence[Mapping[str, Any]], int]]) -> 
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _loss_points(record: Mapping[str, Any], name: str) -> Sequence[Sequence[Any]]:
+    return record.get("loss_curves", {}).get(name) or [
+        (record["step"], record["metrics"].get(name))
+    ]

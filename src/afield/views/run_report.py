@@ -65,9 +65,7 @@ def _write(path: Path, template: str, runs: Sequence[RunView], **more: Any) -> N
         held_out=held_out,
         verdicts=[verdict for run in runs for verdict in verdicts(run.summary)],
         by_class=_by_class(held_out),
-        curves=data_url(
-            learning_curves([(run.records, run.summary["selected_step"]) for run in runs])
-        ),
+        curves=_curves(runs),
         confusion=confusion_chart(count for each in findings for count in each.confusion),
         calibration={
             name: reliability_chart(parts)
@@ -83,6 +81,12 @@ def _write(path: Path, template: str, runs: Sequence[RunView], **more: Any) -> N
         **more,
     )
     write_text(path, page)
+
+
+def _curves(runs: Sequence[RunView]) -> str | None:
+    if not any(record["step"] for run in runs for record in run.records):
+        return None
+    return data_url(learning_curves([(run.records, run.summary["selected_step"]) for run in runs]))
 
 
 def _held_out(summary: Mapping[str, Any], domain: str) -> dict[str, Any]:
