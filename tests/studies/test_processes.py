@@ -119,13 +119,13 @@ def test_two_processes_keep_equal_weights_and_resume(shapes, tmp_path, pytestcon
 
 
 def test_two_processes_match_one_on_the_joined_batch(shapes, tmp_path):
-    settings = ["optim.name=sgd", "optim.fresh_lr=0.05", "model.drop_patches=0", "style.name=none"]
+    settings = ["optim.name=sgd", "optim.fresh_lr=0.05", "model.drop_patches=0"]
     settings.append("train.precision=float32")
-    flags = [*TINY_FLAGS, "--json", *(f"--set={each}" for each in settings)]
+    flags = [*TINY_FLAGS, "--stylize=none", "--json", *(f"--set={each}" for each in settings)]
     out = torchrun(
         "-m", "afield", "train", shapes, "--holdout=grey", f"--out={tmp_path}/two", *flags
     )
-    one = train_tiny(shapes, tmp_path / "one", set=settings)
+    one = train_tiny(shapes, tmp_path / "one", stylize="none", set=settings)
     assert json.loads(out)["holdout_accuracy"] == one.holdout_accuracy
     torch.testing.assert_close(weights_of(tmp_path / "two"), weights_of(one))
     assert model_bytes(one) != model_bytes(train_tiny(shapes, tmp_path / "start", steps=0))

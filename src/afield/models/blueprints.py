@@ -148,4 +148,6 @@ def _from_repository(name: str, repository: Repository) -> Blueprint:
     return Blueprint(spec, lambda size: repository.read_weights(), blueprint.patch_size)
 
 
-_KNOWN_PRETRAINING = {"facebook/dinov2-small": "DINOv2, self-supervised on LVD-142M"}
+_KNOWN_PRETRAINING = {
+    f"facebook/dinov2-{size}": "DINOv2, self-supervised on LVD-142M" for size in ("small", "base")
+}
