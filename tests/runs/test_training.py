@@ -174,10 +174,14 @@ def test_tensorboard_gets_the_records(shapes, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     run = train_tiny(shapes, tmp_path, set={"train.tensorboard": True})
-    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("metrics/loss")
-    records = map(json.loads, records_text(run).splitlines())
-    expected = [(record["step"], pytest.approx(record["metrics"]["loss"])) for record in records]
-    assert [(event.step, event.value) for event in events] == expected
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    records = [json.loads(line) for line in records_text(run).splitlines()]
+    means = [(record["step"], record["metrics"]["loss"]) for record in records]
+    curve = [point for record in records for point in record["loss_curves"]["loss"]]
+    assert len(curve) > len(means)
+    for tag, points in (("metrics/loss", means), ("loss_curves/loss", curve)):
+        expected = [(step, pytest.approx(loss)) for step, loss in points]
+        assert [(event.step, event.value) for event in board.Scalars(tag)] == expected
 
 
 def test_names_stay_text_in_the_report(tmp_path):

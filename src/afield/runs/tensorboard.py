@@ -1,5 +1,6 @@
 """A run's records as TensorBoard scalars."""
 
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,14 @@ class TensorBoardLog:
             return
         with SummaryWriter(str(self.folder), filename_suffix=f".{self._written}") as writer:
             for record in records[self._written :]:
-                for name, value in parse_assignments(record).items():
-                    if name != "step" and value is not None:
-                        writer.add_scalar(name.replace(".", "/", 1), value, record["step"])
+                for name, step, value in _scalars(record):
+                    writer.add_scalar(name.replace(".", "/", 1), value, step)
         self._written = len(records)
+
+
+def _scalars(record: dict[str, Any]) -> Iterator[tuple[str, int, float]]:
+    for name, value in parse_assignments(record).items():
+        if name.startswith("loss_curves."):
+            yield from ((name, step, loss) for step, loss in value)
+        elif name != "step" and value is not None:
+            yield name, record["step"], value
