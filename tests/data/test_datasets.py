@@ -1,8 +1,6 @@
-import multiprocessing
 import pickle
 import subprocess
 import sys
-from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -88,22 +86,8 @@ def test_wrong_data_sets_are_explained(data, message):
 
 def test_a_catalogue_survives_pickling(tmp_path):
     catalogue = catalogue_of(make_tree(tmp_path, grid("ab", "xy", 2)))
-    for content in (pickle.dumps(catalogue), ForkingPickler.dumps(catalogue)):
-        copy = pickle.loads(content)
-        assert (counts_of(copy), copy.name(7)) == (counts_of(catalogue), catalogue.name(7))
-
-
-def test_spawned_workers_share_one_catalogue(tmp_path):
-    from data.workers import mark_first_row, read_first_row
-
-    catalogue = catalogue_of(make_tree(tmp_path, grid("ab", "xy", 2)))
-    exit_codes = []
-    for job in (mark_first_row, read_first_row):
-        worker = multiprocessing.get_context("spawn").Process(target=job, args=(catalogue,))
-        worker.start()
-        worker.join()
-        exit_codes.append(worker.exitcode)
-    assert exit_codes == [0, 42]
+    copy = pickle.loads(pickle.dumps(catalogue))
+    assert (counts_of(copy), copy.name(7)) == (counts_of(catalogue), catalogue.name(7))
 
 
 def test_the_data_layer_does_not_import_torch():

@@ -12,7 +12,6 @@ from afield.data.images import read_image, unreadable_as_error
 from afield.data.intensity import DEFAULT_INTENSITY
 from afield.data.names import Part, name_key, tidy
 from afield.data.problems import Problem
-from afield.data.sharing import SharedWithWorkers
 from afield.data.stores import DatasetStore, FileStore, PackedStrings
 from afield.errors import listing, unknown_name
 from afield.seeds import derive_seed
@@ -41,7 +40,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Catalogue(SharedWithWorkers):
+class Catalogue:
     """Images in order of domain, class and path. It holds no Python object per image."""
 
     domains: tuple[str, ...]

@@ -7,8 +7,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from afield.data.sharing import SharedWithWorkers
-
 
 class MapDataset(Protocol):
     """A PyTorch-style data set whose items are (image, label)."""
@@ -17,12 +15,8 @@ class MapDataset(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class PackedStrings(SharedWithWorkers):
-    """Strings in two arrays.
-
-    Reading a list of strings writes their reference counts, so each forked loader worker would
-    come to own a copy of it. Reading an array writes nothing.
-    """
+class PackedStrings:
+    """Strings in two arrays, which take far less memory than a list of them."""
 
     characters: np.ndarray
     offsets: np.ndarray
