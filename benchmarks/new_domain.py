@@ -14,9 +14,9 @@ import torch
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
-from afield.data.batches import CatalogueReader, Preprocessing
+from afield.data.loading.reader import CatalogueReader, Preprocessing
+from afield.data.open import open_data
 from afield.data.settings import DataSettings
-from afield.data.sources import open_data
 from afield.inference.calibration import calibration_error, fit_temperature, reliability
 from afield.inference.reference import Reference
 from afield.inference.shift import estimate_shift

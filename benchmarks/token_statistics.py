@@ -17,7 +17,7 @@ from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from afield.data.batches import Preprocessing, chunks
+from afield.data.loading.reader import Preprocessing, chunks
 from afield.models.create import create_backbone
 from afield.models.settings import DEFAULT_BACKBONE, ModelSettings
 from afield.styles.choice import eligible_blocks

@@ -7,9 +7,9 @@ from afield.errors import AfieldError
 from afield.version import __version__
 
 if TYPE_CHECKING:
-    from afield.data.check import check
-    from afield.data.download import download
-    from afield.data.images import read_image
+    from afield.data.benchmarks.download import download
+    from afield.data.checks.check import check
+    from afield.data.images.read import read_image
     from afield.inference.classifier import Classifier, Prediction, load, predict
     from afield.inference.evaluation import Evaluation, evaluate
     from afield.inference.export import Export, export
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `import afield` does not import torch.
 _EXPORTS = {
-    "data.check": ("check",),
-    "data.download": ("download",),
-    "data.images": ("read_image",),
+    "data.checks.check": ("check",),
+    "data.benchmarks.download": ("download",),
+    "data.images.read": ("read_image",),
     "inference.classifier": ("Classifier", "Prediction", "load", "predict"),
     "inference.evaluation": ("Evaluation", "evaluate"),
     "inference.export": ("Export", "export"),

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from afield.data.screening import screen
+from afield.data.checks.screening import screen
+from afield.data.open import open_data
 from afield.data.settings import DataSettings
-from afield.data.sources import open_data
-from afield.data.splits import split_data
+from afield.data.splits.split import split_data
 
 
 def noise(seed, size=16):

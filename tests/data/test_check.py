@@ -9,8 +9,8 @@ from data.making import catalogue_of, encoded, grid, kinds_of, make_tree, noise,
 from typer.testing import CliRunner
 
 from afield.cli.check import check as check_command
-from afield.data.check import check
-from afield.data.screening import screen
+from afield.data.checks.check import check
+from afield.data.checks.screening import screen
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
 

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 from support import model_bytes, train_tiny
 
-from afield.data import decoded
 from afield.data.catalogue import Catalogue
+from afield.data.images import cache as decoded
 
 
 @pytest.fixture

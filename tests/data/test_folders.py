@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afield.data.names import Part, name_key
-from afield.data.walk import find_images
+from afield.data.readers.walk import find_images
 from afield.errors import AfieldError
 
 DOMAINS, CLASSES = ("photo", "sketch"), ("car", "dog", "train")

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
-from afield.data.images import UnreadableImageError, read_image
+from afield.data.images.read import UnreadableImageError, read_image
 from afield.errors import AfieldError
 
 RED, WHITE = [200, 30, 40], [255, 255, 255]

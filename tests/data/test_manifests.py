@@ -15,9 +15,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from afield.data.check import check
-from afield.data.manifests import table
+from afield.data.checks.check import check
 from afield.data.names import Part
+from afield.data.readers.manifests import table
 from afield.errors import AfieldError
 
 HEADER = ["path", "label", "domain"]

@@ -7,8 +7,8 @@ from data.making import grid, make_tree, screened, split_of, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afield.data import official
-from afield.data.splits import domainbed_order
+from afield.data.splits import official
+from afield.data.splits.split import domainbed_order
 from afield.errors import AfieldError
 
 SOURCE_PARTS = ("train", "validation", "unused")

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from data.making import noise, write
 
-from afield.data.cache import cache_folder
 from afield.data.transfer import fetch_file
 from afield.errors import AfieldError
+from afield.home import cache_folder
 
 CONTENT = noise(0, 200).tobytes()
 SHA256 = hashlib.sha256(CONTENT).hexdigest()

@@ -4,8 +4,8 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.autoaugment import _apply_op
 
-from afield.data.augment import AugmentSettings, augment
-from afield.data.trivial_augment import CHANGES
+from afield.data.loading.augment import AugmentSettings, augment
+from afield.data.loading.trivial_augment import CHANGES
 from afield.errors import AfieldError
 
 GRAIN = np.random.default_rng(0).integers(40, 200, (7, 7, 3), np.uint8)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import afield
-from afield.data.sampling import Sampler
+from afield.data.loading.sampling import Sampler
 from afield.recipes import recipes
 from afield.runs.settings import resolve_settings
 from afield.training.timetable import Timetable, sized_for

@@ -128,7 +128,7 @@ def test_a_dict_of_data_sets(tmp_path):
 
 def test_an_image_that_fails_only_when_decoded_is_replaced_and_named(shapes, tmp_path, monkeypatch):
     from afield.data.catalogue import Catalogue
-    from afield.data.images import UnreadableImageError
+    from afield.data.images.read import UnreadableImageError
 
     bad, read = {str(shapes / "red/bar/3.png")}, Catalogue.read
 

@@ -16,7 +16,13 @@ from torch.testing import assert_close
 
 import afield
 from afield import tensors
-from afield.data.augment import AugmentSettings, augment, draw_changes, random_box, reachable_box
+from afield.data.loading.augment import (
+    AugmentSettings,
+    augment,
+    draw_changes,
+    random_box,
+    reachable_box,
+)
 from afield.methods.erm import ERM
 from afield.methods.registry import BUILT_IN
 from afield.runs import execution, job

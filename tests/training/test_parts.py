@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from afield.data.sampling import Sampler
+from afield.data.loading.sampling import Sampler
 from afield.training.averaging import RunningMean
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.head import even_sample, logistic_head

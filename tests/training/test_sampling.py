@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import v2
 
-from afield.data.augment import AugmentSettings, augment, random_box, resize
-from afield.data.sampling import Sampler
+from afield.data.loading.augment import AugmentSettings, augment, random_box, resize
+from afield.data.loading.sampling import Sampler
 
 
 def pools(*sizes):

@@ -8,7 +8,7 @@ from afield.cli.output import JsonFlag, SetOption, print_json, print_table, prin
 from afield.errors import AfieldError
 
 if TYPE_CHECKING:
-    from afield.data.check import DataReport
+    from afield.data.checks.check import DataReport
 
 _MAX_COLUMNS = 8
 
@@ -21,7 +21,7 @@ def check(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what is in the data, and what is wrong with it."""
-    from afield.data.check import check as check_data
+    from afield.data.checks.check import check as check_data
 
     report = check_data(data, set=assignments)
     if as_json:

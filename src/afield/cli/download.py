@@ -22,7 +22,7 @@ def download(
     as_json: JsonFlag = False,
 ) -> None:
     """Download a benchmark, ready to train on. Run it again to resume."""
-    from afield.data.download import download as download_benchmark
+    from afield.data.benchmarks.download import download as download_benchmark
 
     root = download_benchmark(name, folder, archive=archive)
     if as_json:

@@ -43,7 +43,7 @@ def list_things(
 
 
 def _names(kind: str) -> dict[str, str]:
-    from afield.data.benchmarks import BENCHMARKS
+    from afield.data.benchmarks.registry import BENCHMARKS
     from afield.methods.registry import BUILT_IN, installed_methods
     from afield.models.names import BACKBONE_PATTERNS, BACKBONES
     from afield.recipes import recipes

@@ -16,7 +16,7 @@ import typer
 
 from afield.cli import flags
 from afield.cli.output import JsonFlag
-from afield.data.formats import IMAGE_SUFFIXES
+from afield.data.images.formats import IMAGE_SUFFIXES
 from afield.errors import AfieldError, listing
 from afield.files import atomic_path, text_to_replace
 from afield.views.spreadsheet import path_cell, text_cell

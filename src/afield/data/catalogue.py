@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from afield.data.images import read_image, unreadable_as_error
-from afield.data.intensity import DEFAULT_INTENSITY
+from afield.data.images.intensity import DEFAULT_INTENSITY
+from afield.data.images.read import read_image, unreadable_as_error
 from afield.data.names import Part, name_key, tidy
 from afield.data.problems import Problem
 from afield.data.stores import DatasetStore, FileStore, PackedStrings

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from afield.data.intensity import DEFAULT_INTENSITY, parse_intensity
+from afield.data.images.intensity import DEFAULT_INTENSITY, parse_intensity
 from afield.errors import AfieldError, listing
 from afield.options import Assignments, build_section, parse_assignments, setting
 

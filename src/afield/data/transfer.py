@@ -17,7 +17,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from afield.data.formats import looks_like_html
+from afield.data.images.formats import looks_like_html
 from afield.data.progress import progress
 from afield.errors import AfieldError, cannot_write, first_line
 from afield.version import __version__

@@ -16,9 +16,9 @@ import torch
 from PIL import Image
 from torch import nn
 
-from afield.data.batches import Preprocessing, chunks, default_threads, map_batches, or_error
-from afield.data.images import UnreadableImageError
-from afield.data.walk import find_images
+from afield.data.images.read import UnreadableImageError
+from afield.data.loading.reader import Preprocessing, chunks, default_threads, map_batches, or_error
+from afield.data.readers.walk import find_images
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.model_file import ModelCard, find_model_file, load_model

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from afield.data.batches import CatalogueReader
 from afield.data.catalogue import Catalogue
+from afield.data.loading.reader import CatalogueReader
 from afield.data.names import match_domains
+from afield.data.open import DataSource, absolute_location, open_data
 from afield.data.settings import READING_SETTINGS, DataSettings, data_settings
-from afield.data.sources import DataSource, absolute_location, open_data
 from afield.errors import AfieldError, listing
 from afield.files import PathLike, read_json_object
 from afield.inference.calibration import calibration_error, reliability

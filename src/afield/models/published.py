@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from afield.data.cache import cache_folder
 from afield.data.transfer import fetch_file
 from afield.errors import AfieldError
+from afield.home import cache_folder
 
 
 @dataclass(frozen=True)

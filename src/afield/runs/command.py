@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from afield.data.sources import DataSource
+from afield.data.open import DataSource
 from afield.methods.registry import built_in_name
 from afield.runs.settings import FLAGS, Settings, resolve_settings
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afield.data.splits import Split
+from afield.data.splits.split import Split
 from afield.inference.calibration import fit_temperature
 from afield.inference.model_file import ModelCard
 from afield.inference.reference import Reference

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from afield.data.batches import CatalogueReader, Preprocessing
 from afield.data.catalogue import Catalogue
-from afield.data.screening import Screening, screen
-from afield.data.sources import DataSource, absolute_location
-from afield.data.splits import Split, split_data
+from afield.data.checks.screening import Screening, screen
+from afield.data.loading.reader import CatalogueReader, Preprocessing
+from afield.data.open import DataSource, absolute_location
+from afield.data.splits.split import Split, split_data
 from afield.inference.calibration import calibration_error
 from afield.inference.classifier import Classifier
 from afield.inference.evaluation import Evaluation

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from afield.data.augment import AugmentSettings, augment, resize
-from afield.data.batches import Preprocessing, chunks
-from afield.data.images import UnreadableImageError, read_image
+from afield.data.images.read import UnreadableImageError, read_image
+from afield.data.loading.augment import AugmentSettings, augment, resize
+from afield.data.loading.reader import Preprocessing, chunks
+from afield.data.open import open_data
 from afield.data.settings import DataSettings
-from afield.data.sources import open_data
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.classifier import Classifier, load

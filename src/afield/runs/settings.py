@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from afield.data.augment import AugmentSettings
+from afield.data.loading.augment import AugmentSettings
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, unknown_name
 from afield.files import PathLike, read_text

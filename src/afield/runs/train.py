@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from afield.data.catalogue import Catalogue
-from afield.data.sources import DataSource, open_data
+from afield.data.open import DataSource, open_data
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.options import Assignments

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from afield.data.batches import CatalogueReader
 from afield.data.catalogue import Catalogue
-from afield.data.screening import screen
-from afield.data.splits import split_data
+from afield.data.checks.screening import screen
+from afield.data.loading.reader import CatalogueReader
+from afield.data.splits.split import split_data
 from afield.errors import require_known_format
 from afield.files import read_json_object, write_json
 from afield.inference.classifier import load

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from afield.data.names import match_domains
-from afield.data.sources import DataSource, open_data
+from afield.data.open import DataSource, open_data
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, write_json
 from afield.options import Assignments

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from afield.data.catalogue import Catalogue
-from afield.data.screening import screen
+from afield.data.checks.screening import screen
 from afield.errors import AfieldError, listing
 from afield.folder_kinds import folder_kind
 from afield.runs.assembly import assemble

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from afield.data.benchmarks import find_benchmark
+from afield.data.benchmarks.registry import find_benchmark
 from afield.studies.layout import Layout, Place
 from afield.studies.records import Checkpoint, RunRecord, Study, accuracy, read_lines
 

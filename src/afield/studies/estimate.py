@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from afield.data.sampling import Sampler
+from afield.data.loading.sampling import Sampler
 from afield.methods.contract import Batch
 from afield.runs.assembly import assemble
 from afield.runs.execution import precision_of

@@ -10,7 +10,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, Literal
 
-from afield.data.benchmarks import find_benchmark
+from afield.data.benchmarks.registry import find_benchmark
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike
 from afield.options import build_section, parse_assignments, setting

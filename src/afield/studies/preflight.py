@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from afield.data.benchmarks import find_benchmark
+from afield.data.benchmarks.registry import find_benchmark
 from afield.data.catalogue import Catalogue
-from afield.data.screening import Screening, screen
+from afield.data.checks.screening import Screening, screen
+from afield.data.open import open_data
 from afield.data.settings import DataSettings
-from afield.data.sources import open_data
-from afield.data.splits import split_data
+from afield.data.splits.split import split_data
 from afield.errors import AfieldError, listing
 from afield.runs.domains import choose_domains
 from afield.runs.settings import RECIPE_KEYS, Settings, resolve_settings

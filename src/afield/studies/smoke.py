@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from afield.data.benchmarks import find_benchmark
+from afield.data.benchmarks.registry import find_benchmark
 from afield.data.names import match_domains, name_key
 from afield.files import atomic_path
 from afield.models.names import CONVTRAN_PREFIX, CONVTRAN_TRUNKS

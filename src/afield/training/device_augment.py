@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afield.data.augment import Changes, reachable_box
+from afield.data.loading.augment import Changes, reachable_box
 from afield.tensors import to_device
 
 # Brightness, contrast, saturation and greying are all blends of an image, its grey version and its

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afield.data.augment import AugmentSettings
-from afield.data.batches import CatalogueReader, default_threads, map_batches, or_error
-from afield.data.images import UnreadableImageError
-from afield.data.sampling import Sampler
+from afield.data.images.read import UnreadableImageError
+from afield.data.loading.augment import AugmentSettings
+from afield.data.loading.reader import CatalogueReader, default_threads, map_batches, or_error
+from afield.data.loading.sampling import Sampler
 from afield.errors import AfieldError
 from afield.methods.contract import Batch
 from afield.models.spec import BackboneSpec

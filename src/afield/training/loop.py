@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from afield.data.augment import AugmentSettings
-from afield.data.sampling import Sampler
+from afield.data.loading.augment import AugmentSettings
+from afield.data.loading.sampling import Sampler
 from afield.methods.contract import Batch, Method
 from afield.seeds import derive_seed
 from afield.training.averaging import changing, snapshot

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afield.data.augment import AugmentSettings, draw_changes
-from afield.data.batches import CatalogueReader
+from afield.data.loading.augment import AugmentSettings, draw_changes
+from afield.data.loading.reader import CatalogueReader
 from afield.seeds import stream
 from afield.tensors import to_device
 from afield.training.device_augment import augment_batch

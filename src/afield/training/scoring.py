@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from afield.data.augment import AugmentSettings
-from afield.data.batches import chunks
+from afield.data.loading.augment import AugmentSettings
+from afield.data.loading.reader import chunks
 from afield.methods.contract import Method
 from afield.seeds import stream
 from afield.tensors import to_device

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from afield.data.sampling import Sampling
+from afield.data.loading.sampling import Sampling
 from afield.options import setting
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from afield.data.sampling import Sampler
+from afield.data.loading.sampling import Sampler
 from afield.training.settings import AverageSettings, TrainSettings
 
 # SWAD finds the valley by validating often: every 100 steps, and ten times in a short run.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from afield.data.batches import CatalogueReader
+from afield.data.loading.reader import CatalogueReader
 from afield.errors import AfieldError, first_line, require_known_format
 from afield.files import read_json_object, write_json
 from afield.inference.calibration import Bin, reliability

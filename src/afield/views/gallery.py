@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from afield.data.images import UnreadableImageError, read_image
+from afield.data.images.read import UnreadableImageError, read_image
 from afield.data.names import common_folder
 from afield.errors import AfieldError, listing
 from afield.inference.classifier import expand_images

@@ -1,0 +1,1 @@
+"""The public benchmarks, and downloading them as a folder `domain/class/image`."""

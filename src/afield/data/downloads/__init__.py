@@ -1,1 +1,0 @@
-"""Turning a benchmark's published files into a folder `domain/class/image`."""

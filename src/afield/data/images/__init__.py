@@ -1,0 +1,1 @@
+"""Decoding one image to 8-bit RGB."""

@@ -1,0 +1,78 @@
+"""NumPy arrays and PyTorch tensors as images."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from afield.data.images.intensity import parse_intensity, to_8_bits
+
+# Bicubic resizing overshoots 0..1 a little; normalising by mean and deviation stays below 20.
+_OVERSHOOT = 0.1
+_NORMALISED_BELOW = 20
+
+
+class NormalisedPixelsError(ValueError):
+    """The values have been through a `Normalize` transform."""
+
+
+def is_array(source: object) -> bool:
+    """Whether `source` is an array or a tensor."""
+    return hasattr(source, "shape") and hasattr(source, "__array__")
+
+
+def image_from_array(source: Any, intensity: str) -> Image.Image:
+    """An image from height x width pixels, with up to four channels first or last."""
+    is_tensor = hasattr(source, "detach")
+    if is_tensor:
+        source = source.detach().cpu()
+        source = source.float() if source.is_floating_point() else source
+    pixels = _channels_last(np.asarray(source), prefer_first=is_tensor)
+    if pixels.dtype != np.uint8:
+        colours = 1 if pixels.shape[2] < 3 else 3
+        alpha = to_8_bits(pixels[..., colours:], f"0:{_white(pixels) or pixels.max() or 1}")
+        pixels = np.dstack([_colours_to_8_bits(pixels[..., :colours], intensity), alpha])
+    return Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+
+
+def _channels_last(pixels: np.ndarray, prefer_first: bool) -> np.ndarray:
+    if pixels.dtype.kind not in "buif":
+        raise ValueError(f"its values are of type {pixels.dtype}, not numbers")
+    if pixels.dtype.kind == "b":
+        pixels = pixels * np.uint8(255)
+    if pixels.size and pixels.ndim == 2:
+        return pixels[..., None]
+    if pixels.size and pixels.ndim == 3:
+        first, last = pixels.shape[0] <= 4, pixels.shape[2] <= 4
+        if first and (prefer_first or not last):
+            return pixels.transpose(1, 2, 0)
+        if last:
+            return pixels
+    raise ValueError(
+        f"its shape is {pixels.shape}, and one image is height x width, "
+        "with up to 4 channels first or last"
+    )
+
+
+def _white(pixels: np.ndarray) -> int | None:
+    """The value of white where an array holds ordinary 8-bit pixels in a wider type."""
+    low, high = pixels.min(), pixels.max()
+    if pixels.dtype.kind == "f" and low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT:
+        return 1
+    is_16_bit = pixels.dtype.kind != "f" and pixels.dtype.itemsize == 2
+    return 255 if low >= 0 and high <= 255 and not is_16_bit else None
+
+
+def _colours_to_8_bits(pixels: np.ndarray, intensity: str) -> np.ndarray:
+    if parse_intensity(intensity) not in ("auto", "full"):
+        return to_8_bits(pixels, intensity)
+    white = _white(pixels)
+    if white != 1 and pixels.dtype.kind == "f" and np.abs(pixels).max() < _NORMALISED_BELOW:
+        is_dark_8_bit = white == 255 and np.array_equal(pixels, np.rint(pixels))
+        if not is_dark_8_bit:
+            raise NormalisedPixelsError(
+                f"its values run from {pixels.min():.2f} to {pixels.max():.2f}, so it seems to be "
+                "normalised already; leave out the Normalize transform, since afield applies "
+                "the backbone's own, or give the range as data.intensity=LOW:HIGH"
+            )
+    return to_8_bits(pixels, f"0:{white}" if white else intensity)

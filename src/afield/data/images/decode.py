@@ -1,0 +1,149 @@
+"""From the bytes of a file to pixels, without touching Pillow's process-wide settings."""
+
+import io
+import sys
+from typing import Any, BinaryIO, NamedTuple, cast
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from afield.data.images.formats import HEADER_BYTES, sniff_format, why_no_image
+from afield.data.images.intensity import to_8_bits
+from afield.data.images.tiff import decode_page, deep_page
+from afield.errors import missing_extra
+
+MAX_PIXELS = 210_000_000  # Phones reach 200 megapixels.
+MAX_FILE_BYTES = 2**31
+JPEG_END = b"\xff\xd9"
+
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+
+Image.init()
+
+
+class Decoded(NamedTuple):
+    """Pixels in the file's own mode and orientation."""
+
+    image: Image.Image
+    truncated: bool = False
+
+
+def stated_size(file: BinaryIO) -> tuple[int, int]:
+    """Width and height as the header states them. Raises if the header is bad."""
+    kind = _format_of(file)
+    if kind == "TIFF" and (page := deep_page(file)) is not None:
+        return _check_size((page.imagewidth, page.imagelength))
+    return _open_heif(file).size if kind == "HEIF" else _open(file, kind).size
+
+
+def decode(file: BinaryIO, intensity: str, min_size: int | None) -> Decoded:
+    """Decode the first frame or page of a seekable file. Raises whatever its decoder raises."""
+    kind = _format_of(file)
+    if kind == "HEIF":
+        return Decoded(_open_heif(file).to_pillow())
+    if kind == "JPEG":
+        return _decode_jpeg(file, min_size)
+    if kind == "TIFF" and (page := deep_page(file)) is not None:
+        _check_size((page.imagewidth, page.imagelength))
+        if (decoded := decode_page(page, intensity)) is not None:
+            return Decoded(decoded)
+    image = _open(file, kind)
+    if image.mode in ("RGB", "RGBA") and ";16" in _raw_mode(image) and kind in ("PNG", "TIFF"):
+        return Decoded(_decode_deep_colour(image, file, kind, intensity))
+    image.load()
+    return Decoded(image)
+
+
+def _format_of(file: BinaryIO) -> str:
+    if file.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
+        raise ValueError(f"the file is larger than the limit of {MAX_FILE_BYTES // 2**30} GiB")
+    file.seek(0)
+    header = file.read(HEADER_BYTES)
+    kind = sniff_format(header)
+    if kind is None:
+        raise ValueError(why_no_image(header))
+    return kind
+
+
+def _open(file: BinaryIO, kind: str) -> ImageFile.ImageFile:
+    # Image.open would apply Pillow's global pixel limit, which is below a modern phone's photos.
+    file.seek(0)
+    image = Image.OPEN[kind][0](file, "")
+    _check_size(image.size)
+    return image
+
+
+def _open_heif(file: BinaryIO) -> Any:
+    try:
+        import pillow_heif
+    except ImportError:
+        raise missing_extra("HEIF", "pillow-heif", "heif") from None
+    file.seek(0)
+    heif = pillow_heif.open_heif(file)
+    _check_size(heif.size)
+    return heif
+
+
+def _check_size(size: tuple[int, int]) -> tuple[int, int]:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise ValueError(
+            f"its {size[0]} x {size[1]} pixels are over the limit of "
+            f"{MAX_PIXELS // 10**6} million; scale it down or cut it into tiles"
+        )
+    return size
+
+
+def _decode_jpeg(file: BinaryIO, min_size: int | None) -> Decoded:
+    def load(stream: BinaryIO) -> Image.Image:
+        image = _open(stream, "JPEG")
+        if min_size:
+            image.draft(None, (min_size, min_size))
+        image.load()
+        return image
+
+    try:
+        return Decoded(load(file))
+    except OSError as error:
+        if "truncated" not in str(error):
+            raise
+    # Given the missing end marker, libjpeg fills in the rest of the picture.
+    file.seek(0)
+    return Decoded(load(io.BytesIO(file.read() + JPEG_END)), truncated=True)
+
+
+def _raw_mode(image: ImageFile.ImageFile) -> str:
+    arguments = image.tile[0].args if image.tile else ""
+    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+
+
+def _decode_deep_colour(
+    image: ImageFile.ImageFile, file: BinaryIO, kind: str, intensity: str
+) -> Image.Image:
+    """Pillow keeps the high byte of 16-bit colour, which leaves 12-bit data almost black.
+
+    Decoding once more as if the byte order were the other one yields the low byte.
+    """
+    raw_mode = _raw_mode(image)
+    high = np.array(image)
+    if raw_mode == "LA;16B":
+        low = _decode_as(file, kind, "RGBA")[..., 1:2]
+    elif raw_mode[:-1] in ("RGB;16", "RGBA;16", "RGBX;16"):
+        low = _decode_as(file, kind, raw_mode[:-1] + _OTHER_BYTE_ORDER[raw_mode[-1]])[..., :3]
+    else:
+        low = high[..., :3]
+    high[..., :3] = to_8_bits(high[..., :3].astype(np.uint16) << 8 | low, intensity)
+    result = Image.fromarray(high)
+    if "exif" in image.info and kind == "PNG":
+        result.info["exif"] = image.info["exif"]
+    return result
+
+
+def _decode_as(file: BinaryIO, kind: str, raw_mode: str) -> np.ndarray:
+    image = _open(file, kind)
+    image.tile = [
+        tile._replace(
+            args=raw_mode if isinstance(tile.args, str) else (raw_mode, *cast(tuple, tile.args)[1:])
+        )
+        for tile in image.tile
+    ]
+    return np.asarray(image)

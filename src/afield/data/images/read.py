@@ -1,0 +1,143 @@
+"""The one decoder behind training and prediction."""
+
+import io
+import logging
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from afield.data.images.arrays import image_from_array, is_array
+from afield.data.images.decode import Decoded, decode
+from afield.data.images.intensity import DEFAULT_INTENSITY, parse_intensity, to_8_bits
+from afield.errors import AfieldError, first_line
+
+logger = logging.getLogger(__name__)
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class UnreadableImageError(AfieldError):
+    """An image cannot be decoded. The message names it and the cause."""
+
+
+def read_image(
+    source: Any,
+    *,
+    intensity: str = DEFAULT_INTENSITY,
+    min_size: int | None = None,
+    name: str | None = None,
+) -> Image.Image:
+    """An upright 8-bit RGB image, with transparency on white.
+
+    `source` is a path, bytes, a binary file, a PIL image, a NumPy array or a tensor.
+    `intensity` is the rule for pixels of more than 8 bits: auto, full, stretch or LOW:HIGH.
+    With `min_size`, a large JPEG is decoded at a reduced size whose sides are at least that long.
+    `name` is what messages call the image.
+    """
+    parse_intensity(intensity)
+    name = name or _name_of(source)
+    image, truncated = load_image(source, name, intensity, min_size)
+    if truncated:
+        _warn_once(truncation_message(name))
+    return image
+
+
+def load_image(source: Any, name: str, intensity: str, min_size: int | None) -> Decoded:
+    """`read_image` for callers that report truncation themselves."""
+    with unreadable_as_error(name):
+        if isinstance(source, Image.Image):
+            source.load()
+            return Decoded(_to_upright_rgb(source, intensity))
+        if is_array(source):
+            return Decoded(_to_upright_rgb(image_from_array(source, intensity), intensity))
+        with open_binary(source) as file:
+            image, truncated = decode(file, intensity, min_size)
+            return Decoded(_to_upright_rgb(image, intensity), truncated)
+
+
+def truncation_message(name: str) -> str:
+    """The warning for a JPEG that ends early."""
+    return f"{name} is cut short. It is used with the missing part filled in; copy it again."
+
+
+@contextmanager
+def unreadable_as_error(name: str) -> Iterator[None]:
+    """Turn any failure into an `UnreadableImageError`: on damaged files decoders raise anything."""
+    try:
+        yield
+    except UnreadableImageError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        if isinstance(error, MemoryError):
+            cause = "there is not enough memory to decode it"
+        raise UnreadableImageError(f"Cannot read {name}: {cause}.") from error
+
+
+@contextmanager
+def open_binary(source: Any) -> Iterator[BinaryIO]:
+    """A seekable file that starts at the image, from a path, bytes or a binary file."""
+    if isinstance(source, str | os.PathLike):
+        # Opening a named pipe would wait for ever.
+        if not stat.S_ISREG(os.stat(source).st_mode):  # noqa: PTH116
+            raise ValueError("it is not a regular file")
+        with open(source, "rb") as file:  # noqa: PTH123
+            yield file
+    elif isinstance(source, bytes | bytearray | memoryview):
+        yield io.BytesIO(source)
+    elif hasattr(source, "read"):
+        yield io.BytesIO(source.read())
+    else:
+        raise TypeError("an image is a path, bytes, a binary file, a PIL image, array or tensor")
+
+
+def _name_of(source: object) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
+    name = getattr(source, "filename", None) or getattr(source, "name", None)
+    return name if isinstance(name, str) else f"the given {type(source).__name__}"
+
+
+@lru_cache(maxsize=4096)
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def _to_upright_rgb(image: Image.Image, intensity: str) -> Image.Image:
+    turn = _turn_of(image)
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        pixels = np.asarray(image)
+        grey = to_8_bits(pixels, intensity)
+        if "transparency" in image.info:
+            grey[pixels == image.info["transparency"]] = 255
+        image = Image.fromarray(grey)
+    if image.has_transparency_data:
+        layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        result = Image.new("RGB", image.size, "white")
+        result.paste(layer, mask=layer)
+    else:
+        result = image.convert("RGB")
+    # Without its metadata the result is not turned again when it is read again.
+    result.info = {}
+    return result if turn is None else result.transpose(turn)
+
+
+def _turn_of(image: Image.Image) -> Image.Transpose | None:
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged metadata is no reason to lose the picture.
+        return None

@@ -1,0 +1,1 @@
+"""Sampling, reading and augmenting images for a model."""

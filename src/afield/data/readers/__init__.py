@@ -1,0 +1,1 @@
+"""Listing the images of a folder, a manifest or a PyTorch data set."""

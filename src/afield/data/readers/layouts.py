@@ -1,0 +1,105 @@
+"""Working out which level of a folder tree names the domains, the parts and the classes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from afield.data.names import Part, name_key, part_named, tidy
+from afield.data.readers.tree import Folder
+
+_IMAGE_FOLDERS = frozenset({"image", "images", "img", "imgs", "jpegimages"})
+
+
+class Shelf(NamedTuple):
+    """A folder whose subfolders are classes. An empty domain stands for the only one."""
+
+    folder: Folder
+    domain: str
+    part: Part = Part.NONE
+
+
+def find_shelves(root: Folder, layout: str) -> list[Shelf]:
+    """Every folder of class folders in a tree. `layout` is the setting `data.layout`."""
+    if layout == "classes":
+        return [Shelf(folder, "", part) for part, folder in _parts(root) or [(Part.NONE, root)]]
+    if layout == "domains":
+        return _domain_shelves(root, Part.NONE)
+    if parts := _parts(root):
+        if any(_share_classes(folder.children) for _, folder in parts):
+            return [shelf for part, folder in parts for shelf in _domain_shelves(folder, part)]
+        return [shelf for part, folder in parts for shelf in _shelves(folder, "", part, set())]
+    if not _holds_domains(root):
+        return [Shelf(root, "")]
+    if len(root.children) == 1 and _wraps_domains(root.children[0]):
+        return find_shelves(_unwrapped(root), layout)
+    return _domain_shelves(root, Part.NONE)
+
+
+def _unwrapped(folder: Folder) -> Folder:
+    """The first folder, going down, that has more in it than one other folder."""
+    while len(folder.children) == 1 and folder.children[0].is_nested:
+        folder = folder.children[0]
+    return folder
+
+
+def _wraps_domains(folder: Folder) -> bool:
+    """Whether this is the extra level that unpacking an archive leaves, not a lone domain."""
+    inner = _unwrapped(folder)
+    if parts := _parts(inner):
+        return any(_share_classes(part.children) for _, part in parts)
+    return _share_classes(inner.children)
+
+
+def _holds_domains(root: Folder) -> bool:
+    nested = sum(child.is_nested for child in root.children)
+    return 2 * nested > len(root.children) or _share_classes(root.children)
+
+
+def _share_classes(folders: list[Folder]) -> bool:
+    """Whether two subfolder names recur among these folders, as classes do among domains."""
+    names: Counter[str] = Counter()
+    for folder in folders:
+        if folder.is_nested:
+            shelves = _shelves(folder, "", Part.NONE, set())
+            names.update({name_key(c.name) for shelf in shelves for c in shelf.folder.children})
+    return sum(count > 1 for count in names.values()) > 1
+
+
+def _domain_shelves(root: Folder, part: Part) -> list[Shelf]:
+    plain = [child for child in root.children if len(child.children) > 1 and not _parts(child)]
+    classes = {name_key(folder.name) for domain in plain for folder in domain.children}
+    return [
+        shelf
+        for domain in root.children
+        for shelf in _shelves(domain, tidy(domain.name), part, classes)
+    ]
+
+
+def _shelves(folder: Folder, domain: str, part: Part, classes: set[str]) -> Iterator[Shelf]:
+    while inner := _level_in_between(folder, classes):
+        folder = inner
+    parts = _parts(folder) if part is Part.NONE else []
+    for inner_part, inner in parts:
+        yield from _shelves(inner, domain, inner_part, classes)
+    if not parts:
+        yield Shelf(folder, domain, part)
+
+
+def _level_in_between(folder: Folder, classes: set[str]) -> Folder | None:
+    """The subfolder that holds the classes, as `images` does in `domain/images/class`."""
+    for child in folder.children:
+        if child.is_nested and name_key(child.name) in _IMAGE_FOLDERS:
+            return child
+    if len(folder.children) != 1 or _parts(folder):
+        return None
+    (child,) = folder.children
+    # A lone class with subfolders looks the same, so a class name that other domains use wins.
+    is_class = name_key(child.name) in classes or len(_unwrapped(child).children) < 2
+    return child if child.is_nested and not is_class else None
+
+
+def _parts(folder: Folder) -> list[tuple[Part, Folder]]:
+    """The subfolders train, val and test, unless they are classes: a train is also a vehicle."""
+    named = [(part, child) for child in folder.children if (part := part_named(child.name))]
+    nested = sum(child.is_nested for _, child in named)
+    return named if nested > 1 or (nested == 1 and len(named) == len(folder.children)) else []

@@ -1,0 +1,76 @@
+"""A manifest's domains: when they are spelt in several ways, and when it has no column for them."""
+
+from collections import Counter
+from pathlib import Path
+
+from afield.data.catalogue import Entry
+from afield.data.names import common_folder, name_key, tidy
+from afield.data.problems import Problem
+from afield.data.readers.layouts import find_shelves
+from afield.data.readers.tree import tree_of_paths
+from afield.errors import listing
+
+# The share of images whose label must go with their class folder. Chance gives up to a half.
+_AGREEMENT = 0.6
+
+
+def merge_domain_spellings(path: Path, entries: list[Entry]) -> tuple[list[Entry], list[Problem]]:
+    """Make one domain of 'Site A' and 'site a': else holding out one would train on the other."""
+    spellings: dict[str, list[str]] = {}
+    counts = Counter(entry.domain for entry in entries)
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        spellings.setdefault(name_key(name.rstrip(".")), []).append(name)
+    merged = [names for names in spellings.values() if len(names) > 1]
+    usual = {name: names[0] for names in merged for name in names[1:]}
+    problems = [
+        Problem(
+            "merged_domain",
+            str(path),
+            f"{path}: {listing(map(repr, names))} are read as one domain, '{names[0]}'. "
+            "If they are different domains, rename them.",
+        )
+        for names in merged
+    ]
+    entries = [e._replace(domain=usual[e.domain]) if e.domain in usual else e for e in entries]
+    return entries, problems
+
+
+def domains_from_paths(path: Path, entries: list[Entry]) -> tuple[list[Entry], list[Problem]]:
+    """Take the domains from paths like `domain/class/image`, if the labels bear that out."""
+    keys = [entry.key for entry in entries]
+    start = len(common_folder(keys))
+    shelves = find_shelves(tree_of_paths(key[start:] for key in keys), "auto")
+    places = {
+        folder.parts: (shelf, name_key(class_folder.name))
+        for shelf in shelves
+        for class_folder in shelf.folder.children
+        for folder in class_folder.descendants()
+    }
+    found = [place for key in keys if (place := places.get(tuple(key[start:].split("/")[:-1])))]
+    pairs = Counter((name, e.label) for (_, name), e in zip(found, entries, strict=False))
+    if len(found) < len(entries) or _agreement(pairs) < _AGREEMENT * len(entries):
+        message = (
+            f"{path} has no column of domains, so it is one domain, '{entries[0].domain}'. "
+            "If a column holds them, name it with --set data.domain_column=NAME."
+        )
+        return entries, [Problem("one_domain", str(path), message)]
+    only_domain = tidy(Path(keys[0][:start]).name).strip(".")
+    return [
+        entry._replace(
+            domain=shelf.domain or only_domain or entry.domain, part=entry.part or shelf.part
+        )
+        for (shelf, _), entry in zip(found, entries, strict=True)
+    ], []
+
+
+def _agreement(pairs: Counter[tuple[str, str]]) -> int:
+    """How many images a one-to-one pairing of folder names and labels explains."""
+    folders: set[str] = set()
+    labels: set[str] = set()
+    explained = 0
+    for (folder, label), count in sorted(pairs.items(), key=lambda item: (-item[1], item[0])):
+        if folder not in folders and label not in labels:
+            folders.add(folder)
+            labels.add(label)
+            explained += count
+    return explained

@@ -1,0 +1,182 @@
+"""Manifests in text: delimited tables, JSON Lines, and lists of `path label`."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from afield.data.images.formats import IMAGE_SUFFIXES, has_image_suffix
+from afield.data.names import name_key
+from afield.data.readers.manifests.columns import HEADER_WITHIN, find_table, header_score
+from afield.data.readers.manifests.table import (
+    MAX_BYTES,
+    Row,
+    Table,
+    cell_text,
+    check_size,
+    row_error,
+)
+from afield.data.settings import DataSettings
+from afield.files import read_text
+
+_DELIMITERS = "\t;,|"
+_MAX_LINE_LENGTH = 2**20
+_MAX_KEYS = 1000
+_LINE = re.compile(rf"(?=(?s:.))[^\r\n]{{0,{_MAX_LINE_LENGTH + 1}}}+(?:\r\n?|\n)?")
+_PATH_END = re.compile(rf"""\.(?:{"|".join(sorted(IMAGE_SUFFIXES))})["']?(?=\s)""", re.IGNORECASE)
+# Numbers stay text, so that the label 1.0 does not become 1.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_COMMENT = r"(?:#|//)[^\r\n]*+"
+_JSON_START = re.compile(rf"""(?:[\s\[]|{_COMMENT})*+\{{\s*["'}}]""")
+_BETWEEN_RECORDS = re.compile(rf"(?:[\s,\[\]]|{_COMMENT})*+")
+_CODE_FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)
+
+
+def read_text_table(path: Path, settings: DataSettings) -> Table:
+    """Read a manifest in text, whatever its name says about its format."""
+    text = read_text(path, MAX_BYTES).replace("\ufeff", "").rstrip("\x1a\0")
+    check_size(path, rows=max(text.count("\n"), text.count("\r")) - 1)
+    if (position := text.find("\0")) >= 0:
+        cause = "there is a NUL byte, so this is not plain text. Save it as CSV, xlsx or Parquet."
+        raise row_error(path, text.count("\n", 0, position) + 1, cause)
+    text = _CODE_FENCE.sub("", text) if "```" in text else text
+    if _JSON_START.match(text):
+        return _json_table(path, text)
+    delimiter = _delimiter(path, text, settings)
+    rows = _delimited_rows(path, text, delimiter) if delimiter else _list_rows(path, text)
+    return find_table(path, rows, settings)
+
+
+def _lines(path: Path, text: str) -> Iterator[str]:
+    for number, match in enumerate(_LINE.finditer(text), 1):
+        if match.end() - match.start() > _MAX_LINE_LENGTH:
+            cause = "the line is over the limit of 1 MiB. Check that this file is the manifest."
+            raise row_error(path, number, cause)
+        yield match.group()
+
+
+def _delimiter(path: Path, text: str, settings: DataSettings) -> str | None:
+    """What separates the cells, or None for a list of `path label`."""
+    head = list(islice(filter(str.strip, _lines(path, text)), HEADER_WITHIN))
+    samples = {delimiter: _sample(head, delimiter) for delimiter in _DELIMITERS + " "}
+    scores = {
+        delimiter: max((header_score(cells, settings) for cells in rows), default=0)
+        for delimiter, rows in samples.items()
+    }
+    best = max(_DELIMITERS, key=scores.__getitem__)
+    if scores[best]:
+        return best
+    if scores[" "] > 2:
+        return " "
+    for delimiter in _DELIMITERS:
+        rows = (cells for cells in samples[delimiter] if len(cells) > 1)
+        if any(has_image_suffix(cell.strip()) for cells in rows for cell in cells):
+            return delimiter
+    if any(_PATH_END.search(line.strip()) for line in head):
+        return None
+    best = max(_DELIMITERS, key=lambda delimiter: sum(map(len, samples[delimiter])))
+    return best if any(len(cells) > 1 for cells in samples[best]) else None
+
+
+def _sample(lines: list[str], delimiter: str) -> list[list[str]]:
+    rows: list[list[str]] = []
+    for line in lines:
+        with suppress(csv.Error):
+            rows += csv.reader([line.strip("\r\n")], delimiter=delimiter, skipinitialspace=True)
+    return rows
+
+
+def _delimited_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
+    record: list[str] = []
+
+    def recorded_lines() -> Iterator[str]:
+        for line in _lines(path, text):
+            record.append(line)
+            yield line.lstrip(" ") if len(record) == 1 else line
+
+    number = 1
+    try:
+        for cells in csv.reader(recorded_lines(), delimiter=delimiter, skipinitialspace=True):
+            if len(record) > 1:
+                # A stray quote swallows the rows after it; only a strict reader notices.
+                list(csv.reader(record, delimiter=delimiter, skipinitialspace=True, strict=True))
+            if len(cells) > 1 or not record[0].lstrip().startswith("#"):
+                yield Row(number, cells)
+            number += len(record)
+            record.clear()
+    except csv.Error as error:
+        cause = f"a quote is not closed, or a cell is too long ({error}). Mend that row."
+        raise row_error(path, number, cause) from error
+
+
+def _list_rows(path: Path, text: str) -> Iterator[Row]:
+    """Lines of `path label`. Both may hold spaces: the image's extension ends the path."""
+    rows = []
+    for number, line in enumerate(map(str.strip, _lines(path, text)), 1):
+        end = _PATH_END.search(line)
+        if not line or (line.startswith("#") and (not end or line[1].isspace())):
+            continue
+        cells = [line[: end.end()], line[end.end() :]] if end else line.rsplit(maxsplit=1)
+        rows.append(Row(number, [cell.strip().strip("\"'") for cell in cells]))
+    del rows[: next((i for i, row in enumerate(rows) if _is_path(row.cells[0])), 0)]  # Titles.
+    if not rows:
+        return
+    has_domains = all(len(row.cells[-1].split()) > 1 for row in rows) and _ends_in_domain(
+        path, rows[0]
+    )
+    yield Row(rows[0].number, ["path", "label", "domain"] if has_domains else ["path", "label"])
+    for number, cells in rows:
+        yield Row(number, [cells[0], *cells[-1].split(maxsplit=1)] if has_domains else cells)
+
+
+def _is_path(cell: str) -> bool:
+    return has_image_suffix(cell) or bool(re.fullmatch(r"\S*[/\\]\S*", cell))
+
+
+def _ends_in_domain(path: Path, row: Row) -> bool:
+    """Whether the words after a path are a label and a domain, as against one long label."""
+    folders = set(map(name_key, re.split(r"[/\\]", row.cells[0])[:-1]))
+    words = row.cells[-1]
+    if name_key(words) in folders:
+        return False
+    if name_key(words.split(maxsplit=1)[1]) in folders:
+        return True
+    cause = (
+        f"'{words:.60}' may be one label, or a label and a domain. "
+        "Separate the columns with commas or tabs, and name them in a first row."
+    )
+    raise row_error(path, row.number, cause)
+
+
+def _json_table(path: Path, text: str) -> Table:
+    keys: dict[str, None] = {}
+    for number, record in _json_records(path, text):
+        keys.update(dict.fromkeys(record))
+        if len(keys) > _MAX_KEYS:
+            cause = f"over {_MAX_KEYS} different keys. Write one object per image."
+            raise row_error(path, number, cause)
+    rows = (
+        Row(number, [cell_text(record.get(key)) for key in keys])
+        for number, record in _json_records(path, text)
+    )
+    return Table(Row(1, list(keys)), rows)
+
+
+def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The objects of JSON Lines, or of one JSON array, with the line that each starts on."""
+    number, counted_to, position = 1, 0, 0
+    while (gap := _BETWEEN_RECORDS.match(text, position)) and gap.end() < len(text):
+        number += text.count("\n", counted_to, gap.end())
+        counted_to = gap.end()
+        try:
+            record, position = _JSON.raw_decode(text, gap.end())
+        except (ValueError, RecursionError) as error:
+            cause = f"this is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})."
+            raise row_error(path, number, f"{cause} Write one object per line.") from error
+        if not isinstance(record, dict):
+            raise row_error(path, number, "this is no JSON object. Write one object per line.")
+        yield number, record

@@ -1,0 +1,162 @@
+"""Which images train, which validate and which are scored."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from afield.data.catalogue import Catalogue
+from afield.data.checks.screening import Screening
+from afield.data.names import Part
+from afield.data.problems import counted
+from afield.data.settings import DataSettings
+from afield.data.splits.official import is_pacs, is_vlcs, pacs_parts
+from afield.data.splits.stratified import set_aside
+from afield.errors import AfieldError, listing
+from afield.seeds import derive_seed, domainbed_seed
+
+logger = logging.getLogger(__name__)
+
+_VLCS_TEST_SHARE = 0.3
+_VLCS_VALIDATION_SHARE = 0.1
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Rising indices into a screening's catalogue, by domain.
+
+    A source is divided into `train`, `validation` and `unused` (its own test part, if it has one).
+    A held-out domain is divided into `test` and `reserved`, which is not scored.
+    """
+
+    train: dict[str, np.ndarray]
+    validation: dict[str, np.ndarray]
+    test: dict[str, np.ndarray]
+    reserved: dict[str, np.ndarray]
+    unused: dict[str, np.ndarray]
+
+
+def split_data(
+    screening: Screening,
+    sources: Sequence[str],
+    holdout: Sequence[str],
+    settings: DataSettings,
+    seed: int,
+) -> Split:
+    """Split screened domains. Nothing in a held-out domain bears on the sources' parts."""
+    catalogue = screening.catalogue
+    if both := sorted(set(sources) & set(holdout)):
+        raise AfieldError(f"{listing(both)} cannot be both a source and held out. Choose one.")
+    if not screening.digests[catalogue.indices_of([*sources, *holdout])].all():
+        raise ValueError("Screen every domain that is to be split.")
+    if settings.split == "domainbed":
+        parts = _domainbed_parts(screening, sources, holdout, settings.validation, seed)
+    else:
+        parts = _honest_parts(screening, sources, holdout, settings, seed)
+
+    def having(part: Part, domains: Sequence[str]) -> dict[str, np.ndarray]:
+        members = {domain: catalogue.indices(domain) for domain in domains}
+        return {domain: indices[parts[indices] == part] for domain, indices in members.items()}
+
+    split = Split(
+        train=having(Part.TRAIN, sources),
+        validation=having(Part.VALIDATION, sources),
+        test=having(Part.TEST, holdout),
+        reserved=having(Part.NONE, holdout),
+        unused=having(Part.TEST, sources),
+    )
+    for domain, indices in split.train.items():
+        if not len(indices):
+            raise AfieldError(
+                f"The data's own split gives domain '{domain}' no training images. Hold it out, "
+                "name the other domains as the sources, or mark some of its images as train."
+            )
+        if settings.validation and not len(split.validation[domain]):
+            logger.warning(
+                "Domain '%s' has no validation images: each class keeps one for training, and "
+                "groups and duplicates are not parted. Add images, or use finer groups.",
+                domain,
+            )
+    _warn_of_unseen_classes(catalogue, sources, split)
+    return split
+
+
+def domainbed_order(size: int, trial_seed: int, environment: int) -> np.ndarray:
+    """DomainBed's shuffle of a domain's images. Its *out* part is the start of it."""
+    seed = domainbed_seed(int(trial_seed), int(environment))
+    return np.random.RandomState(seed).permutation(size)
+
+
+def _domainbed_parts(
+    screening: Screening, sources: Sequence[str], holdout: Sequence[str], share: float, seed: int
+) -> np.ndarray:
+    # DomainBed counts unreadable files too, so they are dropped after the shuffle.
+    listed = screening.listed
+    parts = np.zeros(len(listed), np.int8)
+    for domain in [*sources, *holdout]:
+        indices = listed.indices(domain)
+        shuffled = indices[domainbed_order(len(indices), seed, listed.domains.index(domain))]
+        out, kept = np.split(shuffled, [int(len(indices) * share)])
+        if np.isin(kept, screening.unreadable).all():
+            out, kept = kept, out
+        if domain in sources:
+            parts[kept], parts[out] = Part.TRAIN, Part.VALIDATION
+        else:
+            parts[kept] = Part.TEST
+    return np.delete(parts, screening.unreadable)
+
+
+def _honest_parts(
+    screening: Screening,
+    sources: Sequence[str],
+    holdout: Sequence[str],
+    settings: DataSettings,
+    seed: int,
+) -> np.ndarray:
+    catalogue = screening.catalogue
+    parts = catalogue.parts.copy()
+    share, cap = settings.validation, settings.max_validation
+    if settings.split == "official":
+        cap = None
+        ungiven = [name for name in sources if not parts[catalogue.indices(name)].any()]
+        if ungiven and (settings.lists or is_pacs(catalogue, sources)):
+            for domain in ungiven:
+                parts[catalogue.indices(domain)] = pacs_parts(catalogue, domain, settings.lists)
+        elif is_vlcs(catalogue, sources):
+            share = _VLCS_VALIDATION_SHARE
+            for domains in (ungiven, *([domain] for domain in holdout)):
+                pool = catalogue.indices_of(domains)
+                if not parts[pool].any():
+                    test_seed = derive_seed("test", seed)
+                    parts[set_aside(screening, pool, _VLCS_TEST_SHARE, test_seed)] = Part.TEST
+
+    in_sources = catalogue.indices_of(sources)
+    parts[in_sources[parts[in_sources] == Part.NONE]] = Part.TRAIN
+    train, aside = (in_sources[parts[in_sources] == part] for part in (Part.TRAIN, Part.VALIDATION))
+    is_settled = np.isin(catalogue.domain_ids[train], catalogue.domain_ids[aside])
+    pool, staying = train[~is_settled], train[is_settled]
+    chosen = set_aside(screening, pool, share, seed, cap=cap, staying=staying, aside=aside)
+    parts[chosen] = Part.VALIDATION
+
+    for domain in holdout:
+        indices = catalogue.indices(domain)
+        is_test = parts[indices] == Part.TEST
+        parts[indices] = np.where(is_test | ~is_test.any(), Part.TEST, Part.NONE)
+    return parts
+
+
+def _warn_of_unseen_classes(catalogue: Catalogue, sources: Sequence[str], split: Split) -> None:
+    known = catalogue.label_ids[catalogue.indices_of(sources)]
+    for domain, indices in split.test.items():
+        labels = catalogue.label_ids[indices]
+        unseen = labels[~np.isin(labels, known)]
+        if len(unseen):
+            logger.warning(
+                "No source has %s, so %s of the %s in held-out '%s' count as wrong. "
+                "Add these classes to a source, or remove them.",
+                listing(f"'{catalogue.classes[label]}'" for label in np.unique(unseen)),
+                f"{len(unseen):,}",
+                counted(len(labels), "image"),
+                domain,
+            )
