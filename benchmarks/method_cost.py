@@ -12,9 +12,9 @@ import torch
 
 from afield.methods.contract import Batch
 from afield.methods.registry import BUILT_IN
-from afield.runs.assembly import assemble
+from afield.runs.build import assemble
 from afield.runs.settings import resolve_settings
-from afield.training.devices import choose_precision, set_precision
+from afield.runtime.devices import choose_precision, set_precision
 from afield.training.optimizers import Optimizers
 
 SIZE, EACH = 112, 8

@@ -17,15 +17,15 @@ from sklearn.metrics import roc_auc_score
 from afield.data.loading.reader import CatalogueReader, Preprocessing
 from afield.data.open import open_data
 from afield.data.settings import DataSettings
-from afield.inference.calibration import calibration_error, fit_temperature, reliability
-from afield.inference.reference import Reference
+from afield.inference.novelty import Reference
+from afield.inference.scoring import features_of
 from afield.inference.shift import estimate_shift
-from afield.runs.assembly import assemble
+from afield.metrics.calibration import calibration_error, fit_temperature, reliability
+from afield.progress import Progress
+from afield.runs.build import assemble
 from afield.runs.settings import resolve_settings
-from afield.training.feed import Feed
 from afield.training.head import logistic_head
-from afield.training.progress import Progress
-from afield.training.scoring import features_of
+from afield.training.loader import Feed
 
 PER_CLASS, VALIDATION, ADAPTED_ON, DRAWS = 130, 450, 50, 70
 MIXES = {"balanced": 1, "one class 10x": 10, "one class only": 1e4}

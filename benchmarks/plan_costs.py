@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import afield
-from afield.studies.plan import shipped_plans
+from afield.studies.sweep.plan import shipped_plans
 
 PAPERS_RUN = 'data = "pacs"\nholdout = "sketch"\n[settings]\nrecipe = "tfs-vit"\n'
 PAPERS_HOURS = 0.37

@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from afield.studies.layout import Layout, Place, run_folder
+from afield.studies.index import Layout, Place, run_folder
 
 DOMAINS, SEEDS, CANDIDATES = ["a", "b", "c", "d"], 5, 20
 

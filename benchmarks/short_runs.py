@@ -19,12 +19,12 @@ from unittest.mock import patch
 import numpy as np
 
 import afield
-from afield.runs.job import Job
+from afield.inference.scoring import answer
+from afield.metrics.intervals import mean_interval
+from afield.runs.pipeline import Job
 from afield.training import loop
 from afield.training.averaging import snapshot
 from afield.training.head import fit_head
-from afield.training.scoring import answer
-from afield.views.intervals import mean_interval
 
 HEADS = {}
 

@@ -21,7 +21,7 @@ from afield.data.loading.reader import Preprocessing, chunks
 from afield.models.create import create_backbone
 from afield.models.settings import DEFAULT_BACKBONE, ModelSettings
 from afield.styles.choice import eligible_blocks
-from afield.training.feed import to_input
+from afield.training.loader import to_input
 
 MOST_IMAGES = 420
 

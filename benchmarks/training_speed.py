@@ -26,10 +26,10 @@ import torch
 from PIL import Image
 
 import afield
+from afield.runtime.devices import choose_device, choose_precision
 from afield.styles.choice import random_tokens, split_by_score
 from afield.styles.probes import ClassTokenProbe
 from afield.styles.statistics import Pairing, stylize_tokens
-from afield.training.devices import choose_device, choose_precision
 from afield.training.loop import Trainer
 
 DEIT, IMAGES = "deit_small_patch16_224", 24

@@ -12,21 +12,21 @@ if TYPE_CHECKING:
     from afield.data.images.read import read_image
     from afield.inference.classifier import Classifier, Prediction, load, predict
     from afield.inference.evaluation import Evaluation, evaluate
-    from afield.inference.export import Export, export
+    from afield.inference.exporters.export import Export, export
+    from afield.interpret.explain import Explanation, explain
+    from afield.interpret.restyle import Restyled, restyle
     from afield.methods.contract import Batch, Group, Method, Needs, Task, Update
     from afield.models.create import create_model
     from afield.options import setting
     from afield.runs.adapt import adapt
     from afield.runs.demo import demo
-    from afield.runs.restyle import Restyled, restyle
     from afield.runs.result import Run
     from afield.runs.train import pretrain, train
-    from afield.studies.crossval import CrossValidation, crossval
-    from afield.studies.report import Report, report
-    from afield.studies.status import SweepStatus, sweep_status
-    from afield.studies.sweep import sweep
+    from afield.studies.crossval.run import CrossValidation, crossval
+    from afield.studies.report.report import Report, report
+    from afield.studies.sweep.run import sweep
+    from afield.studies.sweep.status import SweepStatus, sweep_status
     from afield.styles.tokens import Stylization, stylization_of, stylize
-    from afield.views.explain import Explanation, explain
 
 # Imported on first use, so that `import afield` does not import torch.
 _EXPORTS = {
@@ -35,21 +35,21 @@ _EXPORTS = {
     "data.images.read": ("read_image",),
     "inference.classifier": ("Classifier", "Prediction", "load", "predict"),
     "inference.evaluation": ("Evaluation", "evaluate"),
-    "inference.export": ("Export", "export"),
+    "inference.exporters.export": ("Export", "export"),
     "methods.contract": ("Batch", "Group", "Method", "Needs", "Task", "Update"),
     "models.create": ("create_model",),
     "options": ("setting",),
     "runs.adapt": ("adapt",),
     "runs.demo": ("demo",),
-    "runs.restyle": ("Restyled", "restyle"),
+    "interpret.restyle": ("Restyled", "restyle"),
     "runs.result": ("Run",),
     "runs.train": ("pretrain", "train"),
-    "studies.crossval": ("CrossValidation", "crossval"),
-    "studies.report": ("Report", "report"),
-    "studies.status": ("SweepStatus", "sweep_status"),
-    "studies.sweep": ("sweep",),
+    "studies.crossval.run": ("CrossValidation", "crossval"),
+    "studies.report.report": ("Report", "report"),
+    "studies.sweep.status": ("SweepStatus", "sweep_status"),
+    "studies.sweep.run": ("sweep",),
     "styles.tokens": ("Stylization", "stylization_of", "stylize"),
-    "views.explain": ("Explanation", "explain"),
+    "interpret.explain": ("Explanation", "explain"),
 }
 
 __all__ = [

@@ -5,7 +5,7 @@ import pytest
 from support import TINY, TINY_FLAGS, model_bytes, train_tiny, weights_of
 
 import afield
-from afield.inference.reference import Gaussians
+from afield.inference.novelty import Gaussians
 from afield.inference.shift import estimate_shift
 
 CLASSES = list("abcde")
@@ -94,7 +94,7 @@ def test_a_method_that_reads_the_batch_is_refused(shapes, tmp_path):
 
 
 def test_crossval_adapts_on_other_images_in_a_column_of_its_own(cli, shapes, tmp_path, monkeypatch):
-    from afield.studies import adapted
+    from afield.studies.crossval import adapted
 
     seen, shift_of = [], adapted.shift_of
 

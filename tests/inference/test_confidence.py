@@ -9,8 +9,8 @@ from scipy.spatial.distance import mahalanobis
 from scipy.special import softmax
 
 import afield
-from afield.inference.calibration import calibration_error, fit_temperature, reliability
-from afield.inference.reference import Gaussians, Reference
+from afield.inference.novelty import Gaussians, Reference
+from afield.metrics.calibration import calibration_error, fit_temperature, reliability
 
 
 @pytest.mark.parametrize("truth", [0.3, 1, 4])

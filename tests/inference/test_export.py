@@ -11,7 +11,7 @@ from PIL import Image
 from support import TINY_CNN, train_tiny
 
 import afield
-from afield.inference import onnx_export
+from afield.inference.exporters import onnx as onnx_export
 
 slow = pytest.mark.slow
 FAMILIES = [

@@ -32,7 +32,7 @@ EVERY_FAMILY = [
 def test_every_backbone_trains_saves_loads_and_predicts_the_same(
     name, size, stylize, shapes, tmp_path, monkeypatch
 ):
-    from afield.runs import job
+    from afield.runs import pipeline as job
 
     live, save = [], job.save_model
     monkeypatch.setattr(job, "save_model", lambda *args: (live.append(args[1]), save(*args)))

@@ -8,8 +8,8 @@ from support import TINY, interrupted_at, model_bytes, train_tiny
 
 import afield
 from afield.recipes import EDITION
-from afield.studies.expansion import expand
-from afield.studies.plan import read_plan
+from afield.studies.sweep.expansion import expand
+from afield.studies.sweep.plan import read_plan
 
 FIRST = {"set": {"edition": 1}}
 

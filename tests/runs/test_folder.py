@@ -14,7 +14,7 @@ from support import (
 )
 
 import afield
-from afield.runs.folder import locked
+from afield.run_folder import locked
 
 
 def snapshot(folder):

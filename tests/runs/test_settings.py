@@ -7,7 +7,7 @@ import afield
 from afield.data.loading.sampling import Sampler
 from afield.recipes import recipes
 from afield.runs.settings import resolve_settings
-from afield.training.timetable import Timetable, sized_for
+from afield.training.schedule import Timetable, sized_for
 
 
 def test_the_order_is_defaults_recipe_config_flags(tmp_path):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import afield
 from afield.training.feature_memory import FeatureMemory
-from afield.training.feed import Feed
+from afield.training.loader import Feed
 
 
 def test_each_domain_is_held_out_and_then_all_train(cli, shapes, tmp_path):

@@ -13,7 +13,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch.testing import assert_close
 
 import afield
-from afield.styles.anatomy import find_anatomy
+from afield.styles.layout import find_anatomy
 from afield.styles.statistics import Pairing
 
 TIMM = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "depth": 6, "num_heads": 2}

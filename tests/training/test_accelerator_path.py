@@ -25,13 +25,16 @@ from afield.data.loading.augment import (
 )
 from afield.methods.erm import ERM
 from afield.methods.registry import BUILT_IN
-from afield.runs import execution, job
-from afield.runs.assembly import assemble
+from afield.runs import execution
+from afield.runs import pipeline as job
+from afield.runs.build import assemble
 from afield.runs.settings import resolve_settings
+from afield.runtime.devices import choose_precision
 from afield.styles import tokens
-from afield.training import compiling, loop, pixels
-from afield.training.device_augment import augment_batch
-from afield.training.devices import choose_precision
+from afield.training import augmenters as pixels
+from afield.training import loop
+from afield.training.fast import compiling
+from afield.training.fast.device_augment import augment_batch
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])

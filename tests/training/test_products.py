@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import afield
-from afield.training import products
-from afield.training.scoring import evaluating
+from afield.inference.scoring import evaluating
+from afield.runtime import onednn as products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

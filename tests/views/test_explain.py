@@ -8,7 +8,7 @@ from PIL import Image
 from support import TINY_CNN, train_tiny
 
 import afield
-from afield.inference.maps import main_map, relation_map
+from afield.interpret.maps import main_map, relation_map
 
 RED, GREEN = (255, 30, 30), (30, 255, 30)
 NETWORKS = {

@@ -9,7 +9,7 @@ from support import TINY, TINY_FLAGS, model_bytes, train_tiny
 
 import afield
 from afield.views.curves import learning_curves
-from afield.views.verdicts import verdicts
+from afield.views.warnings import verdicts
 
 HOSTILE = "<img src=x onerror=document.title=1>&amp;"
 

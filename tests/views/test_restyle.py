@@ -8,8 +8,8 @@ from PIL import Image
 from support import TINY_CNN, model_bytes, train_tiny
 
 import afield
-from afield.inference.decoder import fit_decoder
-from afield.inference.tokens import TokenReader, Variant
+from afield.interpret.decoder import fit_decoder
+from afield.interpret.tokens import TokenReader, Variant
 
 
 def test_stylized_tokens_take_the_partners_statistics(trained):

@@ -54,7 +54,7 @@ def crossval(
     The same command resumes.
     """
     options = flags.given(locals())
-    from afield.studies.crossval import crossval
+    from afield.studies.crossval.run import crossval
 
     result = crossval(**options)
     if json:

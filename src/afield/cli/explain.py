@@ -37,7 +37,7 @@ def explain(
     if compare is None and len(images) > 1 and _is_run(images[0]):
         compare, *images = images
     pixel = None if point is None else _parse_point(point)
-    from afield.views.explain import explain
+    from afield.interpret.explain import explain
 
     options = {"device": device or "auto", "method": method}
     found = explain(run, images, out, compare=compare, block=block, point=pixel, **options)  # type: ignore[arg-type]

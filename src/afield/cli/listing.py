@@ -53,7 +53,7 @@ def _names(kind: str) -> dict[str, str]:
     if kind == "benchmarks":
         return BENCHMARKS
     if kind == "plans":
-        from afield.studies.plan import read_plan, shipped_plans
+        from afield.studies.sweep.plan import read_plan, shipped_plans
 
         return {name: read_plan(path).outline.title for name, path in shipped_plans().items()}
     return BACKBONES | BACKBONE_PATTERNS if kind == "backbones" else recipes()

@@ -51,7 +51,7 @@ def predict(
     """
     _check_paths(images, output)
     from afield.inference.classifier import load
-    from afield.training.progress import Progress
+    from afield.progress import Progress
 
     model = load(run, device=device or "auto", method=method)
     skipped = 0

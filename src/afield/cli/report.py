@@ -46,7 +46,7 @@ def report(
     json: JsonFlag = False,
 ) -> None:
     """Tables of a study: mean ± standard error over seeds."""
-    from afield.studies.report import report
+    from afield.studies.report.report import report
 
     format = format or _FORMAT_OF_SUFFIX.get((output and output.suffix.lower()) or ".txt")
     if format is None:

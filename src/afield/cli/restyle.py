@@ -31,7 +31,7 @@ def restyle(
     The first call fits a decoder, in a minute or two, and keeps it in the run's folder.
     """
     options = {name: value for name, value in flags.given(locals()).items() if value is not None}
-    from afield.runs.restyle import restyle
+    from afield.interpret.restyle import restyle
 
     done = restyle(**options)
     if json:

@@ -10,7 +10,7 @@ from afield.cli import flags
 from afield.cli.output import JsonFlag, print_json, printable, quoted
 
 if TYPE_CHECKING:
-    from afield.studies.status import SweepStatus
+    from afield.studies.sweep.status import SweepStatus
 
 _MOST_FAILURES_SHOWN = 20
 
@@ -45,7 +45,7 @@ def sweep(
     has failed.
     """
     options = flags.given(locals())
-    from afield.studies.sweep import sweep
+    from afield.studies.sweep.run import sweep
 
     result = sweep(**options)
     _print_status(result, json)
@@ -60,13 +60,13 @@ def status(
     json: JsonFlag = False,
 ) -> None:
     """How many of a sweep's runs are done, running and failed."""
-    from afield.studies.status import sweep_status
+    from afield.studies.sweep.status import sweep_status
 
     _print_status(sweep_status(folder), json)
 
 
 def _print_status(status: "SweepStatus", as_json: bool) -> None:
-    from afield.studies.layout import SMOKE_NOTICE
+    from afield.studies.index import SMOKE_NOTICE
 
     if as_json:
         print_json(asdict(status))

@@ -15,7 +15,7 @@ from afield.cli.output import (
     printable,
     quoted,
 )
-from afield.views.verdicts import verdicts
+from afield.views.warnings import verdicts
 
 if TYPE_CHECKING:
     from afield.runs.result import Run

@@ -22,10 +22,10 @@ from afield.data.readers.walk import find_images
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.model_file import ModelCard, find_model_file, load_model
+from afield.inference.scoring import Outputs, evaluating, scoring_order
 from afield.methods.contract import Method
-from afield.training.devices import choose_device
-from afield.training.feed import batches_ahead, to_input
-from afield.training.scoring import Outputs, evaluating, scoring_order
+from afield.runtime.devices import choose_device
+from afield.training.loader import batches_ahead, to_input
 
 log = logging.getLogger(__name__)
 

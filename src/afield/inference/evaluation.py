@@ -17,12 +17,12 @@ from afield.data.open import DataSource, absolute_location, open_data
 from afield.data.settings import READING_SETTINGS, DataSettings, data_settings
 from afield.errors import AfieldError, listing
 from afield.files import PathLike, read_json_object
-from afield.inference.calibration import calibration_error, reliability
 from afield.inference.classifier import Classifier, load
+from afield.inference.scoring import Answers, answer
+from afield.metrics.calibration import calibration_error, reliability
 from afield.options import Assignments, parse_assignments
-from afield.training.feed import Feed
-from afield.training.progress import Progress
-from afield.training.scoring import Answers, answer
+from afield.progress import Progress
+from afield.training.loader import Feed
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
 from afield.folder_kinds import folder_kind
-from afield.inference.reference import Reference
+from afield.inference.novelty import Reference
 from afield.methods.contract import Method, Task
 from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
 from afield.models.create import rebuild_backbone

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from afield.inference.reference import Gaussians
+from afield.inference.novelty import Gaussians
 
 MOST_IMAGES = 2000
 _FEW_IMAGES, _FEW_PER_CLASS = 20, 2

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from afield.methods.contract import Batch, Group, Method, Update
 from afield.options import setting
-from afield.tensors import to_device
+from afield.runtime.tensors import to_device
 
 _EPSILON = 1e-5
 

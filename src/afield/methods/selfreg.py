@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from afield.methods.contract import Batch, Method, Needs, Update
-from afield.tensors import to_device
+from afield.runtime.tensors import to_device
 
 _FEATURE_WEIGHT = 0.3
 

@@ -10,9 +10,9 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from afield.errors import AfieldError
-from afield.models.convtran import ConvTran
+from afield.models.architectures.convtran import ConvTran
+from afield.models.architectures.encoder import ClassTokenTransformer
 from afield.models.dry_run import dry_run
-from afield.models.encoder import ClassTokenTransformer
 from afield.models.last_block import class_token_only
 from afield.models.spec import BackboneSpec
 

@@ -10,14 +10,14 @@ from torch import nn
 
 from afield.errors import AfieldError
 from afield.files import PathLike
+from afield.models.architectures.t2t import T2TViT
 from afield.models.backbone import Backbone
-from afield.models.blueprints import find_blueprint
 from afield.models.families import build_network
 from afield.models.loading import load_weights
+from afield.models.pretrained_spec import find_blueprint
 from afield.models.repository import Repository
 from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.models.spec import Architecture, BackboneSpec
-from afield.models.t2t import T2TViT
 from afield.models.weight_files import read_weights, weights_location
 from afield.options import build_section
 

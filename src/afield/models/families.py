@@ -11,12 +11,12 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from afield.errors import AfieldError, first_line
-from afield.models.alexnet import AlexNet
-from afield.models.convtran import ConvTran
-from afield.models.ibn import resnet_ibn_b
+from afield.models.architectures.alexnet import AlexNet
+from afield.models.architectures.convtran import ConvTran
+from afield.models.architectures.ibn import resnet_ibn_b
+from afield.models.architectures.t2t import T2TViT
 from afield.models.settings import ConvTranSettings
 from afield.models.spec import Architecture
-from afield.models.t2t import T2TViT
 
 
 def build_network(architecture: Architecture, image_size: int, num_classes: int = 0) -> nn.Module:

@@ -7,7 +7,7 @@ from typing import Any
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from afield.models.encoder import ClassTokenTransformer
+from afield.models.architectures.encoder import ClassTokenTransformer
 
 
 @contextmanager

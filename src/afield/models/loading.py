@@ -8,7 +8,7 @@ from timm.layers import resample_abs_pos_embed
 from torch import nn
 
 from afield.errors import AfieldError, listing
-from afield.models.convtran import ConvTran
+from afield.models.architectures.convtran import ConvTran
 from afield.models.transformers_format import is_transformers_format, to_timm_names
 from afield.models.weight_files import Weights, under_prefix
 

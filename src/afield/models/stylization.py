@@ -2,8 +2,8 @@
 
 from afield.errors import AfieldError
 from afield.models.backbone import Backbone
-from afield.styles.anatomy import find_anatomy
 from afield.styles.choice import eligible_blocks
+from afield.styles.layout import find_anatomy
 from afield.styles.mixstyle import MixStyle
 from afield.styles.settings import SELECT_OF_STYLE, StyleSettings
 from afield.styles.tokens import stylization_of, stylize

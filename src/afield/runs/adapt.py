@@ -16,10 +16,10 @@ from afield.inference.classifier import Classifier, expand_images, load
 from afield.inference.model_file import find_model_file, save_model
 from afield.inference.shift import MOST_IMAGES, Shift, estimate_shift
 from afield.methods.contract import Method
-from afield.runs.folder import RunFolder, locked
+from afield.progress import Progress
+from afield.run_folder import RunFolder, locked
 from afield.runs.result import Run
 from afield.seeds import stream
-from afield.training.progress import Progress
 from afield.version import __version__
 from afield.views.run_report import write_adapted_report
 

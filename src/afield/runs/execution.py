@@ -7,9 +7,9 @@ import torch
 from afield.methods.contract import Method
 from afield.methods.registry import built_in_name
 from afield.runs.settings import Settings
-from afield.training.compiling import compilable_blocks, compiling_pays
-from afield.training.devices import choose_precision
-from afield.training.pixels import augments_on_device
+from afield.runtime.devices import choose_precision
+from afield.training.augmenters import augments_on_device
+from afield.training.fast.compiling import compilable_blocks, compiling_pays
 
 
 def _is_fast(settings: Settings) -> bool:

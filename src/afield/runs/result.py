@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from afield.errors import AfieldError
 from afield.files import read_json_object
-from afield.runs.folder import RunFolder
+from afield.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from afield.inference.classifier import Classifier

@@ -11,10 +11,10 @@ from afield.data.open import DataSource, open_data
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.options import Assignments
+from afield.run_folder import RunFolder
 from afield.runs.domains import choose_domains
-from afield.runs.folder import RunFolder
-from afield.runs.precedent import edition_of
 from afield.runs.result import Run
+from afield.runs.resume import edition_of
 from afield.runs.settings import Settings, resolve_settings
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def carry_out(
     folder = RunFolder(out)
 
     require_weights_outside(settings, folder.path)
-    from afield.runs.job import Job  # The checks above need not wait for this import.
+    from afield.runs.pipeline import Job  # The checks above need not wait for this import.
 
     return Job(
         data,

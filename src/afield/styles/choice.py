@@ -5,7 +5,7 @@ import math
 import numpy as np
 from torch import Tensor
 
-from afield.tensors import to_device
+from afield.runtime.tensors import to_device
 
 
 def eligible_blocks(depth: int) -> int:

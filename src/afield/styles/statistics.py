@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afield.tensors import to_device
+from afield.runtime.tensors import to_device
 
 EPSILON = 1e-6
 _whole_batch: ContextVar[int] = ContextVar("whole batch", default=0)

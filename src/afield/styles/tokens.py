@@ -10,9 +10,9 @@ from torch.utils.hooks import RemovableHandle
 
 from afield.errors import AfieldError, unknown_name
 from afield.options import build_section
-from afield.styles.anatomy import Anatomy, find_anatomy
 from afield.styles.choice import eligible_blocks, random_tokens, split_by_score
 from afield.styles.draws import BlockLottery, take_ticket
+from afield.styles.layout import Anatomy, find_anatomy
 from afield.styles.probes import Probe
 from afield.styles.settings import SELECT_OF_STYLE, Select, StyleSettings
 from afield.styles.statistics import Pairing, mix_styles, stylize_regions, stylize_tokens

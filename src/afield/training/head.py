@@ -10,11 +10,11 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from afield.inference.scoring import features_of
 from afield.methods.contract import Method
+from afield.progress import Progress
 from afield.seeds import stream
-from afield.training.feed import Feed
-from afield.training.progress import Progress
-from afield.training.scoring import features_of
+from afield.training.loader import Feed
 from afield.training.settings import HeadSettings
 
 _LEAST_PER_CLASS = 10

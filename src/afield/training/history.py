@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from afield.errors import AfieldError
+from afield.inference.scoring import Validation
 from afield.methods.contract import Update
-from afield.training.scoring import Validation
-from afield.training.team import Team
+from afield.runtime.distributed import Team
 
 
 class DivergedError(AfieldError):

@@ -12,18 +12,20 @@ import torch
 
 from afield.data.loading.augment import AugmentSettings
 from afield.data.loading.sampling import Sampler
+from afield.inference.scoring import Validation, answer
 from afield.methods.contract import Batch, Method
+from afield.progress import Progress
 from afield.seeds import derive_seed
 from afield.training.averaging import changing, snapshot
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.checkpoint import load_checkpoint, save_checkpoint
-from afield.training.feed import Feed
+from afield.training.fast.micro_batches import sliced_updates
 from afield.training.head import fit_head
 from afield.training.history import DivergedError, History
+from afield.training.loader import Feed
 from afield.training.optimizers import Optimizers, fresh_parameters
-from afield.training.progress import Progress
 from afield.training.rewind import Start, kept_share, part_way
-from afield.training.scoring import Validation, answer
+from afield.training.schedule import Timetable
 from afield.training.selection import BestCheckpoint, Selection
 from afield.training.settings import (
     AverageSettings,
@@ -32,9 +34,7 @@ from afield.training.settings import (
     RewindSettings,
     TrainSettings,
 )
-from afield.training.slices import sliced_updates
 from afield.training.swad import Swad
-from afield.training.timetable import Timetable
 
 # On an accelerator, losses are read back this seldom, and before anything is stored.
 _STEPS_BETWEEN_READS = 20

@@ -10,8 +10,8 @@ from torch import nn
 from afield.errors import AfieldError, listing, unknown_name
 from afield.methods.contract import Group, Method, Update
 from afield.models.backbone import Backbone
+from afield.runtime.distributed import Team
 from afield.training.settings import OptimSettings
-from afield.training.team import Team
 
 
 def rate_factor(settings: OptimSettings, step: int, steps: int) -> float:

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from afield.inference.scoring import Validation
 from afield.training.averaging import RunningMean, Tensors, changing, snapshot, swapped_in
-from afield.training.scoring import Validation
 from afield.training.settings import AverageSettings
 
 

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from PIL import Image
 
-from afield.inference.calibration import Bin, calibration_error
+from afield.metrics.calibration import Bin, calibration_error
 from afield.views.pages import image_url
 
 _MOST_CLASSES_AS_TABLE = 16

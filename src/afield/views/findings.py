@@ -10,13 +10,13 @@ import numpy as np
 from afield.data.loading.reader import CatalogueReader
 from afield.errors import AfieldError, first_line, require_known_format
 from afield.files import read_json_object, write_json
-from afield.inference.calibration import Bin, reliability
 from afield.inference.classifier import Classifier
-from afield.inference.maps import main_map
+from afield.inference.scoring import Answers
+from afield.interpret.maps import main_map
+from afield.interpret.overlay import overlay, sheet
+from afield.metrics.calibration import Bin, reliability
 from afield.seeds import stream
-from afield.training.feed import to_input
-from afield.training.scoring import Answers
-from afield.views.overlay import overlay, sheet
+from afield.training.loader import to_input
 from afield.views.pages import image_url
 
 log = logging.getLogger(__name__)

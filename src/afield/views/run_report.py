@@ -7,13 +7,13 @@ from statistics import fmean
 from typing import Any
 
 from afield.files import write_text
+from afield.metrics.intervals import wilson_interval
 from afield.options import parse_assignments
 from afield.views.charts import confusion_chart, reliability_chart, scatter_chart
 from afield.views.curves import learning_curves
 from afield.views.findings import MISTAKES_SHOWN, Findings
-from afield.views.intervals import wilson_interval
 from afield.views.pages import data_url, render_page
-from afield.views.verdicts import verdicts
+from afield.views.warnings import verdicts
 
 _MOST_DOMAINS_BY_CLASS = 8
 _MOST_PROBLEMS = 100

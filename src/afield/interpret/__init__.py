@@ -1,0 +1,1 @@
+"""`explain` and `restyle`: pictures of what a model computes."""

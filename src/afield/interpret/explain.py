@@ -1,0 +1,157 @@
+"""`afield.explain`: maps of where a model looks, drawn over the images."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from afield.errors import AfieldError
+from afield.files import PathLike
+from afield.inference.classifier import Classifier, load
+from afield.interpret.inputs import Gallery, Subject
+from afield.interpret.maps import Map, main_map, relation_map
+from afield.interpret.overlay import mark_point, overlay, save_png, sheet
+from afield.progress import Progress
+from afield.training.loader import to_input
+
+log = logging.getLogger(__name__)
+
+_LONGEST_SIDE, _LEAST_SIDE_WITH_CAPTION = 2048, 224
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """One model's map of one image.
+
+    Attributes:
+        path: The image, or None if it was given in memory.
+        picture: The PNG that shows the map.
+        kind: "attention", "relation" or "activation".
+        peak: Where the map is highest: x and y in the upright image.
+        grid: The map itself, rows × columns over the whole image.
+    """
+
+    path: str | None
+    picture: str
+    run: str
+    label: str
+    confidence: float
+    kind: str
+    peak: tuple[int, int]
+    grid: list[list[float]]
+
+
+def explain(
+    run: PathLike,
+    images: Any,
+    out: PathLike,
+    *,
+    compare: PathLike | None = None,
+    block: int | None = None,
+    point: tuple[float, float] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> list[Explanation]:
+    """Write a PNG for each image: attention for a ViT or ConvTran, else class activation.
+
+    Args:
+        compare: A second run, whose maps are set beside the first's.
+        block: The block whose attention is shown, from 1; by default the last.
+        point: x and y of a pixel in the upright image, for its relation map as well.
+        options: Those of `afield.load`.
+    """
+    runs = [run] if compare is None else [run, compare]
+    models = [(os.fspath(each), load(each, **options)) for each in runs]
+    if any(model.module.depends_on_batch for _, model in models):
+        log.warning("Each image is explained alone, so its label may differ from one in a batch.")
+    gallery = Gallery(images, Path(out).expanduser(), models[0][1].preprocessing.intensity)
+    found: list[Explanation] = []
+    with Progress(progress).task("Drawing maps", len(gallery.sources)) as advance:
+        for subject in gallery:
+            shares = _shares(point, subject, alone=len(gallery.sources) == 1)
+            maps = [_maps(model, subject, block, shares) for _, model in models]
+            for alike in zip(*maps, strict=True):
+                found += _draw(subject, [name for name, _ in models], alike, shares)
+            advance(1)
+    return found
+
+
+def _shares(
+    point: tuple[float, float] | None, subject: Subject, alone: bool
+) -> tuple[float, float] | None:
+    if point is None:
+        return None
+    (x, y), (width, height) = point, subject.image.size
+    if 0 <= x < width and 0 <= y < height:
+        return (x + 0.5) / width, (y + 0.5) / height
+    fault = f"--point {x:g},{y:g} is outside {subject.path or 'the image'}, of {width} × {height}."
+    if alone:
+        raise AfieldError(f"{fault} Give X,Y in pixels from the top left corner.")
+    log.warning("%s It gets no relation map.", fault)
+    return None
+
+
+def _maps(
+    model: Classifier, subject: Subject, block: int | None, point: tuple[float, float] | None
+) -> list[tuple[Map, str, float]]:
+    # From the file where there is one, so that the answer is the very one of `predict`.
+    source = subject.path if subject.path and Path(subject.path).is_file() else subject.image
+    (answer,) = model.predict(source)
+    pixels = to_input([model.preprocessing(source)], model.module.backbone.spec, model.device)
+    maps = [main_map(model.module, pixels, model.classes.index(answer.label), block)]
+    if point is not None:
+        maps.append(relation_map(model.module, pixels, point, block))
+    return [(each, answer.label, answer.confidence) for each in maps]
+
+
+def _draw(
+    subject: Subject,
+    runs: list[str],
+    maps: tuple[tuple[Map, str, float], ...],
+    point: tuple[float, float] | None,
+) -> list[Explanation]:
+    kind, side_by_side = maps[0][0].kind, len(maps) > 1
+    canvas = _canvas(subject.image, _LEAST_SIDE_WITH_CAPTION if side_by_side else 1)
+    pictures = [overlay(canvas, each.grid) for each, _, _ in maps]
+    if kind == "relation" and point:
+        pictures = [mark_point(picture, point) for picture in pictures]
+    target = subject.target("compared" if side_by_side and kind != "relation" else kind)
+    captions = [
+        f"{label} {confidence:.0%}, {name}"
+        for name, (_, label, confidence) in zip(_short_names(runs), maps, strict=True)
+    ]
+    page = sheet([list(zip(captions, pictures, strict=True))]) if side_by_side else pictures[0]
+    save_png(page, target)
+    return [
+        Explanation(
+            subject.path,
+            str(target),
+            run,
+            label,
+            confidence,
+            each.kind,
+            _peak(each.grid, subject.image.size),
+            each.grid.tolist(),
+        )
+        for run, (each, label, confidence) in zip(runs, maps, strict=True)
+    ]
+
+
+def _short_names(runs: list[str]) -> list[str]:
+    names = [Path(run).name for run in runs]
+    return names if len(set(names)) == len(names) else runs
+
+
+def _canvas(image: Image.Image, least: int) -> Image.Image:
+    longest = max(image.size)
+    scale = min(max(longest, least), _LONGEST_SIDE) / longest
+    return image.resize((max(1, round(scale * image.width)), max(1, round(scale * image.height))))
+
+
+def _peak(grid: np.ndarray, size: tuple[int, int]) -> tuple[int, int]:
+    row, column = np.unravel_index(grid.argmax(), grid.shape)
+    return int((column + 0.5) * size[0] / grid.shape[1]), int((row + 0.5) * size[1] / len(grid))

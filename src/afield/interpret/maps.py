@@ -1,0 +1,125 @@
+"""Where in an image a model looks, as a coarse grid over the whole image."""
+
+import math
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from afield.errors import AfieldError
+from afield.inference.scoring import evaluating
+from afield.methods.contract import Method
+from afield.styles.layout import Anatomy, find_anatomy
+from afield.styles.probes import ClassTokenProbe
+
+
+@dataclass(frozen=True)
+class Map:
+    kind: Literal["attention", "relation", "activation"]
+    grid: np.ndarray
+
+
+def main_map(model: Method, image: Tensor, label: int, block: int | None = None) -> Map:
+    """The class token's attention where there is one, and else the evidence for `label`.
+
+    `image` is a batch of one. Blocks count from 1, or back from −1, which is the default.
+    """
+    if block is None and _with_class_attention(model) is None:
+        return Map("activation", _activation(model, image, label))
+    return Map("attention", _attention(model, image, block, None))
+
+
+def relation_map(
+    model: Method, image: Tensor, point: tuple[float, float], block: int | None = None
+) -> Map:
+    """What the token at `point` attends to. The point is in shares of the width and the height."""
+    return Map("relation", _attention(model, image, block, point))
+
+
+def _anatomy(model: Method) -> Anatomy | None:
+    with suppress(AfieldError):
+        return find_anatomy(model.backbone.network)
+    return None
+
+
+def _with_class_attention(model: Method) -> Anatomy | None:
+    anatomy = _anatomy(model)
+    usable = anatomy and anatomy.probes and isinstance(anatomy.probes[0], ClassTokenProbe)
+    return anatomy if usable else None
+
+
+def _attention(
+    model: Method, image: Tensor, block: int | None, point: tuple[float, float] | None
+) -> np.ndarray:
+    name = model.backbone.spec.name
+    if (anatomy := _with_class_attention(model)) is None:
+        raise AfieldError(
+            f"--block and --point need a ViT's or ConvTran's attention, which {name} lacks. "
+            "Without them it gets a class activation map."
+        )
+    depth, block = len(anatomy.blocks), -1 if block is None else block
+    if not 1 <= abs(block) <= depth:
+        raise AfieldError(f"--block must be from 1 to {depth} for {name}, not {block}.")
+    probe: Any = anatomy.probes[block - (block > 0)]
+    with ExitStack() as hooks, evaluating(model):
+        for hook in probe.attach():
+            hooks.enter_context(hook)
+        probe.armed = True
+        model(image)
+
+    prefix = anatomy.prefix_tokens
+    side, token = math.isqrt(probe.tokens - prefix), 0
+    if point is not None:
+        column, row = (min(int(share * side), side - 1) for share in point)
+        token = prefix + row * side + column
+    mask = getattr(anatomy.owner, "attention_mask", None)
+    paid = probe.attention_of(token, None if mask is None else mask[token])
+    return paid[0, prefix:].reshape(side, side).cpu().numpy()
+
+
+def _activation(model: Method, image: Tensor, label: int) -> np.ndarray:
+    """Grad-CAM (Selvaraju et al., 2017) for how far `label`'s logit stands above the others."""
+    for layer, as_channels_first in _spatial_layers(model):
+        seen: list[Tensor] = []
+
+        def keep(module: nn.Module, inputs: Any, output: Any, seen: list[Tensor] = seen) -> Any:
+            if not isinstance(output, Tensor) or output.ndim < 3:
+                return None
+            seen.append(output.detach().requires_grad_())
+            return seen[-1].clone()  # What follows may work in place.
+
+        with layer.register_forward_hook(keep), evaluating(model), torch.enable_grad():
+            logits = model(image)[0]
+            margin = logits[label] - logits.mean()
+        if not seen or (maps := as_channels_first(seen[-1].detach())) is None:
+            continue
+        (gradient,) = torch.autograd.grad(margin, seen[-1], allow_unused=True)
+        if gradient is not None:
+            weights = as_channels_first(gradient).mean(dim=(2, 3), keepdim=True)
+            return (weights * maps).sum(dim=1)[0].cpu().numpy()
+    raise AfieldError(f"{model.backbone.spec.name} has no feature map to draw a map from.")
+
+
+def _spatial_layers(model: Method) -> list[tuple[nn.Module, Any]]:
+    """Layers to try, each with what turns its output into batch × channels × rows × columns."""
+    backbone, anatomy = model.backbone, _anatomy(model)
+    channels_last = getattr(backbone.network, "output_fmt", "NCHW") == "NHWC"
+
+    def from_maps(maps: Tensor) -> Tensor | None:
+        return maps if maps.ndim == 4 else None
+
+    def from_last_maps(maps: Tensor) -> Tensor | None:
+        return maps.permute(0, 3, 1, 2) if maps.ndim == 4 and channels_last else from_maps(maps)
+
+    def from_tokens(tokens: Tensor) -> Tensor | None:
+        side = math.isqrt(tokens.shape[1] - (anatomy.prefix_tokens if anatomy else 0))
+        return tokens[:, -side * side :].mT.unflatten(-1, (side, side))
+
+    layers: list[tuple[nn.Module, Any]] = [(backbone.before_pooling, from_last_maps)]
+    if anatomy and len(anatomy.blocks) > 1:  # The last block's patches may never reach the head.
+        layers.append((anatomy.blocks[-2], from_tokens))
+    convolutions = [each for each in backbone.modules() if isinstance(each, nn.Conv2d)]
+    return layers + [(layer, from_maps) for layer in convolutions[-1:]]

@@ -1,0 +1,149 @@
+"""`afield.restyle`: what stylized tokens look like, through a decoder that is kept with the run."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from afield.data.images.read import UnreadableImageError, read_image
+from afield.data.loading.augment import AugmentSettings, augment, resize
+from afield.data.loading.reader import Preprocessing, chunks
+from afield.data.open import open_data
+from afield.data.settings import DataSettings
+from afield.errors import AfieldError
+from afield.files import PathLike
+from afield.inference.classifier import Classifier, load
+from afield.inference.model_file import checksum, find_model_file
+from afield.interpret.decoder import Decoder, fit_decoder, load_decoder, save_decoder
+from afield.interpret.inputs import Gallery
+from afield.interpret.overlay import save_png
+from afield.interpret.style_sheet import style_sheet
+from afield.interpret.tokens import TokenReader
+from afield.options import build_section
+from afield.progress import Progress
+from afield.run_folder import RunFolder
+from afield.seeds import stream
+from afield.training.loader import to_input
+
+log = logging.getLogger(__name__)
+
+# Strong colour changes, so that the decoder must read colour from the tokens.
+_VARIED = AugmentSettings(min_area=0.4, hue=0.5)
+
+
+@dataclass(frozen=True)
+class Restyled:
+    """An image, the one whose style it took, and the PNG. A path is None for one in memory."""
+
+    path: str | None
+    partner: str | None
+    picture: str
+
+
+def restyle(
+    run: PathLike,
+    images: Any,
+    out: PathLike,
+    *,
+    partner: Any = None,
+    fit_images: int = 200,
+    refit: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> list[Restyled]:
+    """Write a sheet for each image: decoded plainly, and after stylization in many ways.
+
+    Args:
+        partner: The image whose style is taken; by default the next one, or for a single image
+            one of the run's sources.
+        fit_images: How many images the decoder is fitted on: the run's sources, if still there.
+        refit: Fit the decoder again, though the run has one.
+        options: Those of `afield.load`.
+    """
+    if fit_images < 1:
+        raise AfieldError(f"--fit-images must be at least 1, not {fit_images}.")
+    model, shown = load(run, **options), Progress(progress)
+    reader, intensity = TokenReader(model.module), model.preprocessing.intensity
+    folder = RunFolder(find_model_file(run).parent)
+    gallery = Gallery(images, Path(out).expanduser(), intensity)
+    subjects = iter(gallery)
+    first, second = next(subjects), next(subjects, None)
+    if partner is None and second is None:
+        partner = next(iter(_source_images(folder, 1)), None)
+        if partner is None:
+            raise AfieldError("One image has no partner. Give a second, or --partner FILE.")
+    fixed = None
+    if partner is not None:
+        name = str(partner) if isinstance(partner, str | Path) else None
+        fixed = replace(first, image=read_image(partner, intensity=intensity), path=name)
+
+    fitted_to = checksum({}, model.module.backbone.state_dict())
+    if refit or (decoder := load_decoder(folder.decoder, fitted_to)) is None:
+        if not (sources := _source_images(folder, fit_images)):
+            log.warning(
+                "The run's data cannot be found, so the decoder is fitted on the given images. "
+                "If they are few, give more with --refit."
+            )
+        decoder = _fit(model, reader, sources or gallery.sources, fit_images, shown)
+        try:
+            save_decoder(folder.decoder, decoder, fitted_to)
+        except AfieldError as error:
+            log.warning("%s The decoder is not kept.", error)
+
+    def with_input(image: Image.Image) -> tuple[Image.Image, torch.Tensor]:
+        pixels = np.asarray(resize(image, reader.spec.image_size))
+        return image, to_input([pixels], reader.spec, model.device)
+
+    done = []
+    ring = chain([first], [second] if second else [], subjects, [first])
+    with shown.task("Restyling", len(gallery.sources)) as advance:
+        for subject, following in pairwise(ring):
+            other, target = fixed or following, subject.target("restyled")
+            page = style_sheet(reader, decoder, with_input(subject.image), with_input(other.image))
+            save_png(page, target)
+            done.append(Restyled(subject.path, other.path, str(target)))
+            advance(1)
+    return done
+
+
+def _source_images(folder: RunFolder, count: int) -> list[str]:
+    """A fixed sample of the files that the run trained on; none if they cannot be found."""
+    with suppress(AfieldError, KeyError, TypeError):
+        config = folder.read_config()
+        settings = build_section(DataSettings, "data", config["settings"]["data"])
+        catalogue = open_data(config["data"]["absolute_location"], settings)
+        indices = stream("decoder").permutation(catalogue.indices_of(config["data"]["sources"]))
+        return [catalogue.name(index) for index in indices[:count]]
+    return []
+
+
+def _fit(
+    model: Classifier, reader: TokenReader, sources: list[Any], count: int, progress: Progress
+) -> Decoder:
+    how = replace(model.preprocessing, size=reader.spec.image_size)
+
+    def batches() -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
+        with progress.task("Fitting the decoder", count) as advance:
+            for batch in chunks(_variations(how, sources, count), 4):
+                images = torch.from_numpy(np.stack(batch)).permute(0, 3, 1, 2) / 255
+                yield reader.plain(to_input(batch, reader.spec, model.device)), images
+                advance(len(batch))
+
+    if not (decoder := fit_decoder(batches())).maps:
+        raise AfieldError("None of the run's source images can be read to fit the decoder on.")
+    return decoder
+
+
+def _variations(how: Preprocessing, sources: list[Any], count: int) -> Iterator[np.ndarray]:
+    rng = stream("decoder", "augment")
+    for place in np.resize(rng.permutation(len(sources)), count):
+        with suppress(UnreadableImageError):
+            image = read_image(sources[place], intensity=how.intensity, min_size=how.decode_size)
+            yield np.asarray(augment(image, how.size, _VARIED, rng))

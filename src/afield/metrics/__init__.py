@@ -1,0 +1,1 @@
+"""Metrics over predictions. Nothing here imports torch."""

@@ -1,0 +1,71 @@
+"""A cross-validation's folder, which never mixes runs of two cross-validations."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from torch import nn
+
+from afield.data.catalogue import Catalogue
+from afield.data.checks.screening import screen
+from afield.errors import AfieldError, listing
+from afield.folder_kinds import folder_kind
+from afield.run_folder import LOCK_NAME, RunFolder, locked
+from afield.runs.build import assemble
+from afield.runs.domains import choose_domains
+from afield.runs.provenance import input_digests
+from afield.runs.settings import Settings
+
+_RESULTS = ("crossval.json", "report.html")
+
+
+def prepare_folder(
+    out: Path,
+    planned: Mapping[Path, Settings],
+    catalogue: Catalogue,
+    module: nn.Module | None,
+    overwrite: bool,
+) -> None:
+    """Before any training: the runs in `out` are among those `planned`, or are deleted."""
+    if folder_kind(out) in ("run", "sweep"):
+        raise AfieldError(f"{out} holds a single run or a sweep. Choose another --out.")
+    if not (out / "folds").is_dir() and (taken := [n for n in _RESULTS if (out / n).exists()]):
+        raise AfieldError(
+            f"{out} is no cross-validation, and its {listing(taken)} would be replaced. "
+            "Choose another --out."
+        )
+    folders = map(RunFolder, [out / "final", *sorted(out.glob("folds/*/"))])
+    if not (present := [folder for folder in folders if folder.config.exists()]):
+        return
+    any_settings = next(iter(planned.values()))
+    roles = {path: choose_domains(catalogue, each.domains) for path, each in planned.items()}
+    used = [d for d in catalogue.domains if any(d in s or d in h for s, h in roles.values())]
+    fingerprints = screen(catalogue, any_settings.data, used).fingerprints
+    if overwrite:
+        assemble(any_settings, module)  # A misspelt backbone must not cost the old results.
+        _clear(out, present)
+        return
+    inputs = input_digests(any_settings, module)
+    for folder in present:
+        if folder.path not in planned:
+            raise AfieldError(
+                f"{out} holds a cross-validation with other folds or domains ({folder.path.name}). "
+                "Choose another --out, or pass --overwrite to replace it."
+            )
+        sources, holdout = roles[folder.path]
+        own = {name: fingerprints[name] for name in (*sources, *holdout)}
+        folder.require_same(planned[folder.path], own, inputs)
+
+
+def _clear(out: Path, runs: list[RunFolder]) -> None:
+    with ExitStack() as held:
+        for run in runs:
+            held.enter_context(locked(run.path))
+        for name in _RESULTS:
+            (out / name).unlink(missing_ok=True)
+        for run in runs:
+            run.clear()
+    for run in runs:
+        with suppress(OSError):  # The user's own files stay.
+            (run.path / LOCK_NAME).unlink(missing_ok=True)
+            run.path.rmdir()

@@ -1,0 +1,90 @@
+"""sweep.json: which run stands where in a study's tables."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from afield.errors import AfieldError, first_line, require_known_format
+from afield.files import read_json_object, write_text
+from afield.run_folder import RunFolder, is_locked
+
+FORMAT_VERSION = 2  # Version 1 lacks `edition`.
+FILE_NAME = "sweep.json"
+FAILURE_NAME = "failed.json"
+SMOKE_NOTICE = "Smoke run on generated images and tiny random backbones: the figures mean nothing."
+_MAX_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Place:
+    """A run's place in a table. One run may have several.
+
+    `validates_on` names the second held-out domain of a run that only serves leave-one-out
+    selection, and `searched` holds what sets this candidate apart.
+    """
+
+    run: str
+    dataset: str
+    row: str
+    column: str
+    seed: int
+    candidate: int = 0
+    validates_on: str | None = None
+    searched: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`domains` lists each data set's domains, and `fingerprints` their contents.
+
+    `edition` is that of the recipes, wherever the plan names none.
+    """
+
+    places: list[Place]
+    domains: dict[str, list[str]] = field(default_factory=dict)
+    protocol: str = "holdout"
+    title: str = ""
+    baseline: str | None = None
+    published: dict[str, Any] = field(default_factory=dict)
+    plotted: list[str] = field(default_factory=list)
+    smoke: bool = False
+    fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
+    edition: int = 1
+
+    @property
+    def runs(self) -> list[str]:
+        return list(dict.fromkeys(place.run for place in self.places))
+
+    def write(self, folder: Path) -> None:
+        write_text(
+            folder / FILE_NAME, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+        )
+
+    @classmethod
+    def read(cls, folder: Path) -> "Layout":
+        path = folder / FILE_NAME
+        if not path.is_file():
+            raise AfieldError(f"{folder} is no sweep: it has no {FILE_NAME}.")
+        document = read_json_object(path, _MAX_BYTES)
+        try:
+            require_known_format(path, document.pop("format_version"), FORMAT_VERSION)
+            return cls([Place(**each) for each in document.pop("places")], **document)
+        except (KeyError, TypeError) as error:
+            raise AfieldError(
+                f"{path} is damaged ({first_line(error)}). Delete it and start the sweep again: "
+                "finished runs are kept."
+            ) from error
+
+
+def run_folder(sweep: Path, run: str) -> RunFolder:
+    return RunFolder(sweep / "runs" / Path(run).name)
+
+
+def state_of(folder: RunFolder) -> str:
+    """One of done, running, failed and waiting. An interrupted run is waiting."""
+    if folder.is_finished:
+        return "done"
+    if is_locked(folder.path):
+        return "running"
+    return "failed" if (folder.path / FAILURE_NAME).exists() else "waiting"

@@ -1,0 +1,162 @@
+"""A study's figures: mean and standard error over seeds, and paired differences from a baseline."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, pstdev
+from typing import Any
+
+from afield.errors import listing
+from afield.metrics.intervals import mean_interval
+from afield.studies.index import Place
+from afield.studies.report.records import Study
+from afield.studies.report.selection import Candidate, Target, select
+
+AVERAGE = "average"
+ALL_DATA = "all"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One figure of a table. Accuracies are fractions.
+
+    Attributes:
+        holdout: The column's domain, or "average" where `is_average`.
+        mean: Over seeds; None if no seed has a result.
+        error: DomainBed's: the population deviation over √runs. None for one seed.
+        runs: The number of seeds.
+        chosen: By seed, the `run` that the rule chose and its `searched` settings.
+        missing: What the figure lacks, in words.
+        difference: The mean, over shared seeds, of this row less the baseline.
+        difference_interval: Student's 95% interval of that mean.
+        published: The figure that the plan quotes from a paper.
+    """
+
+    dataset: str
+    row: str
+    selection: str
+    holdout: str
+    mean: float | None = None
+    error: float | None = None
+    runs: int = 0
+    is_average: bool = False
+    by_seed: dict[int, float] = field(default_factory=dict)
+    chosen: dict[int, dict[str, Any]] = field(default_factory=dict)
+    missing: str | None = None
+    baseline: str | None = None
+    difference: float | None = None
+    difference_interval: tuple[float, float] | None = None
+    published: float | None = None
+
+
+def target_of(study: Study, dataset: str, column: str, places: Sequence[Place]) -> Target:
+    layout = study.layout
+    others = tuple(name for name in layout.domains[dataset] if name != column)
+    if layout.protocol == "single-source":
+        record = next((study.records[p.run] for p in places if p.run in study.records), None)
+        return Target(tuple(record.chosen.test) if record else others, ())
+    planned = tuple({place.validates_on: None for place in places if place.validates_on})
+    # A sweep's layout lists every run that it needs; other folders only those that are there.
+    return Target((column,), planned if layout.fingerprints else others)
+
+
+def tabulate(study: Study, rule: str, baseline: str) -> list[Cell]:
+    """Every cell under one rule: by data set and row, the columns and then their average."""
+    grouped: dict[tuple[str, str, str], list[Place]] = defaultdict(list)
+    rows: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+    columns: dict[str, set[str]] = defaultdict(set)
+    for place in study.layout.places:
+        grouped[place.dataset, place.row, place.column].append(place)
+        rows[place.dataset][place.row].add(place.seed)
+        columns[place.dataset].add(place.column)
+
+    cells, averages = [], defaultdict(list)
+    for dataset in rows:
+        for row, seeds in rows[dataset].items():
+            line = [
+                _cell(study, Cell(dataset, row, rule, name), grouped[dataset, row, name], seeds)
+                for name in study.layout.domains[dataset]
+                if name in columns[dataset]
+            ]
+            averages[row].append(_average(dataset, line, len(line)))
+            cells += [*line, averages[row][-1]]
+    if len(rows) > 1:
+        cells += [_average(ALL_DATA, line, len(rows)) for line in averages.values()]
+    return _against(baseline, cells)
+
+
+def _cell(study: Study, blank: Cell, places: list[Place], seeds: set[int]) -> Cell:
+    candidates: dict[int, dict[int, Candidate]] = {seed: defaultdict(Candidate) for seed in seeds}
+    troubles: dict[int, Counter[str]] = defaultdict(Counter)
+    for place in places:
+        if place.validates_on and blank.selection != "leave-one-out":
+            continue
+        record, candidate = study.records.get(place.run), candidates[place.seed][place.candidate]
+        if place.validates_on is None:
+            candidate.run = record
+        else:
+            candidate.without[place.validates_on] = record
+        if record is None or not record.complete:
+            troubles[place.seed][study.absent.get(place.run, "unfinished")] += 1
+
+    target = target_of(study, blank.dataset, blank.holdout, places)
+    expected = len({number for each in candidates.values() for number in each})
+    own = {(place.seed, place.candidate): place for place in places if not place.validates_on}
+    by_seed, chosen, lacks = {}, {}, defaultdict(list)
+    for seed in sorted(seeds):
+        ranked = select(blank.selection, candidates[seed], target)
+        if judged := len(ranked):
+            winner, by_seed[seed] = ranked[-1]
+            chosen[seed] = {"run": own[seed, winner].run, "searched": own[seed, winner].searched}
+        if troubles[seed]:
+            lacks[", ".join(f"{n} {why}" for why, n in sorted(troubles[seed].items()))].append(seed)
+        elif not candidates[seed]:
+            lacks["no run"].append(seed)
+        elif judged < expected:
+            lacks[
+                f"{expected - judged} of {expected} candidates lack the runs for this rule"
+            ].append(seed)
+    missing = "; ".join(f"seed {listing(which, 5)}: {what}" for what, which in lacks.items())
+    return _with_figures(replace(blank, missing=missing or None, chosen=chosen), by_seed)
+
+
+def _with_figures(cell: Cell, by_seed: Mapping[int, float]) -> Cell:
+    values = list(by_seed.values())
+    return replace(
+        cell,
+        by_seed=dict(by_seed),
+        runs=len(values),
+        mean=fmean(values) if values else None,
+        error=pstdev(values) / math.sqrt(len(values)) if len(values) > 1 else None,
+    )
+
+
+def _average(dataset: str, line: Sequence[Cell], expected: int) -> Cell:
+    """The mean of the cells' means. Its error is over the seeds that all of them have."""
+    blank = Cell(dataset, line[0].row, line[0].selection, AVERAGE, is_average=True)
+    means = [cell.mean for cell in line if cell.mean is not None]
+    lacking = [cell.dataset if cell.is_average else cell.holdout for cell in line if cell.missing]
+    missing = f"incomplete in {listing(lacking)}" if lacking else None
+    if len(means) < expected:
+        return replace(blank, missing=missing or "not run on every data set")
+    shared = sorted(set.intersection(*(set(cell.by_seed) for cell in line)))
+    by_seed = {seed: fmean(cell.by_seed[seed] for cell in line) for seed in shared}
+    return replace(_with_figures(blank, by_seed), mean=fmean(means), missing=missing)
+
+
+def _against(baseline: str, cells: Iterable[Cell]) -> list[Cell]:
+    cells = list(cells)
+    base = {(c.dataset, c.holdout, c.is_average): c.by_seed for c in cells if c.row == baseline}
+
+    def compared(cell: Cell) -> Cell:
+        other = base.get((cell.dataset, cell.holdout, cell.is_average), {})
+        gaps = [value - other[seed] for seed, value in cell.by_seed.items() if seed in other]
+        if cell.row == baseline or not gaps:
+            return cell
+        interval = mean_interval(gaps)
+        return replace(
+            cell, baseline=baseline, difference=fmean(gaps), difference_interval=interval
+        )
+
+    return list(map(compared, cells))

@@ -1,0 +1,145 @@
+"""Gathering the runs below a folder: a sweep, loose afield runs, or DomainBed's."""
+
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from afield.errors import AfieldError, first_line
+from afield.files import read_json_object
+from afield.options import parse_assignments
+from afield.run_folder import RunFolder
+from afield.studies.index import FILE_NAME, Layout, Place, run_folder, state_of
+from afield.studies.report.domainbed import read_domainbed_runs
+from afield.studies.report.records import Checkpoint, RunRecord, Study, accuracy, read_lines
+from afield.studies.sweep.plan import describe
+
+_DEEPEST_RUN = 3
+# What may differ between the runs of one row.
+_WITHIN_A_ROW = ("domains.", "train.seed", "train.device", "train.workers", "train.tensorboard")
+_DAMAGE = (AfieldError, KeyError, TypeError, ValueError, AttributeError)
+
+
+def collect(folder: Path) -> Study:
+    if not folder.is_dir():
+        raise AfieldError(f"There is no folder {folder}. Name a sweep, or a folder of runs.")
+    if (folder / FILE_NAME).is_file():
+        return _read_sweep(folder)
+    skipped: list[str] = []
+    found = list(_run_folders(folder, _DEEPEST_RUN, skipped))
+    own = [RunFolder(path) for path in found if (path / "config.json").is_file()]
+    study = read_domainbed_runs([p for p in found if not (p / "config.json").is_file()], skipped)
+    _add_loose_runs(study, own)
+    if not study.records:
+        reason = f" {skipped[0]}" if skipped else ""
+        raise AfieldError(f"{folder} holds no finished run with a held-out domain.{reason}")
+    return study
+
+
+def _run_folders(folder: Path, depth: int, skipped: list[str]) -> Iterator[Path]:
+    if (folder / "results.jsonl").is_file():
+        yield folder
+        return
+    for child in sorted(folder.glob("[!.]*/")) if depth else ():
+        if (child / FILE_NAME).is_file():
+            skipped.append(f"{child} is a sweep, which needs a report of its own.")
+            continue
+        within: list[str] = []
+        runs = list(_run_folders(child, depth - 1, within))
+        skipped += within if runs or any(child.glob(f"*/{FILE_NAME}")) else [f"{child} is no run."]
+        yield from runs
+
+
+def _read_sweep(folder: Path) -> Study:
+    study = Study(Layout.read(folder))
+    for name in (planned := study.layout.runs):
+        run = run_folder(folder, name)
+        if (state := state_of(run)) != "done":
+            study.absent[name] = "not run yet" if state == "waiting" else state
+            continue
+        try:
+            study.records[name] = _read_run(run, study.skipped)
+        except _DAMAGE as error:
+            study.absent[name] = "damaged"
+            study.skipped.append(f"{run.path} is damaged: {first_line(error)}.")
+    strays = {path.name for path in folder.glob("runs/[!.]*/")} - set(planned)
+    study.skipped += [f"{folder / 'runs' / name} is not in the plan." for name in sorted(strays)]
+    return study
+
+
+def _read_run(folder: RunFolder, skipped: list[str]) -> RunRecord:
+    summary = read_json_object(folder.summary)
+    chosen = _checkpoint(summary | {"step": summary["selected_step"]})
+    checkpoints = read_lines(folder.results, _checkpoint, skipped)
+    checkpoints = [each for each in checkpoints if each.test]
+    # The one candidate of such runs is made after the last step.
+    if checkpoints and (summary["averaging"] == "swad" or summary.get("kept_share") is not None):
+        checkpoints = [chosen._replace(step=summary["steps"])]
+    backbone = f"{summary['backbone']} (pretraining: {summary['pretraining']})"
+    return RunRecord(chosen, checkpoints, backbone)
+
+
+def _checkpoint(record: dict[str, Any]) -> Checkpoint:
+    test, reserved = record.get("holdout_accuracy", {}), record.get("reserved_accuracy", {})
+    for value in (*test.values(), *reserved.values()):
+        accuracy(value)
+    return Checkpoint(record["step"], accuracy(record["validation_accuracy"] or 0), test, reserved)
+
+
+def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
+    """Runs that differ only in seed and domains make a row, labelled by what sets it apart."""
+    loose = []
+    for folder in folders:
+        try:
+            if not folder.is_finished:
+                raise AfieldError("it is not finished")
+            if "adapted" in (config := folder.read_config()):
+                raise AfieldError("it is an adapted model")
+            record = _read_run(folder, study.skipped)
+            if not record.chosen.test:
+                continue  # Trained on everything, like a cross-validation's final model.
+            settings, data = parse_assignments(config["settings"]), config["data"]
+            settings |= {"style.name": config["derived"]["stylize"]}
+            if set(data["domains"]) - {*data["sources"], *data["holdout"]}:
+                settings["sources"] = "+".join(data["sources"])
+            loose.append((str(folder.path), record, settings, data))
+        except _DAMAGE as error:
+            study.skipped.append(f"{folder.path} is left out: {first_line(error)}.")
+    keys = dict.fromkeys(key for _, _, settings, _ in loose for key in settings)
+    telling = [
+        key
+        for key in keys
+        if not key.startswith(_WITHIN_A_ROW)
+        and len({repr(each[2].get(key)) for each in loose if key in each[2] or key == "sources"})
+        > 1
+    ] or ["method.name", "style.name"]
+    taken: dict[tuple[object, ...], str] = {}
+    contents: dict[str, dict[str, str]] = {}
+    trained_on: dict[tuple[str, ...], list[str]] = {}
+    for name, record, settings, data in loose:
+        dataset = _dataset_label(data, contents)
+        row = describe({key: settings[key] for key in telling if key in settings})
+        firsts = [
+            trained_on.setdefault((dataset, row, c), data["sources"]) for c in record.chosen.test
+        ]
+        if any(first != data["sources"] for first in firsts):
+            row += f", sources={'+'.join(data['sources'])}"
+        study.records[name] = record
+        study.layout.domains[dataset] = data["domains"]
+        for column in record.chosen.test:
+            spot = dataset, row, column, settings["train.seed"]
+            if taken.setdefault(spot, name) == name:
+                study.layout.places.append(Place(name, *spot))
+            else:
+                study.skipped.append(f"{name} repeats {taken[spot]} on {column}.")
+
+
+def _dataset_label(data: dict[str, Any], contents: dict[str, dict[str, str]]) -> str:
+    """The data's name, numbered where other images have that name in `contents`."""
+    name, own = Path(data["absolute_location"] or "data").name or "data", data["fingerprints"]
+    labels = (name if number == 1 else f"{name} ({number})" for number in count(1))
+    label = next(
+        each for each in labels if contents.get(each, {}) | own == own | contents.get(each, {})
+    )
+    contents[label] = contents.get(label, {}) | own
+    return label

@@ -1,0 +1,1 @@
+"""Sweeps: from a plan to finished runs."""

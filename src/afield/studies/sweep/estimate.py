@@ -1,0 +1,96 @@
+"""What runs will cost on this machine, from timing a step of each distinct model on noise."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from afield.data.loading.sampling import Sampler
+from afield.inference.scoring import evaluating
+from afield.methods.contract import Batch
+from afield.runs.build import assemble
+from afield.runs.execution import precision_of
+from afield.runs.settings import Settings
+from afield.runtime.devices import choose_device, repeatable, set_precision
+from afield.studies.sweep.expansion import PlannedRun
+from afield.studies.sweep.preflight import Survey, quiet, sources_of, without_download
+from afield.training.schedule import Timetable, sized_for
+
+_BYTES_BESIDE_THE_MODEL = 100_000
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Seconds per training image and per scored image, and the size of the model file."""
+
+    training: float
+    scoring: float
+    model_bytes: int
+
+
+def estimate(
+    runs: Sequence[PlannedRun], surveys: dict[str, Survey], kept: int | None, device: str | None
+) -> tuple[float, int]:
+    """Seconds on one device, decoding aside, and bytes on disk if only `kept` models stay."""
+    costs: dict[tuple[object, ...], Cost] = {}
+    seconds = model_bytes = 0.0
+    for run in runs:
+        settings = run.settings(device=device)
+        model = settings.model
+        key = model.backbone, model.image_size, settings.convtran, settings.method_name
+        if key not in costs:
+            costs[key] = _measure(settings)
+        gpu = choose_device(settings.train.device).type == "cuda"
+        settings = replace(settings, train=sized_for(settings.train, gpu))
+        trained, scored = _images(settings, surveys[run.dataset])
+        seconds += trained * costs[key].training + scored * costs[key].scoring
+        model_bytes += costs[key].model_bytes
+    share = 1 if kept is None else min(kept / max(len(runs), 1), 1)
+    return seconds, round(model_bytes * share) + len(runs) * _BYTES_BESIDE_THE_MODEL
+
+
+def _images(settings: Settings, found: Survey) -> tuple[float, float]:
+    train, data = settings.train, settings.data
+    sizes = [found.sizes[name] for name in sources_of(settings, replace(found, catalogue=None))]
+    validation = [min(int(size * data.validation), data.max_validation or size) for size in sizes]
+    pools = [np.empty(size - aside, bool) for size, aside in zip(sizes, validation, strict=True)]
+    sampler = Sampler(pools, train.sampling, train.batch_size, train.max_domains, seed=0)
+    timetable = Timetable.of(train, settings.average, sampler)
+    evaluations = math.ceil(timetable.steps / timetable.eval_every) + timetable.eval_first
+    evaluations += 2 * (settings.head.fit and settings.rewind.least_kept < 1)
+    held_out = sum(found.sizes[name] for name in settings.domains.holdout)
+    scored = evaluations * (sum(validation) + held_out * train.track_holdout) + held_out
+    fitted = min(settings.head.images, sum(sizes)) if settings.head.fit else 0
+    return timetable.steps * sampler.images_per_step, scored + fitted
+
+
+def _measure(settings: Settings) -> Cost:
+    device = choose_device(settings.train.device)
+    with repeatable(device, exact=False, threads=settings.train.threads), quiet():
+        method = assemble(without_download(settings)).method("ab", "abc").to(device)
+        set_precision(method, precision_of(settings, method, device))
+        each = 2 if device.type == "cpu" else max(2, min(settings.train.batch_size, 32))
+        size = method.backbone.spec.image_size
+        images = torch.randn(3 * each, 3, size, size, device=device)
+        domains = torch.arange(3, device=device).repeat_interleave(each)
+
+        def step() -> None:
+            batch = Batch(images, domains % 2, domains, (each,) * 3, 0, np.random.default_rng(0))
+            for update in method.updates(batch):
+                update.loss.backward()
+            update.loss.item()
+
+        def score() -> None:
+            with evaluating(method):
+                method(images).sum().item()
+
+        seconds = []
+        for action in (score, step, score) if device.type == "cpu" else (step, score) * 2:
+            began = time.perf_counter()
+            action()
+            seconds.append((time.perf_counter() - began) / len(images))
+    stored = sum(tensor.nbytes for tensor in method.state_dict().values())
+    return Cost(training=seconds[-2], scoring=seconds[-1], model_bytes=stored)

@@ -1,0 +1,132 @@
+"""From a plan to its runs, each known by its settings."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
+
+from afield.data.names import match_domains, name_key
+from afield.errors import AfieldError, unknown_name
+from afield.runs.settings import Settings, merge_layers, resolve_settings
+from afield.studies.index import Place
+from afield.studies.sweep.candidates import applies, candidates
+from afield.studies.sweep.plan import MAX_RUNS, Plan, Row
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """Plain data, so that it can travel to another machine."""
+
+    name: str
+    dataset: str
+    data: str
+    values: dict[str, Any]
+    title: str
+
+    def settings(self, **more: Any) -> Settings:
+        return resolve_settings(more, assignments=self.values)
+
+
+def shared_settings(plan: Plan, dataset: str) -> dict[str, Any]:
+    """Held-out accuracy is tracked unless the plan says otherwise: two selection rules need it."""
+    tracked = {"train.track_holdout": plan.outline.protocol == "holdout"}
+    return merge_layers(tracked, plan.settings, plan.per_data.get(dataset, {}))
+
+
+def expand(
+    plan: Plan, domains: Mapping[str, Sequence[str]]
+) -> tuple[list[PlannedRun], list[Place]]:
+    """The distinct runs, and their places. Seeds come last, so that a whole table is had early."""
+    columns = _columns(plan, domains)
+    _check_size(plan, columns, domains)
+    runs: dict[str, PlannedRun] = {}
+    places: list[Place] = []
+    searched_somewhere: set[str] = set()
+    for seed, dataset, row in product(plan.seeds, plan.datasets, plan.rows):
+        fixed = merge_layers(shared_settings(plan, dataset), row.settings, {"train.seed": seed})
+        try:
+            base = resolve_settings({}, assignments=fixed)
+            searched_somewhere |= {key for key in row.search.grid if applies(key, base, row.search)}
+            options = enumerate(candidates(row.search, base, fixed, seed, dataset))
+            for (number, searched), column in product(options, columns[dataset]):
+                for other, roles in _roles(plan, column, domains[dataset], base):
+                    run = _planned(plan, dataset, row, merge_layers(fixed, searched, roles))
+                    runs.setdefault(run.name, run)
+                    places.append(
+                        Place(run.name, dataset, row.label, column, seed, number, other, searched)
+                    )
+        except AfieldError as error:
+            raise AfieldError(f"In the row '{row.label}': {error}") from error
+    for key in {key for row in plan.rows for key in row.search.grid} - searched_somewhere:
+        raise AfieldError(f"[search] has {key}, which applies to no row. Check its name.")
+    return list(runs.values()), places
+
+
+def _columns(plan: Plan, domains: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """A plan on several data sets may name the columns of only some of them."""
+    wanted = plan.outline.holdout
+    known = {name_key(name) for names in domains.values() for name in names}
+    for name in wanted:
+        if name_key(name) not in known:
+            raise unknown_name(
+                "domain", name, [each for names in domains.values() for each in names]
+            )
+    return {
+        dataset: match_domains([n for n in wanted if name_key(n) in map(name_key, names)], names)
+        or list(names)
+        for dataset, names in domains.items()
+    }
+
+
+def _check_size(
+    plan: Plan, columns: Mapping[str, list[str]], domains: Mapping[str, Sequence[str]]
+) -> None:
+    options = sum(row.search.draws * prod(map(len, row.search.grid.values())) for row in plan.rows)
+    cells = sum(
+        len(columns[name]) * (len(domains[name]) if plan.outline.leave_one_out else 1)
+        for name in columns
+    )
+    if (count := len(plan.seeds) * options * cells) > MAX_RUNS:
+        raise AfieldError(f"The plan has {count:,} runs, over the limit of {MAX_RUNS:,}. Split it.")
+
+
+def _roles(
+    plan: Plan, column: str, domains: Sequence[str], base: Settings
+) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    """The domain settings of a column's run, and then of its leave-one-out runs."""
+    allowed = match_domains(base.domains.sources, domains)
+    others = [name for name in allowed or domains if name != column]
+    if allowed and plan.outline.protocol != "holdout":
+        raise AfieldError(
+            f"Under the protocol {plan.outline.protocol} each column is the source. "
+            "Leave out `source`, and choose the columns by `holdout`."
+        )
+    if plan.outline.protocol == "single-source":
+        yield None, {"holdout": others, "source": [column]}
+    elif plan.outline.protocol == "within-domain":
+        yield None, {"source": [column], "domains.in_domain_test": True}
+    else:
+        for other in [None, *(others if plan.outline.leave_one_out else ())]:
+            sources = [name for name in others if name != other]
+            if not sources:
+                raise AfieldError(
+                    f"Holding out {column} and {other or 'no other'} leaves no source."
+                )
+            held = [name for name in domains if name in (column, other)]
+            yield other, {"holdout": held, "source": sources if allowed else []}
+
+
+def _planned(plan: Plan, dataset: str, row: Row, values: dict[str, Any]) -> PlannedRun:
+    settings = resolve_settings({}, assignments=values)
+    identity = json.dumps([dataset, settings.departures()], sort_keys=True)
+    domains = "+".join(settings.domains.holdout or settings.domains.sources)
+    return PlannedRun(
+        name=hashlib.sha256(identity.encode()).hexdigest()[:16],
+        dataset=dataset,
+        data=plan.datasets[dataset],
+        values=values,
+        title=f"{dataset}/{domains}, {row.label}, seed {settings.train.seed}",
+    )

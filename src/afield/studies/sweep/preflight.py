@@ -1,0 +1,147 @@
+"""Checking a whole plan before its first run."""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from afield.data.benchmarks.registry import find_benchmark
+from afield.data.catalogue import Catalogue
+from afield.data.checks.screening import Screening, screen
+from afield.data.open import open_data
+from afield.data.settings import DataSettings
+from afield.data.splits.split import split_data
+from afield.errors import AfieldError, listing
+from afield.runs.domains import choose_domains
+from afield.runs.settings import RECIPE_KEYS, Settings, resolve_settings
+from afield.studies.index import run_folder
+from afield.studies.sweep.expansion import PlannedRun, shared_settings
+from afield.studies.sweep.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A data set's images by domain. A dry run may know a benchmark that is not downloaded."""
+
+    sizes: dict[str, int]
+    settings: DataSettings
+    catalogue: Catalogue | None = None
+
+
+def survey(plan: Plan, dataset: str, dry_run: bool) -> Survey:
+    values = shared_settings(plan, dataset)
+    data_values = {k: v for k, v in values.items() if k.startswith("data.") or k in RECIPE_KEYS}
+    settings, data = resolve_settings({}, assignments=data_values).data, plan.datasets[dataset]
+    try:
+        catalogue = open_data(data, settings)
+    except AfieldError as error:
+        if not dry_run or (benchmark := find_benchmark(data)) is None:
+            raise
+        log.warning("%s", error)
+        each = benchmark.image_counts[0] // len(benchmark.domains)
+        return Survey(dict.fromkeys(benchmark.domains, each), settings)
+    sizes = dict(zip(catalogue.domains, catalogue.counts().sum(axis=1).tolist(), strict=True))
+    return Survey(sizes, settings, catalogue)
+
+
+def screen_all(found: Survey) -> Screening:
+    assert found.catalogue is not None
+    screening = screen(found.catalogue, found.settings, found.catalogue.domains)
+    for problem in screening.problems:
+        log.warning("%s", problem.message)
+    return screening
+
+
+def sources_of(settings: Settings, found: Survey) -> list[str]:
+    if found.catalogue is not None:
+        return choose_domains(found.catalogue, settings.domains)[0]
+    roles = settings.domains
+    return list(roles.sources) or [name for name in found.sizes if name not in roles.holdout]
+
+
+def check_runs(
+    runs: Sequence[PlannedRun],
+    surveys: dict[str, Survey],
+    screenings: dict[str, Screening],
+    dry_run: bool,
+) -> None:
+    """Build each distinct network and split once. A dry run downloads no weights."""
+    import torch
+
+    from afield.runs.build import assemble, check_batches
+
+    seen: set[str] = set()
+
+    def is_new(*parts: Any) -> bool:
+        key = json.dumps(parts, default=vars)
+        return key not in seen and not seen.add(key)  # type: ignore[func-returns-value]
+
+    sources_by_roles: dict[Any, list[str]] = {}
+    for run in runs:
+        try:
+            settings = run.settings()
+            roles = run.dataset, settings.domains
+            if roles not in sources_by_roles:
+                sources_by_roles[roles] = sources_of(settings, surveys[run.dataset])
+            sources = sources_by_roles[roles]
+            check_batches(settings, len(sources))
+            if run.dataset in screenings and is_new(roles, settings.data):
+                holdout = settings.domains.holdout
+                split_data(screenings[run.dataset], sources, holdout, settings.data, seed=0)
+            needs = settings.method_class.needs.class_token
+            if is_new(
+                replace(settings.model, dropout=0), settings.convtran, settings.style.name, needs
+            ):
+                with torch.random.fork_rng(devices=[]), quiet():
+                    assemble(without_download(settings) if dry_run else settings)
+        except AfieldError as error:
+            raise AfieldError(f"The run {run.title} cannot work. {error}") from error
+
+
+def check_inputs(runs: Sequence[PlannedRun], sweep: Path) -> None:
+    """Refuse to reuse runs whose weights file, or whose method's code, has changed since."""
+    from afield.runs.provenance import input_digests
+
+    digests: dict[tuple[object, ...], dict[str, str]] = {}
+    stale: dict[str, list[str]] = defaultdict(list)
+    for run in runs:
+        folder = run_folder(sweep, run.name)
+        try:
+            stored = folder.read_config().get("inputs")
+        except AfieldError:  # Not begun; or damaged, which the run or the report will say.
+            continue
+        if stored:
+            key = run.values.get("model.weights"), run.values.get("method.name")
+            if key not in digests:
+                digests[key] = input_digests(run.settings(), None)
+            for name, digest in digests[key].items():
+                if stored.get(name) != digest:
+                    stale[name].append(run.name)
+    for name, names in stale.items():
+        raise AfieldError(
+            f"The {name} changed since {len(names):,} run(s) began, so old and new runs would not "
+            f"compare. Choose another --out, or delete these from {sweep / 'runs'}: "
+            f"{listing(names, 100)}."
+        )
+
+
+def without_download(settings: Settings) -> Settings:
+    return replace(settings, model=replace(settings.model, pretrained=False))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back warnings that each run would repeat."""
+    logger = logging.getLogger("afield")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,42 @@
+"""Keeping only the models that source validation chooses."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from afield.files import read_json_object
+from afield.studies.index import Layout, Place, run_folder
+
+
+class Pruner:
+    """Deletes a model once a finished rival beats it in every cell where it competes.
+
+    Beaten stays beaten, so shards may prune at any time. Records are never deleted.
+    """
+
+    def __init__(self, layout: Layout, sweep: Path) -> None:
+        self.sweep = sweep
+        self.contests: dict[str, list[list[Place]]] = defaultdict(list)
+        cells: dict[tuple[object, ...], list[Place]] = defaultdict(list)
+        for place in layout.places:
+            if place.validates_on is None:
+                rivals = cells[place.dataset, place.row, place.column, place.seed]
+                rivals.append(place)
+                self.contests[place.run].append(rivals)
+        self.chosen_count = len(cells)
+        self._scores: dict[str, float] = {}
+
+    def after(self, run: str) -> None:
+        """Prune `run` and its rivals."""
+        affected = {run} | {place.run for rivals in self.contests[run] for place in rivals}
+        for name in affected:
+            if self._is_done(name) and all(self._winner(r) != name for r in self.contests[name]):
+                run_folder(self.sweep, name).model.unlink(missing_ok=True)
+
+    def _winner(self, rivals: list[Place]) -> str:
+        finished = [place for place in rivals if self._is_done(place.run)]
+        return max(finished, key=lambda place: (self._scores[place.run], place.candidate)).run
+
+    def _is_done(self, run: str) -> bool:
+        if run not in self._scores and (folder := run_folder(self.sweep, run)).is_finished:
+            self._scores[run] = read_json_object(folder.summary)["validation_accuracy"] or 0.0
+        return run in self._scores

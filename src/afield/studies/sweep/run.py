@@ -1,0 +1,143 @@
+"""`afield.sweep`: check a plan, then do the runs that are missing."""
+
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from afield.errors import AfieldError
+from afield.files import PathLike
+from afield.folder_kinds import folder_kind
+from afield.runs.resume import edition_of
+from afield.studies.index import FILE_NAME, Layout, run_folder
+from afield.studies.sweep.expansion import PlannedRun, expand
+from afield.studies.sweep.on_ray import import_ray, run_on_ray
+from afield.studies.sweep.plan import Plan, read_plan
+from afield.studies.sweep.preflight import Survey, check_inputs, check_runs, screen_all, survey
+from afield.studies.sweep.pruning import Pruner
+from afield.studies.sweep.smoke import shrink
+from afield.studies.sweep.status import SweepStatus, status_of
+from afield.studies.sweep.workers import local_devices, run_locally
+
+
+def sweep(
+    plan: PathLike,
+    out: PathLike | None = None,
+    *,
+    dry_run: bool = False,
+    smoke: bool = False,
+    shard: str | None = None,
+    jobs: int | None = None,
+    ray: bool = False,
+    ray_address: str | None = None,
+    device: str | None = None,
+    progress: bool = True,
+) -> SweepStatus:
+    """Carry out a plan in `out`. The same call again does only what is missing or has failed.
+
+    Args:
+        plan: A TOML file, or the name of a shipped plan.
+        dry_run: Check the plan and estimate its cost. Nothing is written, and `out` is optional.
+        smoke: Shrink it to generated images and tiny random backbones.
+        shard: "i/n" does every n-th run, starting with the i-th.
+        jobs: How many runs go at once; by default one for each GPU, or one.
+        ray: Start a local Ray and run on it.
+        ray_address: Run on this Ray cluster.
+    """
+    share = _parse_shard(shard)
+    if out is None and not dry_run:
+        raise AfieldError("A sweep needs a folder: pass --out DIR.")
+    if jobs is not None and jobs < 1:
+        raise AfieldError(f"--jobs must be at least 1, not {jobs}.")
+    if on_ray := (ray or ray_address is not None) and not dry_run:
+        import_ray(local=ray_address is None)
+
+    study = read_plan(plan)
+    device = device or study.settings.get("train.device")
+    with TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        folder = scratch if out is None else Path(out).expanduser()
+        if folder_kind(folder) not in (None, "sweep"):
+            raise AfieldError(f"{folder} holds a run or a cross-validation. Choose another --out.")
+        earlier = Layout.read(folder) if (folder / FILE_NAME).exists() else None
+        if earlier and earlier.smoke != smoke:
+            kind = "a smoke run" if earlier.smoke else "a real sweep"
+            raise AfieldError(f"{folder} holds {kind}. Choose another --out.")
+        # A lost sweep.json is written again, so then the runs are asked.
+        edition = earlier.edition if earlier else edition_of(*folder.glob("runs/*/"))
+        study = replace(study, settings={"edition": edition, **study.settings})
+        if smoke:
+            study = shrink(study, (scratch if dry_run else folder) / "smoke-data")
+        surveys = {name: survey(study, name, dry_run) for name in study.datasets}
+        runs, layout = _checked(study, surveys, earlier, folder, dry_run)
+        layout = replace(layout, edition=edition)
+        missing = [run for run in runs[share] if not run_folder(folder, run.name).is_finished]
+        pruner = Pruner(layout, folder) if study.outline.keep == "chosen" else None
+        if dry_run:
+            from afield.studies.sweep.estimate import estimate
+
+            seconds, size = estimate(
+                missing, surveys, pruner.chosen_count if pruner else None, device
+            )
+            return replace(status_of(layout, folder), seconds=seconds, disk_bytes=size)
+
+    devices = [] if on_ray and missing else local_devices(device, jobs)
+    layout.write(folder)
+    if not devices:
+        outcomes = run_on_ray(missing, folder, ray_address, jobs, device)
+    else:
+        outcomes = run_locally(missing, folder, devices, progress and not smoke)
+    for number, (run, state) in enumerate(outcomes, start=1):
+        if progress:
+            print(f"[{number}/{len(missing)}] {state}: {run.title}", file=sys.stderr)
+        if pruner:
+            pruner.after(run.name)
+    if pruner:  # Runs that were done before this call, or by others meanwhile.
+        for name in layout.runs:
+            pruner.after(name)
+    return status_of(layout, folder)
+
+
+def _checked(
+    plan: Plan,
+    surveys: dict[str, Survey],
+    earlier: Layout | None,
+    folder: Path,
+    dry_run: bool,
+) -> tuple[list[PlannedRun], Layout]:
+    domains = {name: list(found.sizes) for name, found in surveys.items()}
+    runs, places = expand(plan, domains)
+    screenings = {} if dry_run else {name: screen_all(found) for name, found in surveys.items()}
+    fingerprints = {name: screening.fingerprints for name, screening in screenings.items()}
+    known = earlier.fingerprints if earlier else {}
+    for name in fingerprints.keys() & known.keys():
+        if known[name] != fingerprints[name]:
+            raise AfieldError(
+                f"The data of '{name}' has changed since the sweep in {folder} began, so old and "
+                "new runs would not compare. Choose another --out."
+            )
+    unfinished = [run for run in runs if not run_folder(folder, run.name).is_finished]
+    check_inputs(runs, folder)
+    check_runs(unfinished, surveys, screenings, dry_run)
+    layout = Layout(
+        places=places,
+        domains=domains,
+        protocol=plan.outline.protocol,
+        title=plan.outline.title,
+        baseline=plan.outline.baseline,
+        published=dict(plan.published),
+        plotted=list(dict.fromkeys(key for row in plan.rows for key in row.search.grid)),
+        smoke=plan.smoke,
+        fingerprints=known | fingerprints,
+    )
+    return runs, layout
+
+
+def _parse_shard(shard: str | None) -> slice:
+    if shard is None:
+        return slice(None)
+    match = re.fullmatch(r"\s*(\d+)\s*/\s*(\d+)\s*", shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise AfieldError(f"--shard must be i/n with i from 1 to n, such as 1/4, not '{shard}'.")
+    return slice(int(match[1]) - 1, None, int(match[2]))

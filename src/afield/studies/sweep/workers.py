@@ -1,0 +1,94 @@
+"""Carrying out planned runs on this machine. A run that fails is recorded, and the rest go on."""
+
+import multiprocessing
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext
+from pathlib import Path
+
+from afield.errors import AfieldError, first_line
+from afield.files import write_json
+from afield.run_folder import FolderInUseError
+from afield.runs.train import carry_out
+from afield.studies.index import FAILURE_NAME, run_folder
+from afield.studies.sweep.expansion import PlannedRun
+from afield.studies.sweep.preflight import quiet
+
+# A run and what became of it: done, failed, or running in another process.
+Outcome = tuple[PlannedRun, str]
+
+
+def attempt(run: PlannedRun, sweep: Path, device: str | None, progress: bool = False) -> str:
+    """Start or resume one run, here and now."""
+    folder = run_folder(sweep, run.name)
+    try:
+        (folder.path / FAILURE_NAME).unlink(missing_ok=True)
+        with nullcontext() if progress else quiet():
+            settings, fellows = run.settings(device=device), list(folder.path.parent.glob("*"))
+            carry_out(run.data, settings, folder.path, fellows=fellows, progress=progress)
+    except FolderInUseError:
+        return "running"
+    except AfieldError as error:
+        return record_failure(run, sweep, str(error))
+    except Exception as error:  # Out of memory, say, or a fault in a user's method.
+        message = f"{type(error).__name__}: {first_line(error)}."
+        return record_failure(run, sweep, message, traceback.format_exc())
+    return "done"
+
+
+def record_failure(run: PlannedRun, sweep: Path, error: str, trace: str | None = None) -> str:
+    failure = {"run": run.title, "error": error, "traceback": trace}
+    write_json(run_folder(sweep, run.name).path / FAILURE_NAME, failure)
+    return "failed"
+
+
+def local_devices(device: str | None, jobs: int | None) -> list[str | None]:
+    """The device of each run that goes at the same time: by default, one for each GPU."""
+    import torch
+
+    from afield.runtime.devices import choose_device
+
+    choose_device(device or "auto")  # A wrong name stops the sweep here, not each run.
+    gpus = torch.cuda.device_count() if device in (None, "auto", "cuda") else 0
+    return [f"cuda:{job % gpus}" if gpus else device for job in range(jobs or max(gpus, 1))]
+
+
+def run_locally(
+    runs: Sequence[PlannedRun], sweep: Path, devices: Sequence[str | None], progress: bool
+) -> Iterator[Outcome]:
+    if len(devices) == 1:
+        return ((run, attempt(run, sweep, devices[0], progress)) for run in runs)
+    return _in_processes(runs, sweep, devices)
+
+
+def _in_processes(
+    runs: Sequence[PlannedRun], sweep: Path, devices: Sequence[str | None]
+) -> Iterator[Outcome]:
+    """A pool of one for each device, so that a process that dies takes only its own run along."""
+    import torch
+
+    def new_pool() -> ProcessPoolExecutor:
+        threads = max(1, torch.get_num_threads() // len(devices))
+        spawn = multiprocessing.get_context("spawn")
+        return ProcessPoolExecutor(1, spawn, torch.set_num_threads, (threads,))
+
+    pools, waiting = [new_pool() for _ in devices], list(reversed(runs))
+    busy: dict[Future[str], tuple[PlannedRun, int]] = {}
+    try:
+        while waiting or busy:
+            for slot in set(range(len(devices))) - {slot for _, slot in busy.values()}:
+                if waiting:
+                    run = waiting.pop()
+                    busy[pools[slot].submit(attempt, run, sweep, devices[slot])] = run, slot
+            for future in wait(busy, return_when=FIRST_COMPLETED).done:
+                run, slot = busy.pop(future)
+                try:
+                    yield run, future.result()
+                except BrokenProcessPool:
+                    pools[slot] = new_pool()
+                    yield run, record_failure(run, sweep, "Its process died; memory may be short.")
+    finally:
+        for pool in pools:
+            pool.shutdown(cancel_futures=True)
