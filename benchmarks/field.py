@@ -24,7 +24,7 @@ import afield
 
 
 def folds_of(options):
-    """Each fold as its set and held-out domains. A set that the plan lacks holds out each in turn."""
+    """Each fold's set and held-out domains. A set that the plan lacks holds out each in turn."""
     plan = {} if options.every_domain else tomllib.loads(options.plan.read_text())
     for folder in sorted(options.folder.glob("*/")):
         if not options.sets or folder.name in options.sets:

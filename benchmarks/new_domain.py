@@ -17,7 +17,7 @@ from sklearn.metrics import roc_auc_score
 from afield.data.loading.reader import CatalogueReader, Preprocessing
 from afield.data.open import open_data
 from afield.data.settings import DataSettings
-from afield.inference.novelty import Reference
+from afield.inference.novelty import FeatureStatistics
 from afield.inference.scoring import features_of
 from afield.inference.shift import estimate_shift
 from afield.metrics.calibration import calibration_error, fit_temperature, reliability
@@ -25,7 +25,7 @@ from afield.progress import Progress
 from afield.runs.build import assemble
 from afield.runs.settings import resolve_settings
 from afield.training.head import logistic_head
-from afield.training.loader import Feed
+from afield.training.loader import Loader
 
 PER_CLASS, VALIDATION, ADAPTED_ON, DRAWS = 130, 450, 50, 70
 MIXES = {"balanced": 1, "one class 10x": 10, "one class only": 1e4}
@@ -41,8 +41,8 @@ def compute_features(catalogue, settings, cache):
     method = assemble(settings).method(catalogue.classes, catalogue.domains)
     spec = method.backbone.spec
     reader = CatalogueReader(catalogue, Preprocessing(spec.image_size), 0)
-    feed = Feed(reader, catalogue.labels_for(catalogue.classes), spec, torch.device("cpu"))
-    rows = features_of(method, feed, parts, Progress(), "Features")
+    loader = Loader(reader, catalogue.labels_for(catalogue.classes), spec, torch.device("cpu"))
+    rows = features_of(method, loader, parts, Progress(), "Features")
     indices, features = (np.concatenate(column) for column in zip(*rows.values(), strict=True))
     np.savez(cache, f=features, y=catalogue.label_ids[indices], d=catalogue.domain_ids[indices])
 
@@ -57,7 +57,7 @@ def measure(features, labels, held_out, classes, settings):
     logits, target = features @ weight.T + bias, np.flatnonzero(held_out)
     right = logits.argmax(axis=1) == labels
     temperature = fit_temperature(logits[validation], labels[validation])
-    reference = Reference.fit(features[validation], labels[validation], len(classes))
+    reference = FeatureStatistics.fit(features[validation], labels[validation], len(classes))
     confidence, novelty = softmax(logits / temperature, axis=1).max(1), reference.novelty(features)
     raw, both = softmax(logits, axis=1).max(axis=1), np.concatenate([unseen, target])
 

@@ -12,15 +12,15 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from afield.studies.index import Layout, Place, run_folder
+from afield.studies.index import RunSlot, SweepIndex, run_folder
 
 DOMAINS, SEEDS, CANDIDATES = ["a", "b", "c", "d"], 5, 20
 
 
 def write_sweep(folder, rows):
     cells = product(range(rows), DOMAINS, range(SEEDS), range(CANDIDATES))
-    places = [Place(str(i), "data", f"row {row}", *rest) for i, (row, *rest) in enumerate(cells)]
-    Layout(places, {"data": DOMAINS}).write(folder)
+    places = [RunSlot(str(i), "data", f"row {row}", *rest) for i, (row, *rest) in enumerate(cells)]
+    SweepIndex(places, {"data": DOMAINS}).write(folder)
     for place in places:
         records = [
             {

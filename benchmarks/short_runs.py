@@ -33,10 +33,10 @@ class Scored(Exception):
     """Ends a run with its figures."""
 
 
-def shared_head(method, feed, sources, settings, seed, progress):
-    key = repr((feed.spec, {name: hash(part.tobytes()) for name, part in sources.items()}))
+def shared_head(method, loader, sources, settings, seed, progress):
+    key = repr((loader.spec, {name: hash(part.tobytes()) for name, part in sources.items()}))
     if (key, settings, seed) not in HEADS:
-        fit_head(method, feed, sources, settings, seed, progress)
+        fit_head(method, loader, sources, settings, seed, progress)
         HEADS[key, settings, seed] = snapshot(method.head.state_dict())
     method.head.load_state_dict(HEADS[key, settings, seed])
 
@@ -45,7 +45,7 @@ def run(data, holdout, settings, seed, images):
     def score(job, trainer, card, split, config, chosen):
         (part,) = split.test.values()
         sample = {holdout: np.sort(np.random.default_rng(0).permutation(part)[:images])}
-        found = answer(trainer.method, trainer.feed, sample, trainer.progress, "Scoring")[holdout]
+        found = answer(trainer.method, trainer.loader, sample, trainer.progress, "Scoring")[holdout]
         balanced = fmean(found.right[found.labels == c].mean() for c in np.unique(found.labels))
         raise Scored({"accuracy": found.accuracy, "balanced": balanced, **chosen})
 

@@ -127,7 +127,7 @@ class RunFolder:
         stored = {key: field.default for key, field, _ in settings.entries()} | stored
         differences = [
             f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(value)}"
-            for key, value in settings.deciding().items()
+            for key, value in settings.result_affecting().items()
             if json.dumps(stored.get(key)) != json.dumps(value)
         ]
         if "adapted" in config:

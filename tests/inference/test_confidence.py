@@ -9,7 +9,7 @@ from scipy.spatial.distance import mahalanobis
 from scipy.special import softmax
 
 import afield
-from afield.inference.novelty import Gaussians, Reference
+from afield.inference.novelty import FeatureStatistics, Gaussians
 from afield.metrics.calibration import calibration_error, fit_temperature, reliability
 
 
@@ -57,7 +57,7 @@ def test_distances_are_mahalanobis():
 def test_one_in_twenty_new_source_images_is_above_1():
     rng, labels = np.random.default_rng(0), np.arange(4400) % 3
     features = rng.normal(size=(3, 64))[labels] + rng.normal(0, 0.3, (4400, 64))
-    reference = Reference.fit(features[:400], labels[:400], classes=3)
+    reference = FeatureStatistics.fit(features[:400], labels[:400], classes=3)
     assert 0.01 < np.mean(reference.novelty(features[400:]) > 1) < 0.08
     assert (reference.novelty(rng.normal(size=(50, 64))) > 1).all()
 

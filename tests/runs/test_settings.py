@@ -7,7 +7,7 @@ import afield
 from afield.data.loading.sampling import Sampler
 from afield.recipes import recipes
 from afield.runs.settings import resolve_settings
-from afield.training.schedule import Timetable, sized_for
+from afield.training.schedule import Schedule, sized_for
 
 
 def test_the_order_is_defaults_recipe_config_flags(tmp_path):
@@ -117,5 +117,5 @@ def test_the_default_is_sized_to_the_data_and_the_device(images, gpu, given, ste
     settings = resolve_settings({}, assignments=given)
     train = sized_for(settings.train, gpu)
     sampler = Sampler([np.arange(images)], train.sampling, train.batch_size, 8, 0)
-    assert Timetable.of(train, settings.average, sampler).steps == steps
+    assert Schedule.of(train, settings.average, sampler).steps == steps
     assert train.batch_size == batch_size

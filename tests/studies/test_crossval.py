@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import afield
 from afield.training.feature_memory import FeatureMemory
-from afield.training.loader import Feed
+from afield.training.loader import Loader
 
 
 def test_each_domain_is_held_out_and_then_all_train(cli, shapes, tmp_path):
@@ -72,17 +72,17 @@ def test_a_folder_never_mixes_two_cross_validations(shapes, tmp_path):
 
 
 def test_a_frozen_backbone_sees_each_image_once(shapes, tmp_path, monkeypatch):
-    seen, batches = [], Feed.fixed_batches
+    seen, batches = [], Loader.fixed_batches
 
-    def counted(feed, *arguments):
-        for read, images in batches(feed, *arguments):
-            seen.extend(map(feed.reader.catalogue.name, read))
+    def counted(loader, *arguments):
+        for read, images in batches(loader, *arguments):
+            seen.extend(map(loader.reader.catalogue.name, read))
             yield read, images
 
     data = shutil.copytree(shapes, tmp_path / "data")
     (data / "blue/bar/00.png").write_bytes(b"not an image")
     options = TINY | {"recipe": "quick", "steps": None, "progress": False}
-    monkeypatch.setattr(Feed, "fixed_batches", counted)
+    monkeypatch.setattr(Loader, "fixed_batches", counted)
     result = afield.crossval(data, tmp_path / "cv", **options)
     assert len(seen) == len(set(seen)) == 120
 

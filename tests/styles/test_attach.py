@@ -13,7 +13,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch.testing import assert_close
 
 import afield
-from afield.styles.layout import find_anatomy
+from afield.styles.layout import find_layout
 from afield.styles.statistics import Pairing
 
 TIMM = {"img_size": 16, "patch_size": 4, "embed_dim": 16, "depth": 6, "num_heads": 2}
@@ -64,7 +64,7 @@ def run(model, images, seed=1):
 def block_output(model, images, block=0):
     outputs = []
     hook = lambda module, inputs, output: outputs.append(output)  # noqa: E731
-    with find_anatomy(model).blocks[block].register_forward_hook(hook):
+    with find_layout(model).blocks[block].register_forward_hook(hook):
         run(model, images)
     return outputs[0].flatten(1, -2)
 
@@ -75,7 +75,7 @@ def slow_attention(model, images):
     if hasattr(model, "config"):
         model.set_attn_implementation("eager")
         return model(images, output_attentions=True).attentions[0]
-    attention, seen = find_anatomy(model).blocks[0].attn, []
+    attention, seen = find_layout(model).blocks[0].attn, []
     attention.fused_attn = False
     attention.attn_drop.register_forward_hook(lambda module, inputs, output: seen.append(output))
     model(images)
@@ -225,7 +225,7 @@ def test_swin_ranks_by_attention_received(block, always_mixed):
     )
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
-    images, unit, seen = torch.randn(2, 3, 32, 32), find_anatomy(model).blocks[block], {}
+    images, unit, seen = torch.randn(2, 3, 32, 32), find_layout(model).blocks[block], {}
     handle = afield.stylize(model, layers=2, rate=0.25, fixed=True)
     with unit.register_forward_hook(lambda m, i, output: seen.update(inputs=i, output=output)):
         model(images)

@@ -79,10 +79,12 @@ def test_a_crop_lies_in_the_kept_part_and_fills_most_of_it(width, height, min_ar
 @on_each_device
 def test_the_room_on_the_device_changes_the_decoding_and_not_the_model(device, shapes, tmp_path):
     def train(name, room):
-        decode = pixels.DevicePixels.decode
+        decode = pixels.DeviceAugmenter.decode
         with (
             patch.object(pixels, "_spare_bytes", lambda _: room),
-            patch.object(pixels.DevicePixels, "decode", autospec=True, side_effect=decode) as seen,
+            patch.object(
+                pixels.DeviceAugmenter, "decode", autospec=True, side_effect=decode
+            ) as seen,
         ):
             settings = ON_DEVICE | {"train.exact": True, "train.balance_classes": False}
             run = train_tiny(shapes, tmp_path / name, steps=18, device=device, set=settings)

@@ -12,7 +12,7 @@ from afield.training.averaging import RunningMean
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.head import even_sample, logistic_head
 from afield.training.optimizers import rate_factor
-from afield.training.schedule import Timetable
+from afield.training.schedule import Schedule
 from afield.training.selection import BestCheckpoint
 from afield.training.settings import AverageSettings, OptimSettings, TrainSettings
 from afield.training.swad import Swad
@@ -87,8 +87,8 @@ def test_schedules():
 
 def test_domainbeds_timetable():
     train = TrainSettings(steps=5001, eval_every=300, eval_first=True)
-    timetable = Timetable.of(train, AverageSettings(), Sampler([np.arange(9)], "pooled", 2, 8, 0))
-    from_zero = [t for t in range(5001) if timetable.validates_after(t + 1)]
+    schedule = Schedule.of(train, AverageSettings(), Sampler([np.arange(9)], "pooled", 2, 8, 0))
+    from_zero = [t for t in range(5001) if schedule.validates_after(t + 1)]
     assert from_zero == [*range(0, 5001, 300), 5000]
 
 

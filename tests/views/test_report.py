@@ -9,7 +9,7 @@ from support import TINY, TINY_FLAGS, model_bytes, train_tiny
 
 import afield
 from afield.views.curves import learning_curves
-from afield.views.warnings import verdicts
+from afield.views.warnings import holdout_warnings
 
 HOSTILE = "<img src=x onerror=document.title=1>&amp;"
 
@@ -26,7 +26,7 @@ def test_the_reports_command_repeats_the_run(cli, shapes, tmp_path, monkeypatch)
 
 
 def test_a_useless_model_is_called_so(cli, trained, shapes, tmp_path):
-    assert verdicts(trained.summary) == []
+    assert holdout_warnings(trained.summary) == []
     data = shutil.copytree(shapes, tmp_path / "data")
     for number, path in enumerate((data / "grey").rglob("*.png")):  # All alike, to the eye.
         path.write_bytes((shapes / "grey/box/0.png").read_bytes() + bytes(number))

@@ -18,7 +18,7 @@ def test_stylized_tokens_take_the_partners_statistics(trained):
     variants = [Variant((1,)), Variant((1,), "high")]
     tokens, marks = reader.stylized(image, partner, variants, np.random.default_rng(0))
 
-    seen, block = [], reader.anatomy.blocks[1]
+    seen, block = [], reader.layout.blocks[1]
     with block.register_forward_hook(lambda *call: seen.append(call[2])), torch.no_grad():
         reader.model.eval()(torch.cat([image, partner]))
     own, other = seen[0]

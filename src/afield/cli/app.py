@@ -84,7 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
     _prepare_streams()
     logger, handler = logging.getLogger("afield"), _Warnings()
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO if _leads() else logging.ERROR)
+    logger.setLevel(logging.INFO if _is_main_process() else logging.ERROR)
     try:
         app(arguments, prog_name="afield")
     except AfieldError as error:
@@ -94,13 +94,13 @@ def main(arguments: list[str] | None = None) -> None:
         logger.removeHandler(handler)
 
 
-def _leads() -> bool:
+def _is_main_process() -> bool:
     """Of the processes that torchrun starts, only the first speaks."""
     return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 def _prepare_streams() -> None:
-    if not _leads():
+    if not _is_main_process():
         sys.stdout = io.StringIO()
     elif isinstance(sys.stdout, io.TextIOWrapper):
         # A file name that is not valid text goes out as the bytes that it is.

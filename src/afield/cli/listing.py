@@ -55,7 +55,7 @@ def _names(kind: str) -> dict[str, str]:
     if kind == "plans":
         from afield.studies.sweep.plan import read_plan, shipped_plans
 
-        return {name: read_plan(path).outline.title for name, path in shipped_plans().items()}
+        return {name: read_plan(path).header.title for name, path in shipped_plans().items()}
     return BACKBONES | BACKBONE_PATTERNS if kind == "backbones" else recipes()
 
 

@@ -15,7 +15,7 @@ from afield.cli.output import (
     printable,
     quoted,
 )
-from afield.views.warnings import verdicts
+from afield.views.warnings import holdout_warnings
 
 if TYPE_CHECKING:
     from afield.runs.result import Run
@@ -71,8 +71,8 @@ def print_run(run: "Run", as_json: bool, next_command: str) -> None:
         rows.append(("mean", "source validation", percent(run.validation_accuracy)))
     rows += [(name, "held out", percent(value)) for name, value in run.holdout_accuracy.items()]
     print_table(("domain", "images", "accuracy"), rows, left=2)
-    for verdict in verdicts(summary)[:_MOST_SOURCES_SHOWN]:
-        print(printable(verdict))
+    for warning in holdout_warnings(summary)[:_MOST_SOURCES_SHOWN]:
+        print(printable(warning))
     print(printable(f"Backbone {summary['backbone']}; pretraining: {summary['pretraining']}."))
     if summary["unreadable"]:
         print(f"{len(summary['unreadable']):,} unreadable file(s) skipped: see summary.json.")

@@ -21,7 +21,7 @@ from afield.data.loading.reader import Preprocessing, chunks, default_threads, m
 from afield.data.readers.walk import find_images
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.inference.model_file import ModelCard, find_model_file, load_model
+from afield.inference.model_file import ModelMetadata, find_model_file, load_model
 from afield.inference.scoring import Outputs, evaluating, scoring_order
 from afield.methods.contract import Method
 from afield.runtime.devices import choose_device
@@ -77,7 +77,7 @@ class Classifier:
     """
 
     def __init__(
-        self, module: Method, card: ModelCard, device: str = "auto", path: Path | None = None
+        self, module: Method, card: ModelMetadata, device: str = "auto", path: Path | None = None
     ) -> None:
         self.path = path
         self.device = choose_device(device)

@@ -22,7 +22,7 @@ from afield.inference.scoring import Answers, answer
 from afield.metrics.calibration import calibration_error, reliability
 from afield.options import Assignments, parse_assignments
 from afield.progress import Progress
-from afield.training.loader import Feed
+from afield.training.loader import Loader
 
 log = logging.getLogger(__name__)
 
@@ -101,9 +101,11 @@ def evaluate(
     if "data.intensity" in given:
         preprocessing = replace(preprocessing, intensity=settings.intensity)
     reader = CatalogueReader(catalogue, preprocessing, settings.max_unreadable)
-    feed = Feed(reader, labels, model.module.backbone.spec, model.device)
+    loader = Loader(reader, labels, model.module.backbone.spec, model.device)
     shown = Progress(progress)
-    answers = answer(model.module, feed, parts, shown, "Evaluating", temperature=model.temperature)
+    answers = answer(
+        model.module, loader, parts, shown, "Evaluating", temperature=model.temperature
+    )
     if unread := [name for name in parts if name not in answers]:
         raise AfieldError(f"No image of {listing(unread)} can be read. `afield check` says why.")
     return Evaluation.of(answers, catalogue, model.classes)

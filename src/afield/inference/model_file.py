@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
 from afield.folder_kinds import folder_kind
-from afield.inference.novelty import Reference
+from afield.inference.novelty import FeatureStatistics
 from afield.methods.contract import Method, Task
 from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
 from afield.models.create import rebuild_backbone
@@ -32,7 +32,7 @@ _REFERENCE = "_reference."
 
 
 @dataclass(frozen=True)
-class ModelCard:
+class ModelMetadata:
     """What a model file says beside its architecture.
 
     Attributes:
@@ -45,11 +45,11 @@ class ModelCard:
     sources: tuple[str, ...]
     intensity: str
     temperature: float = 1.0
-    reference: Reference | None = None
+    reference: FeatureStatistics | None = None
     logit_shift: tuple[float, ...] | None = None
 
 
-def save_model(path: Path, method: Method, card: ModelCard) -> None:
+def save_model(path: Path, method: Method, card: ModelMetadata) -> None:
     """Store what inference needs. A method that predicts by head(backbone(x)) leaves no trace."""
     kind = type(method)
     plain = method.ends_in_head() and kind.features is Method.features
@@ -83,7 +83,7 @@ def load_model(
     location: PathLike,
     backbone: nn.Module | None = None,
     method: str | type[Method] | None = None,
-) -> tuple[Method, ModelCard]:
+) -> tuple[Method, ModelMetadata]:
     """Read a model file, or a run's. Nothing that the file names is imported or downloaded."""
     path = find_model_file(location)
     description, tensors = _read(path)
@@ -109,14 +109,14 @@ def load_model(
     return model.eval(), card
 
 
-def _card(description: dict[str, Any], reference: dict[str, Tensor]) -> ModelCard:
+def _card(description: dict[str, Any], reference: dict[str, Tensor]) -> ModelMetadata:
     shift = description["logit_shift"]
-    return ModelCard(
+    return ModelMetadata(
         tuple(description["classes"]),
         tuple(description["sources"]),
         description["intensity"],
         description["temperature"],
-        Reference.from_tensors(reference) if reference else None,
+        FeatureStatistics.from_tensors(reference) if reference else None,
         shift and tuple(shift),
     )
 

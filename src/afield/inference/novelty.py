@@ -63,7 +63,7 @@ class Gaussians:
 
 
 @dataclass(frozen=True)
-class Reference:
+class FeatureStatistics:
     """Gaussians of the features, for `adapt`, and of their directions, for novelty.
 
     A CNN's features of an unfamiliar image are often just shorter, which brings them nearer to
@@ -75,7 +75,7 @@ class Reference:
     usual_distance: float
 
     @classmethod
-    def fit(cls, features: np.ndarray, labels: np.ndarray, classes: int) -> "Reference":
+    def fit(cls, features: np.ndarray, labels: np.ndarray, classes: int) -> "FeatureStatistics":
         """The usual distance is measured on images left out, as new ones will be."""
         features = np.nan_to_num(features, posinf=0, neginf=0).astype(np.float64)
         spare = (len(labels) - len(np.unique(labels))) // _IMAGES_PER_AXIS
@@ -104,7 +104,7 @@ class Reference:
         }
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> "Reference":
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> "FeatureStatistics":
         features, directions = (
             Gaussians(*(tensors[f"{part}.{field.name}"].numpy() for field in fields(Gaussians)))
             for part in ("features", "directions")

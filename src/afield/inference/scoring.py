@@ -15,10 +15,10 @@ from afield.data.loading.augment import AugmentSettings
 from afield.data.loading.reader import chunks
 from afield.methods.contract import Method
 from afield.progress import Progress
-from afield.runtime.onednn import fast_products
+from afield.runtime.onednn import fast_linear
 from afield.runtime.tensors import to_device
 from afield.seeds import stream
-from afield.training.loader import Feed
+from afield.training.loader import Loader
 
 # Larger batches' tensors leave the caches, and the allocator maps them afresh for each layer.
 _PIXELS_ON_CPU = 8 * 224**2
@@ -93,7 +93,7 @@ def scoring_order(model: Method, count: int) -> tuple[Sequence[int], int]:
 def evaluating(model: nn.Module) -> Iterator[None]:
     was_training = model.training
     try:
-        with torch.no_grad(), fast_products():
+        with torch.no_grad(), fast_linear():
             model.eval()
             yield
     finally:
@@ -124,7 +124,7 @@ class Outputs:
 def run_over(
     model: Method,
     function: Callable[[Outputs, Tensor], Tensor],
-    feed: Feed,
+    loader: Loader,
     parts: Mapping[str, np.ndarray],
     progress: Progress,
     title: str,
@@ -138,35 +138,37 @@ def run_over(
     with evaluating(model), progress.task(title, sum(map(len, parts.values()))) as advance:
         for domain, indices in parts.items():
             order, size = scoring_order(model, len(indices))
-            batches = list(chunks(indices[order].tolist(), size))[feed.team.rank :: feed.team.size]
+            batches = list(chunks(indices[order].tolist(), size))[
+                loader.distributed.rank :: loader.distributed.size
+            ]
             own = []
-            for read, outputs in _outputs(model, feed, batches, augment):
-                labels = to_device(feed.labels[read], feed.device)
+            for read, outputs in _outputs(model, loader, batches, augment):
+                labels = to_device(loader.labels[read], loader.device)
                 own.append((read, function(outputs, labels).cpu().numpy()))
-                advance(len(read) * feed.team.size)
-            if done := [batch for share in feed.team.gather(own) for batch in share]:
+                advance(len(read) * loader.distributed.size)
+            if done := [batch for share in loader.distributed.gather(own) for batch in share]:
                 scored, rows = (np.concatenate(column) for column in zip(*done, strict=True))
                 results[domain] = np.sort(scored), rows[np.argsort(scored)]
     return results
 
 
 def features_of(
-    model: Method, feed: Feed, parts: Mapping[str, np.ndarray], progress: Progress, title: str
+    model: Method, loader: Loader, parts: Mapping[str, np.ndarray], progress: Progress, title: str
 ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    return run_over(model, lambda outputs, _: outputs.features, feed, parts, progress, title)
+    return run_over(model, lambda outputs, _: outputs.features, loader, parts, progress, title)
 
 
 def _outputs(
-    model: Method, feed: Feed, batches: list[list[int]], augment: AugmentSettings | None
+    model: Method, loader: Loader, batches: list[list[int]], augment: AugmentSettings | None
 ) -> Iterator[tuple[list[int], Outputs]]:
-    shelf = None if augment else feed.shelf
+    shelf = None if augment else loader.shelf
     if shelf is not None and (remembered := [i for each in batches for i in each if i in shelf]):
         lacking = (index for each in batches for index in each if index not in shelf)
         size = len(batches[0])
         batches = list(chunks(lacking, size))
         for read in chunks(remembered, size):
-            yield read, Outputs(model, features=to_device(shelf.take(read), feed.device))
-    for read, images in feed.fixed_batches(batches, augment):
+            yield read, Outputs(model, features=to_device(shelf.take(read), loader.device))
+    for read, images in loader.fixed_batches(batches, augment):
         outputs = Outputs(model, images)
         if shelf is not None:
             shelf.put(read, outputs.features.cpu().numpy())
@@ -182,7 +184,7 @@ def judge(logits: Tensor, labels: Tensor, *more: Tensor) -> Tensor:
 
 def answer(
     model: Method,
-    feed: Feed,
+    loader: Loader,
     parts: Mapping[str, np.ndarray],
     progress: Progress,
     title: str,
@@ -196,8 +198,8 @@ def answer(
         more = [embed(outputs.features)] if embed else []
         return judge(outputs.logits / temperature, labels, *more)
 
-    scored = run_over(model, judged, feed, parts, progress, title, augment)
+    scored = run_over(model, judged, loader, parts, progress, title, augment)
     return {
-        domain: Answers.of(indices, feed.labels[indices], rows)
+        domain: Answers.of(indices, loader.labels[indices], rows)
         for domain, (indices, rows) in scored.items()
     }

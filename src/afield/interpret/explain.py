@@ -12,7 +12,7 @@ from PIL import Image
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.classifier import Classifier, load
-from afield.interpret.inputs import Gallery, Subject
+from afield.interpret.inputs import InputImage, InputImages
 from afield.interpret.maps import Map, main_map, relation_map
 from afield.interpret.overlay import mark_point, overlay, save_png, sheet
 from afield.progress import Progress
@@ -68,27 +68,27 @@ def explain(
     models = [(os.fspath(each), load(each, **options)) for each in runs]
     if any(model.module.depends_on_batch for _, model in models):
         log.warning("Each image is explained alone, so its label may differ from one in a batch.")
-    gallery = Gallery(images, Path(out).expanduser(), models[0][1].preprocessing.intensity)
+    inputs = InputImages(images, Path(out).expanduser(), models[0][1].preprocessing.intensity)
     found: list[Explanation] = []
-    with Progress(progress).task("Drawing maps", len(gallery.sources)) as advance:
-        for subject in gallery:
-            shares = _shares(point, subject, alone=len(gallery.sources) == 1)
-            maps = [_maps(model, subject, block, shares) for _, model in models]
+    with Progress(progress).task("Drawing maps", len(inputs.sources)) as advance:
+        for item in inputs:
+            shares = _shares(point, item, alone=len(inputs.sources) == 1)
+            maps = [_maps(model, item, block, shares) for _, model in models]
             for alike in zip(*maps, strict=True):
-                found += _draw(subject, [name for name, _ in models], alike, shares)
+                found += _draw(item, [name for name, _ in models], alike, shares)
             advance(1)
     return found
 
 
 def _shares(
-    point: tuple[float, float] | None, subject: Subject, alone: bool
+    point: tuple[float, float] | None, item: InputImage, alone: bool
 ) -> tuple[float, float] | None:
     if point is None:
         return None
-    (x, y), (width, height) = point, subject.image.size
+    (x, y), (width, height) = point, item.image.size
     if 0 <= x < width and 0 <= y < height:
         return (x + 0.5) / width, (y + 0.5) / height
-    fault = f"--point {x:g},{y:g} is outside {subject.path or 'the image'}, of {width} × {height}."
+    fault = f"--point {x:g},{y:g} is outside {item.path or 'the image'}, of {width} × {height}."
     if alone:
         raise AfieldError(f"{fault} Give X,Y in pixels from the top left corner.")
     log.warning("%s It gets no relation map.", fault)
@@ -96,10 +96,10 @@ def _shares(
 
 
 def _maps(
-    model: Classifier, subject: Subject, block: int | None, point: tuple[float, float] | None
+    model: Classifier, item: InputImage, block: int | None, point: tuple[float, float] | None
 ) -> list[tuple[Map, str, float]]:
     # From the file where there is one, so that the answer is the very one of `predict`.
-    source = subject.path if subject.path and Path(subject.path).is_file() else subject.image
+    source = item.path if item.path and Path(item.path).is_file() else item.image
     (answer,) = model.predict(source)
     pixels = to_input([model.preprocessing(source)], model.module.backbone.spec, model.device)
     maps = [main_map(model.module, pixels, model.classes.index(answer.label), block)]
@@ -109,17 +109,17 @@ def _maps(
 
 
 def _draw(
-    subject: Subject,
+    item: InputImage,
     runs: list[str],
     maps: tuple[tuple[Map, str, float], ...],
     point: tuple[float, float] | None,
 ) -> list[Explanation]:
     kind, side_by_side = maps[0][0].kind, len(maps) > 1
-    canvas = _canvas(subject.image, _LEAST_SIDE_WITH_CAPTION if side_by_side else 1)
+    canvas = _canvas(item.image, _LEAST_SIDE_WITH_CAPTION if side_by_side else 1)
     pictures = [overlay(canvas, each.grid) for each, _, _ in maps]
     if kind == "relation" and point:
         pictures = [mark_point(picture, point) for picture in pictures]
-    target = subject.target("compared" if side_by_side and kind != "relation" else kind)
+    target = item.target("compared" if side_by_side and kind != "relation" else kind)
     captions = [
         f"{label} {confidence:.0%}, {name}"
         for name, (_, label, confidence) in zip(_short_names(runs), maps, strict=True)
@@ -128,13 +128,13 @@ def _draw(
     save_png(page, target)
     return [
         Explanation(
-            subject.path,
+            item.path,
             str(target),
             run,
             label,
             confidence,
             each.kind,
-            _peak(each.grid, subject.image.size),
+            _peak(each.grid, item.image.size),
             each.grid.tolist(),
         )
         for run, (each, label, confidence) in zip(runs, maps, strict=True)

@@ -21,7 +21,7 @@ _KINDS = ("attention", "relation", "activation", "compared", "restyled")
 
 
 @dataclass(frozen=True)
-class Subject:
+class InputImage:
     """`path` is None for an image that was given in memory."""
 
     image: Image.Image
@@ -32,7 +32,7 @@ class Subject:
         return self.stem.with_name(f"{self.stem.name}.{kind}.png")
 
 
-class Gallery:
+class InputImages:
     """Pictures are named FOLDERS-STEM.KIND.png, with the folders that tell the images apart.
 
     They are numbered where names still clash, and are no input in turn.
@@ -43,7 +43,7 @@ class Gallery:
         self.given = images
         self.sources = [each for each in expand_images(images) if not self._is_own(each)]
 
-    def __iter__(self) -> Iterator[Subject]:
+    def __iter__(self) -> Iterator[InputImage]:
         """The readable images, one at a time."""
         taken: set[str] = set()
         counts: dict[str, int] = {}
@@ -62,7 +62,7 @@ class Gallery:
                 counts[stem] = counts.get(stem, 1) + 1
                 name = f"{stem}-{counts[stem]}"
             taken.add(name.casefold())
-            yield Subject(image, os.fspath(source) if is_file else None, self.out / name)
+            yield InputImage(image, os.fspath(source) if is_file else None, self.out / name)
         if not taken:
             raise AfieldError(f"There is no readable image in {self._given_names()}.")
 

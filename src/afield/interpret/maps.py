@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from afield.errors import AfieldError
 from afield.inference.scoring import evaluating
 from afield.methods.contract import Method
-from afield.styles.layout import Anatomy, find_anatomy
+from afield.styles.layout import TransformerLayout, find_layout
 from afield.styles.probes import ClassTokenProbe
 
 
@@ -39,43 +39,43 @@ def relation_map(
     return Map("relation", _attention(model, image, block, point))
 
 
-def _anatomy(model: Method) -> Anatomy | None:
+def _anatomy(model: Method) -> TransformerLayout | None:
     with suppress(AfieldError):
-        return find_anatomy(model.backbone.network)
+        return find_layout(model.backbone.network)
     return None
 
 
-def _with_class_attention(model: Method) -> Anatomy | None:
-    anatomy = _anatomy(model)
-    usable = anatomy and anatomy.probes and isinstance(anatomy.probes[0], ClassTokenProbe)
-    return anatomy if usable else None
+def _with_class_attention(model: Method) -> TransformerLayout | None:
+    layout = _anatomy(model)
+    usable = layout and layout.probes and isinstance(layout.probes[0], ClassTokenProbe)
+    return layout if usable else None
 
 
 def _attention(
     model: Method, image: Tensor, block: int | None, point: tuple[float, float] | None
 ) -> np.ndarray:
     name = model.backbone.spec.name
-    if (anatomy := _with_class_attention(model)) is None:
+    if (layout := _with_class_attention(model)) is None:
         raise AfieldError(
             f"--block and --point need a ViT's or ConvTran's attention, which {name} lacks. "
             "Without them it gets a class activation map."
         )
-    depth, block = len(anatomy.blocks), -1 if block is None else block
+    depth, block = len(layout.blocks), -1 if block is None else block
     if not 1 <= abs(block) <= depth:
         raise AfieldError(f"--block must be from 1 to {depth} for {name}, not {block}.")
-    probe: Any = anatomy.probes[block - (block > 0)]
+    probe: Any = layout.probes[block - (block > 0)]
     with ExitStack() as hooks, evaluating(model):
         for hook in probe.attach():
             hooks.enter_context(hook)
         probe.armed = True
         model(image)
 
-    prefix = anatomy.prefix_tokens
+    prefix = layout.prefix_tokens
     side, token = math.isqrt(probe.tokens - prefix), 0
     if point is not None:
         column, row = (min(int(share * side), side - 1) for share in point)
         token = prefix + row * side + column
-    mask = getattr(anatomy.owner, "attention_mask", None)
+    mask = getattr(layout.owner, "attention_mask", None)
     paid = probe.attention_of(token, None if mask is None else mask[token])
     return paid[0, prefix:].reshape(side, side).cpu().numpy()
 
@@ -105,7 +105,7 @@ def _activation(model: Method, image: Tensor, label: int) -> np.ndarray:
 
 def _spatial_layers(model: Method) -> list[tuple[nn.Module, Any]]:
     """Layers to try, each with what turns its output into batch × channels × rows × columns."""
-    backbone, anatomy = model.backbone, _anatomy(model)
+    backbone, layout = model.backbone, _anatomy(model)
     channels_last = getattr(backbone.network, "output_fmt", "NCHW") == "NHWC"
 
     def from_maps(maps: Tensor) -> Tensor | None:
@@ -115,11 +115,11 @@ def _spatial_layers(model: Method) -> list[tuple[nn.Module, Any]]:
         return maps.permute(0, 3, 1, 2) if maps.ndim == 4 and channels_last else from_maps(maps)
 
     def from_tokens(tokens: Tensor) -> Tensor | None:
-        side = math.isqrt(tokens.shape[1] - (anatomy.prefix_tokens if anatomy else 0))
+        side = math.isqrt(tokens.shape[1] - (layout.prefix_tokens if layout else 0))
         return tokens[:, -side * side :].mT.unflatten(-1, (side, side))
 
     layers: list[tuple[nn.Module, Any]] = [(backbone.before_pooling, from_last_maps)]
-    if anatomy and len(anatomy.blocks) > 1:  # The last block's patches may never reach the head.
-        layers.append((anatomy.blocks[-2], from_tokens))
+    if layout and len(layout.blocks) > 1:  # The last block's patches may never reach the head.
+        layers.append((layout.blocks[-2], from_tokens))
     convolutions = [each for each in backbone.modules() if isinstance(each, nn.Conv2d)]
     return layers + [(layer, from_maps) for layer in convolutions[-1:]]

@@ -22,7 +22,7 @@ from afield.files import PathLike
 from afield.inference.classifier import Classifier, load
 from afield.inference.model_file import checksum, find_model_file
 from afield.interpret.decoder import Decoder, fit_decoder, load_decoder, save_decoder
-from afield.interpret.inputs import Gallery
+from afield.interpret.inputs import InputImages
 from afield.interpret.overlay import save_png
 from afield.interpret.style_sheet import style_sheet
 from afield.interpret.tokens import TokenReader
@@ -72,8 +72,8 @@ def restyle(
     model, shown = load(run, **options), Progress(progress)
     reader, intensity = TokenReader(model.module), model.preprocessing.intensity
     folder = RunFolder(find_model_file(run).parent)
-    gallery = Gallery(images, Path(out).expanduser(), intensity)
-    subjects = iter(gallery)
+    inputs = InputImages(images, Path(out).expanduser(), intensity)
+    subjects = iter(inputs)
     first, second = next(subjects), next(subjects, None)
     if partner is None and second is None:
         partner = next(iter(_source_images(folder, 1)), None)
@@ -91,7 +91,7 @@ def restyle(
                 "The run's data cannot be found, so the decoder is fitted on the given images. "
                 "If they are few, give more with --refit."
             )
-        decoder = _fit(model, reader, sources or gallery.sources, fit_images, shown)
+        decoder = _fit(model, reader, sources or inputs.sources, fit_images, shown)
         try:
             save_decoder(folder.decoder, decoder, fitted_to)
         except AfieldError as error:
@@ -103,12 +103,12 @@ def restyle(
 
     done = []
     ring = chain([first], [second] if second else [], subjects, [first])
-    with shown.task("Restyling", len(gallery.sources)) as advance:
-        for subject, following in pairwise(ring):
-            other, target = fixed or following, subject.target("restyled")
-            page = style_sheet(reader, decoder, with_input(subject.image), with_input(other.image))
+    with shown.task("Restyling", len(inputs.sources)) as advance:
+        for item, following in pairwise(ring):
+            other, target = fixed or following, item.target("restyled")
+            page = style_sheet(reader, decoder, with_input(item.image), with_input(other.image))
             save_png(page, target)
-            done.append(Restyled(subject.path, other.path, str(target)))
+            done.append(Restyled(item.path, other.path, str(target)))
             advance(1)
     return done
 

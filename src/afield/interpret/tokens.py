@@ -17,7 +17,7 @@ from afield.methods.contract import Method
 from afield.models.create import rebuild_backbone
 from afield.models.loading import load_weights
 from afield.styles.choice import eligible_blocks, random_tokens, split_by_score
-from afield.styles.layout import find_anatomy
+from afield.styles.layout import find_layout
 from afield.styles.statistics import Pairing, mix_styles
 
 _GRID, _LARGEST_INPUT = 20, 640
@@ -53,27 +53,27 @@ class TokenReader:
 
     def _use(self, model: Method) -> None:
         try:
-            self.anatomy = find_anatomy(model.backbone.network)
+            self.layout = find_layout(model.backbone.network)
         except AfieldError as error:
             raise AfieldError(
                 f"{model.backbone.spec.name} has no tokens to restyle: that needs a ViT, T2T-ViT, "
                 "Swin or ConvTran. `afield explain` works on any backbone."
             ) from error
         self.model, self.spec = model, model.backbone.spec
-        self.depth = eligible_blocks(len(self.anatomy.blocks))
-        self.selections = ("all", "random") + (() if self.anatomy.obstacle else ("high",))
+        self.depth = eligible_blocks(len(self.layout.blocks))
+        self.selections = ("all", "random") + (() if self.layout.unsupported_reason else ("high",))
 
     def plain(self, images: Tensor) -> list[Tensor]:
         """For each block, batch × places × channels."""
         kept = []
 
         def keep(block: nn.Module, inputs: Any, output: Any) -> None:
-            kept.append(_tensor(output).flatten(1, -2)[:, self.anatomy.prefix_tokens :])
+            kept.append(_tensor(output).flatten(1, -2)[:, self.layout.prefix_tokens :])
             if len(kept) == self.depth:
                 raise _FarEnough
 
         with ExitStack() as hooks, evaluating(self.model), suppress(_FarEnough):
-            for block in self.anatomy.blocks[: self.depth]:
+            for block in self.layout.blocks[: self.depth]:
                 hooks.enter_context(block.register_forward_hook(keep))
             self.model(images)
         return kept
@@ -87,11 +87,11 @@ class TokenReader:
         """
         marks: list[list[np.ndarray]] = [[] for _ in variants]
         with ExitStack() as hooks:
-            for index, block in enumerate(self.anatomy.blocks[: self.depth]):
+            for index, block in enumerate(self.layout.blocks[: self.depth]):
                 if "high" in self.selections:
-                    for hook in self.anatomy.probes[index].attach():
+                    for hook in self.layout.probes[index].attach():
                         hooks.enter_context(hook)
-                    self.anatomy.probes[index].armed = True
+                    self.layout.probes[index].armed = True
                 stylize = partial(self._stylize, index, variants, rng, marks)
                 hooks.enter_context(block.register_forward_hook(stylize))
             tokens = self.plain(torch.cat([image.expand(len(variants), -1, -1, -1), partner]))
@@ -107,11 +107,11 @@ class TokenReader:
         inputs: Any,
         output: Any,
     ) -> Any:
-        states, prefix = _tensor(output), self.anatomy.prefix_tokens
+        states, prefix = _tensor(output), self.layout.prefix_tokens
         tokens = states.flatten(1, -2)
         chosen = {"random": random_tokens(rng, tokens, 0.5)}
         if "high" in self.selections:
-            scores = self.anatomy.probes[index].take_scores(states)
+            scores = self.layout.probes[index].take_scores(states)
             chosen["high"] = split_by_score(scores, prefix, 0.5)[0]
         mask = tokens.new_zeros(tokens.shape[:2], dtype=torch.bool)
         side = math.isqrt(tokens.shape[1] - prefix)

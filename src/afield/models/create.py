@@ -14,7 +14,7 @@ from afield.models.architectures.t2t import T2TViT
 from afield.models.backbone import Backbone
 from afield.models.families import build_network
 from afield.models.loading import load_weights
-from afield.models.pretrained_spec import find_blueprint
+from afield.models.pretrained_spec import find_pretrained_spec
 from afield.models.repository import Repository
 from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.models.spec import Architecture, BackboneSpec
@@ -103,13 +103,13 @@ class _Start:
 
 
 def _start_named(settings: ModelSettings, convtran: ConvTranSettings, num_classes: int) -> _Start:
-    blueprint = find_blueprint(settings.backbone, convtran)
-    spec = replace(blueprint.spec, image_size=blueprint.image_size(settings))
+    found = find_pretrained_spec(settings.backbone, convtran)
+    spec = replace(found.spec, image_size=found.image_size(settings))
     network = build_network(spec.architecture, spec.image_size, num_classes)
     if settings.weights is not None:
         return _start_from_file(network, spec, settings.weights)
-    if settings.pretrained and blueprint.published:
-        weights = blueprint.published(spec.image_size)
+    if settings.pretrained and found.published:
+        weights = found.published(spec.image_size)
         return _Start(network, spec, load_weights(network, weights, f"of {spec.name}"))
     return _Start(network, replace(spec, pretraining="none"), None)
 

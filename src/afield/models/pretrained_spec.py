@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PretrainedSpec:
     """`published` gets the pretrained weights for an image size; None if it never had any."""
 
     spec: BackboneSpec
@@ -43,7 +43,7 @@ class Blueprint:
         return whole
 
 
-def find_blueprint(name: str, convtran: ConvTranSettings) -> Blueprint:
+def find_pretrained_spec(name: str, convtran: ConvTranSettings) -> PretrainedSpec:
     """Look a name up: afield's own, timm's, then a folder or a Hub repository."""
     if name in CONVTRAN_TRUNKS or name.startswith(CONVTRAN_PREFIX):
         return _convtran(name, convtran)
@@ -64,30 +64,32 @@ def find_blueprint(name: str, convtran: ConvTranSettings) -> Blueprint:
     raise unknown_name("backbone", name, [*BACKBONES, *timm.list_models()])
 
 
-def _own(name: str) -> Blueprint:
+def _own(name: str) -> PretrainedSpec:
     spec = BackboneSpec(name, OWN_ARCHITECTURES[name])
     if name not in PUBLISHED:
-        return Blueprint(
+        return PretrainedSpec(
             replace(spec, image_size=32), None, spec.architecture.arguments["patch_size"]
         )
-    return Blueprint(
+    return PretrainedSpec(
         replace(spec, pretraining="ImageNet-1k"),
         lambda size: read_weights(PUBLISHED[name].fetch()),
         t2t.STRIDE if spec.architecture.family == "t2t" else None,
     )
 
 
-def _convtran(name: str, settings: ConvTranSettings) -> Blueprint:
-    trunk = find_blueprint(CONVTRAN_TRUNKS.get(name, name.removeprefix(CONVTRAN_PREFIX)), settings)
+def _convtran(name: str, settings: ConvTranSettings) -> PretrainedSpec:
+    trunk = find_pretrained_spec(
+        CONVTRAN_TRUNKS.get(name, name.removeprefix(CONVTRAN_PREFIX)), settings
+    )
     architecture = trunk.spec.architecture
     if architecture.family == "alexnet":
         architecture = Architecture("alexnet", {"trunk_only": True})
     arguments = {"trunk": asdict(architecture), "encoder": asdict(settings)}
     spec = replace(trunk.spec, name=name, architecture=Architecture("convtran", arguments))
-    return Blueprint(spec, trunk.published)
+    return PretrainedSpec(spec, trunk.published)
 
 
-def _from_timm(name: str) -> Blueprint:
+def _from_timm(name: str) -> PretrainedSpec:
     try:
         config = timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
     except RuntimeError:
@@ -124,10 +126,10 @@ def _from_timm(name: str) -> Blueprint:
         pretraining=f"timm's {config.tag or 'default'} weights",
     )
     patch = re.match(r"(?:vit|deit|beit|eva)\w*?_patch(\d+)", name)
-    return Blueprint(spec, published, int(patch[1]) if patch else None)
+    return PretrainedSpec(spec, published, int(patch[1]) if patch else None)
 
 
-def _from_repository(name: str, repository: Repository) -> Blueprint:
+def _from_repository(name: str, repository: Repository) -> PretrainedSpec:
     if (config := repository.read_json("config.json")) is None:
         raise AfieldError(
             f"{name} has no config.json, so it is no model in the transformers format."
@@ -135,17 +137,17 @@ def _from_repository(name: str, repository: Repository) -> Blueprint:
     if "afield_version" in config:
         raise AfieldError(f"{name} is a run. Pass it as --weights, and its model as --backbone.")
     if "model_type" not in config and timm.is_model(str(config.get("architecture"))):
-        blueprint = _from_timm(config["architecture"])
+        found = _from_timm(config["architecture"])
         stated = config.get("pretrained_cfg", {})
-        found = {key: tuple(stated[key]) for key in ("mean", "std") if key in stated}
+        inputs = {key: tuple(stated[key]) for key in ("mean", "std") if key in stated}
     else:
         architecture = architecture_from_config(config, name)
         patch_size = architecture.arguments["patch_size"]
-        blueprint = Blueprint(BackboneSpec(name, architecture), None, patch_size)
-        found = input_from_config(config, repository.read_json("preprocessor_config.json") or {})
+        found = PretrainedSpec(BackboneSpec(name, architecture), None, patch_size)
+        inputs = input_from_config(config, repository.read_json("preprocessor_config.json") or {})
     pretraining = _KNOWN_PRETRAINING.get(name, f"the weights of {name}")
-    spec = replace(blueprint.spec, name=name, pretraining=pretraining, **found)  # type: ignore[arg-type]
-    return Blueprint(spec, lambda size: repository.read_weights(), blueprint.patch_size)
+    spec = replace(found.spec, name=name, pretraining=pretraining, **inputs)  # type: ignore[arg-type]
+    return PretrainedSpec(spec, lambda size: repository.read_weights(), found.patch_size)
 
 
 _KNOWN_PRETRAINING = {

@@ -3,7 +3,7 @@
 from afield.errors import AfieldError
 from afield.models.backbone import Backbone
 from afield.styles.choice import eligible_blocks
-from afield.styles.layout import find_anatomy
+from afield.styles.layout import find_layout
 from afield.styles.mixstyle import MixStyle
 from afield.styles.settings import SELECT_OF_STYLE, StyleSettings
 from afield.styles.tokens import stylization_of, stylize
@@ -24,7 +24,7 @@ def attach_stylization(backbone: Backbone, settings: StyleSettings) -> str:
         try:
             layers = settings.layers
             if settings.name == "auto":  # Nobody asked for more blocks than there are.
-                layers = min(layers, eligible_blocks(len(find_anatomy(backbone.network).blocks)))
+                layers = min(layers, eligible_blocks(len(find_layout(backbone.network).blocks)))
             stylize(
                 backbone.network,
                 layers,
@@ -44,7 +44,9 @@ def attach_stylization(backbone: Backbone, settings: StyleSettings) -> str:
 
 def _automatic(backbone: Backbone) -> str:
     try:
-        unavailable = find_anatomy(backbone.network).obstacle or stylization_of(backbone.network)
+        unavailable = find_layout(backbone.network).unsupported_reason or stylization_of(
+            backbone.network
+        )
     except AfieldError:
         return "none"
     return "none" if unavailable else "atfs"

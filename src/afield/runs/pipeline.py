@@ -20,7 +20,7 @@ from afield.data.open import DataSource, absolute_location
 from afield.data.splits.split import Split, split_data
 from afield.inference.classifier import Classifier
 from afield.inference.evaluation import Evaluation
-from afield.inference.model_file import ModelCard, load_model, save_model
+from afield.inference.model_file import ModelMetadata, load_model, save_model
 from afield.inference.scoring import answer
 from afield.methods.contract import Method
 from afield.metrics.calibration import calibration_error
@@ -36,12 +36,12 @@ from afield.runs.resume import was_sized_for_gpu
 from afield.runs.settings import Settings
 from afield.runs.tensorboard import TensorBoardLog
 from afield.runtime.devices import choose_device, repeatable, set_precision
-from afield.runtime.distributed import Team, join_team
+from afield.runtime.distributed import Distributed, init_distributed
 from afield.training.fast.compiling import compiled_blocks
 from afield.training.feature_memory import FeatureMemory
 from afield.training.history import DivergedError
-from afield.training.loader import Feed
-from afield.training.loop import Observers, Regimen, Trainer
+from afield.training.loader import Loader
+from afield.training.loop import Callbacks, Trainer, TrainerSettings
 from afield.training.schedule import sized_for
 from afield.version import __version__
 from afield.views.findings import gather_findings
@@ -64,19 +64,19 @@ class Job:
     overwrite: bool = False
     show_progress: bool = True
     memory: FeatureMemory | None = None
-    fellows: Sequence[Path] = ()
+    sibling_runs: Sequence[Path] = ()
 
     def run(self) -> Run:
         began, train = time.monotonic(), self.settings.train
-        with join_team(choose_device(train.device)) as (team, device):
-            progress = Progress(self.show_progress and team.leads)
-            if team.by_leader(lambda: self.folder.is_finished) and not self.overwrite:
-                team.by_leader(self._require_same)
+        with init_distributed(choose_device(train.device)) as (distributed, device):
+            progress = Progress(self.show_progress and distributed.is_main)
+            if distributed.on_main(lambda: self.folder.is_finished) and not self.overwrite:
+                distributed.on_main(self._require_same)
                 progress.say(f"{self.folder.path} is finished already.")
             else:
                 with repeatable(device, train.exact, train.threads):
-                    self._train(team, device, progress, began)
-            return team.by_leader(lambda: Run.read(self.folder))
+                    self._train(distributed, device, progress, began)
+            return distributed.on_main(lambda: Run.read(self.folder))
 
     @cached_property
     def screening(self) -> Screening:
@@ -86,28 +86,30 @@ class Job:
         inputs = input_digests(self.settings, self.module)
         self.folder.require_same(self.settings, self.screening.fingerprints, inputs)
 
-    def _train(self, team: Team, device: torch.device, progress: Progress, began: float) -> None:
-        for_gpu, folder = team.by_leader(lambda: self._is_sized_for_gpu(device)), self.folder
+    def _train(
+        self, distributed: Distributed, device: torch.device, progress: Progress, began: float
+    ) -> None:
+        for_gpu, folder = distributed.on_main(lambda: self._is_sized_for_gpu(device)), self.folder
         place = augmentation_of(self.settings, device)
         settings = replace(
             self.settings,
             train=sized_for(self.settings.train, for_gpu),
             augment=replace(self.settings.augment, place=place),
         )
-        check_batches(settings, len(self.sources), team.size)
+        check_batches(settings, len(self.sources), distributed.size)
         board = TensorBoardLog(folder.tensorboard) if settings.train.tensorboard else None
         assembly = assemble(settings, self.module)
 
         # Up to here no image has been read.
         catalogue = self.screening.catalogue
-        for problem in self.screening.problems if team.leads else ():
+        for problem in self.screening.problems if distributed.is_main else ():
             log.warning("%s", problem.message)
         split = split_data(
             self.screening, self.sources, self.holdout, settings.data, settings.train.seed
         )
         if settings.domains.in_domain_test:
             split = _with_in_domain_test(split)
-        card = ModelCard(
+        card = ModelMetadata(
             catalogue.classes_of(self.sources), tuple(self.sources), settings.data.intensity
         )
         method = assembly.method(card.classes, card.sources).to(device)
@@ -119,12 +121,12 @@ class Job:
             catalogue, preprocessing, settings.data.max_unreadable, settings.data.cache_gb
         )
         labels = catalogue.labels_for(card.classes)
-        feed = Feed(reader, labels, spec, device, settings.train.workers, team)
-        regimen = Regimen(
-            **{field.name: getattr(settings, field.name) for field in fields(Regimen)}
+        loader = Loader(reader, labels, spec, device, settings.train.workers, distributed)
+        regimen = TrainerSettings(
+            **{field.name: getattr(settings, field.name) for field in fields(TrainerSettings)}
         )
         trainer = Trainer(
-            method, feed, split.train, split.validation, regimen, folder.checkpoint, progress
+            method, loader, split.train, split.validation, regimen, folder.checkpoint, progress
         )
         trainer.began = began
         self._remember_features(trainer)
@@ -135,31 +137,33 @@ class Job:
             "method": settings.method_name,
             "stylize": assembly.stylization,
             "averaging": settings.average.kind,
-            "steps": trainer.timetable.steps,
-            "eval_every": trainer.timetable.eval_every,
+            "steps": trainer.schedule.steps,
+            "eval_every": trainer.schedule.eval_every,
             "batch_size": settings.train.batch_size,
             "sized_for_gpu": for_gpu,
         }
-        compiled = compiles(settings, method, device, trainer.timetable.steps)
-        found = environment(device, precision, team.size, compiled=compiled, augmentation=place)
+        compiled = compiles(settings, method, device, trainer.schedule.steps)
+        found = environment(
+            device, precision, distributed.size, compiled=compiled, augmentation=place
+        )
         config = self._config(derived, split, found)
 
         def recorded(records: list[dict[str, Any]]) -> None:
-            team.by_leader(lambda: folder.write_records(records))
-            if board and team.leads:
+            distributed.on_main(lambda: folder.write_records(records))
+            if board and distributed.is_main:
                 board.write(records)
 
         with ExitStack() as held:
-            if not team.by_leader(lambda: self._claim(held, config)):
+            if not distributed.on_main(lambda: self._claim(held, config)):
                 return
             progress.say(_announcement(derived, split, device, precision))
             tracked = split if settings.train.track_holdout else None
-            observers = Observers(
-                lambda: _holdout_figures(method, feed, tracked, progress), recorded
+            callbacks = Callbacks(
+                lambda: _holdout_figures(method, loader, tracked, progress), recorded
             )
             try:
                 with compiled_blocks(method) if compiled else nullcontext():
-                    step, validation = trainer.run(observers)
+                    step, validation = trainer.run(callbacks)
             except DivergedError as error:
                 raise self._salvage(trainer, card, error) from error
             chosen = {
@@ -173,44 +177,51 @@ class Job:
     def _is_sized_for_gpu(self, device: torch.device) -> bool:
         """A run or a study that moves to another device keeps its batches and length."""
         own = [] if self.overwrite else [self.folder.path]
-        before = was_sized_for_gpu([*own, *self.fellows])
+        before = was_sized_for_gpu([*own, *self.sibling_runs])
         return device.type == "cuda" if before is None else before
 
     def _remember_features(self, trainer: Trainer) -> None:
-        if not trainer.timetable.steps:
+        if not trainer.schedule.steps:
             self.memory = self.memory or FeatureMemory()
-            trainer.feed.shelf = self.memory.shelf(trainer.method, trainer.feed.reader.catalogue)
+            trainer.loader.shelf = self.memory.shelf(
+                trainer.method, trainer.loader.reader.catalogue
+            )
 
     def _conclude(
         self,
         trainer: Trainer,
-        card: ModelCard,
+        card: ModelMetadata,
         split: Split,
         config: dict[str, Any],
         chosen: dict[str, Any],
     ) -> None:
         """Calibrate and save the model, and only then read the held-out images."""
-        feed, progress, team, folder = trainer.feed, trainer.progress, trainer.team, self.folder
+        loader, progress, distributed, folder = (
+            trainer.loader,
+            trainer.progress,
+            trainer.distributed,
+            self.folder,
+        )
         set_precision(trainer.method, "float32")
         self._remember_features(trainer)
-        feed.reader.stop_keeping()
-        card, sources = calibrate(trainer.method, card, feed, split, progress)
-        team.by_leader(lambda: save_model(folder.model, trainer.method, card))
+        loader.reader.stop_keeping()
+        card, sources = calibrate(trainer.method, card, loader, split, progress)
+        distributed.on_main(lambda: save_model(folder.model, trainer.method, card))
 
         # The saved file is what gets scored, so `evaluate` and `predict` must agree.
         saved = load_model(folder.model, self.module, self.settings.method_class)
-        model, title = Classifier(*saved, str(feed.device)), "Scoring the held-out images"
+        model, title = Classifier(*saved, str(loader.device)), "Scoring the held-out images"
         holdout = answer(
-            model.module, feed, split.test, progress, title, None, card.temperature, embed
+            model.module, loader, split.test, progress, title, None, card.temperature, embed
         )
-        scores = Evaluation.of(holdout, feed.reader.catalogue, card.classes)
+        scores = Evaluation.of(holdout, loader.reader.catalogue, card.classes)
         reserved = split.reserved if self.settings.train.track_holdout else {}
-        reserved_accuracy = _accuracies(model.module, feed, reserved, progress)
-        unreadable = set().union(*team.gather(feed.reader.unreadable))
+        reserved_accuracy = _accuracies(model.module, loader, reserved, progress)
+        unreadable = set().union(*distributed.gather(loader.reader.unreadable))
         unreadable |= {self.screening.listed.name(i) for i in self.screening.unreadable}
 
         def finish() -> None:
-            findings = gather_findings(model, feed.reader, sources, holdout)
+            findings = gather_findings(model, loader.reader, sources, holdout)
             source_bins = findings.reliability.get("sources")
             summary = {
                 "classes": list(card.classes),
@@ -230,7 +241,7 @@ class Job:
             write_run_report(folder.report, view)
             folder.finish(summary)
 
-        team.by_leader(finish)
+        distributed.on_main(finish)
 
     def _config(
         self, derived: dict[str, Any], split: Split, found: dict[str, Any]
@@ -271,11 +282,13 @@ class Job:
                 )
         return not self.folder.is_finished
 
-    def _salvage(self, trainer: Trainer, card: ModelCard, error: DivergedError) -> DivergedError:
+    def _salvage(
+        self, trainer: Trainer, card: ModelMetadata, error: DivergedError
+    ) -> DivergedError:
         kept = ""
         if self.folder.checkpoint.exists():
             step = trainer.fall_back()
-            trainer.team.by_leader(lambda: save_model(self.folder.model, trainer.method, card))
+            trainer.distributed.on_main(lambda: save_model(self.folder.model, trainer.method, card))
             kept = f" The last good weights, of step {step}, are kept in {self.folder.model}."
         half = trainer.method.backbone.autocast_dtype == torch.float16
         cure = "train.precision=float32" if half else "optim.clip=1"
@@ -287,20 +300,20 @@ class Job:
 
 
 def _holdout_figures(
-    method: Method, feed: Feed, split: Split | None, progress: Progress
+    method: Method, loader: Loader, split: Split | None, progress: Progress
 ) -> dict[str, Any]:
     if split is None:
         return {}
     return {
-        "holdout_accuracy": _accuracies(method, feed, split.test, progress),
-        "reserved_accuracy": _accuracies(method, feed, split.reserved, progress),
+        "holdout_accuracy": _accuracies(method, loader, split.test, progress),
+        "reserved_accuracy": _accuracies(method, loader, split.reserved, progress),
     }
 
 
 def _accuracies(
-    method: Method, feed: Feed, parts: Mapping[str, Any], progress: Progress
+    method: Method, loader: Loader, parts: Mapping[str, Any], progress: Progress
 ) -> dict[str, float]:
-    answers = answer(method, feed, parts, progress, "Tracking the held-out images")
+    answers = answer(method, loader, parts, progress, "Tracking the held-out images")
     return {domain: each.accuracy for domain, each in answers.items()}
 
 

@@ -116,16 +116,16 @@ class Settings:
             for field in fields(values):
                 yield f"{section}.{field.name}", field, getattr(values, field.name)
 
-    def departures(self) -> dict[str, Any]:
+    def non_default(self) -> dict[str, Any]:
         """The deciding values that are not defaults. New settings leave these as they were."""
         defaults = {key: field.default for key, field, _ in self.entries()}
         return {
             key: value
-            for key, value in self.deciding().items()
+            for key, value in self.result_affecting().items()
             if (tuple(value) if isinstance(value, list) else value) != defaults.get(key, "erm")
         }
 
-    def deciding(self) -> dict[str, Any]:
+    def result_affecting(self) -> dict[str, Any]:
         """The values that decide a run's result, by key."""
         return {"method.name": self.method_name} | {
             key: list(value) if isinstance(value, tuple) else value

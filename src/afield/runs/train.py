@@ -106,7 +106,7 @@ def carry_out(
     *,
     module: "nn.Module | None" = None,
     memory: "FeatureMemory | None" = None,
-    fellows: Sequence[Path] = (),
+    sibling_runs: Sequence[Path] = (),
     overwrite: bool = False,
     progress: bool = True,
 ) -> Run:
@@ -129,7 +129,7 @@ def carry_out(
         overwrite,
         progress,
         memory,
-        fellows,
+        sibling_runs,
     ).run()
 
 

@@ -20,12 +20,12 @@ _PATIENCE = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
-class Team:
+class Distributed:
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Only the leader writes files and prints."""
         return self.rank == 0
 
@@ -37,12 +37,12 @@ class Team:
         dist.all_gather_object(values, value)
         return values
 
-    def by_leader(self, action: Callable[[], Value]) -> Value:
+    def on_main(self, action: Callable[[], Value]) -> Value:
         """Let the leader act. Its result, or its complaint, reaches everyone."""
         if self.size == 1:
             return action()
         outcome: Any = None
-        if self.leads:
+        if self.is_main:
             try:
                 outcome = action()
             except AfieldError as error:
@@ -88,10 +88,10 @@ class Team:
 
 
 @contextmanager
-def join_team(device: torch.device) -> Iterator[tuple[Team, torch.device]]:
+def init_distributed(device: torch.device) -> Iterator[tuple[Distributed, torch.device]]:
     """Join the processes that torchrun started, if it did. Each takes a GPU of its own."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "LOCAL_RANK" not in os.environ:
-        yield Team(), device
+        yield Distributed(), device
         return
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -104,7 +104,7 @@ def join_team(device: torch.device) -> Iterator[tuple[Team, torch.device]]:
     if started_here := not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     try:
-        yield Team(dist.get_rank(), dist.get_world_size()), device
+        yield Distributed(dist.get_rank(), dist.get_world_size()), device
     finally:
         if started_here:
             dist.destroy_process_group()

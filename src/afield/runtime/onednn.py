@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 _LEAST_WEIGHTS = 2**16  # Below that, the copies cost more than the product saves.
 
 
-def fast_products() -> AbstractContextManager[Any]:
+def fast_linear() -> AbstractContextManager[Any]:
     """Within the context, large linear layers over tokens use oneDNN where that pays."""
     return _LinearByOneDnn() if _onednn_pays() else nullcontext()
 

@@ -17,7 +17,7 @@ _MAX_BYTES = 2**28
 
 
 @dataclass(frozen=True)
-class Place:
+class RunSlot:
     """A run's place in a table. One run may have several.
 
     `validates_on` names the second held-out domain of a run that only serves leave-one-out
@@ -35,13 +35,13 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Layout:
+class SweepIndex:
     """`domains` lists each data set's domains, and `fingerprints` their contents.
 
     `edition` is that of the recipes, wherever the plan names none.
     """
 
-    places: list[Place]
+    places: list[RunSlot]
     domains: dict[str, list[str]] = field(default_factory=dict)
     protocol: str = "holdout"
     title: str = ""
@@ -62,14 +62,14 @@ class Layout:
         )
 
     @classmethod
-    def read(cls, folder: Path) -> "Layout":
+    def read(cls, folder: Path) -> "SweepIndex":
         path = folder / FILE_NAME
         if not path.is_file():
             raise AfieldError(f"{folder} is no sweep: it has no {FILE_NAME}.")
         document = read_json_object(path, _MAX_BYTES)
         try:
             require_known_format(path, document.pop("format_version"), FORMAT_VERSION)
-            return cls([Place(**each) for each in document.pop("places")], **document)
+            return cls([RunSlot(**each) for each in document.pop("places")], **document)
         except (KeyError, TypeError) as error:
             raise AfieldError(
                 f"{path} is damaged ({first_line(error)}). Delete it and start the sweep again: "

@@ -22,24 +22,24 @@ _PREFIX_TOKENS = {
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class TransformerLayout:
     """A transformer's blocks in order. `probes` has one per block, or `obstacle` says why not."""
 
     owner: nn.Module
     blocks: list[nn.Module]
     prefix_tokens: int
     probes: list[Probe]
-    obstacle: str | None = None
+    unsupported_reason: str | None = None
 
 
-def find_anatomy(model: nn.Module) -> Anatomy:
+def find_layout(model: nn.Module) -> TransformerLayout:
     """Describe the one vision transformer that `model` is or contains."""
     if not isinstance(model, nn.Module):
         raise AfieldError(f"Token stylization needs a torch module, not {type(model).__name__}.")
     found = {
-        name or "the model itself": anatomy
+        name or "the model itself": layout
         for name, module in model.named_modules()
-        if (anatomy := _timm_vit(module) or _timm_swin(module) or _transformers_vit(module))
+        if (layout := _timm_vit(module) or _timm_swin(module) or _transformers_vit(module))
     }
     if not found:
         raise AfieldError(
@@ -55,7 +55,7 @@ def find_anatomy(model: nn.Module) -> Anatomy:
     return next(iter(found.values()))
 
 
-def _timm_vit(module: Any) -> Anatomy | None:
+def _timm_vit(module: Any) -> TransformerLayout | None:
     container = module._modules.get("blocks")
     if not isinstance(container, nn.Sequential | nn.ModuleList) or len(container) == 0:
         return None
@@ -64,25 +64,29 @@ def _timm_vit(module: Any) -> Anatomy | None:
     blocks = list(container)
     attentions: list[Any] = [getattr(block, "attn", None) for block in blocks]
     if getattr(module, "cls_token", None) is None:
-        return Anatomy(module, blocks, prefix, [], "it has no class token")
+        return TransformerLayout(module, blocks, prefix, [], "it has no class token")
     if any(getattr(type(each), "forward", None) is not Attention.forward for each in attentions):
-        obstacle = "its attention is not the plain kind (it has rotary or relative positions, say)"
-        return Anatomy(module, blocks, prefix, [], obstacle)
+        unsupported_reason = (
+            "its attention is not the plain kind (it has rotary or relative positions, say)"
+        )
+        return TransformerLayout(module, blocks, prefix, [], unsupported_reason)
     probes: list[Probe] = [ClassTokenProbe(a.q_norm, a.k_norm, a.num_heads) for a in attentions]
-    return Anatomy(module, blocks, prefix, probes)
+    return TransformerLayout(module, blocks, prefix, probes)
 
 
-def _timm_swin(module: Any) -> Anatomy | None:
+def _timm_swin(module: Any) -> TransformerLayout | None:
     if not isinstance(module, SwinTransformer | SwinTransformerV2):
         return None
     stages: Any = module.layers
     blocks = [block for stage in stages for block in stage.blocks]
     if isinstance(module, SwinTransformerV2):
-        return Anatomy(module, blocks, 0, [], "Swin V2 does not expose its queries and keys")
-    return Anatomy(module, blocks, 0, [SwinProbe(block) for block in blocks])
+        return TransformerLayout(
+            module, blocks, 0, [], "Swin V2 does not expose its queries and keys"
+        )
+    return TransformerLayout(module, blocks, 0, [SwinProbe(block) for block in blocks])
 
 
-def _transformers_vit(module: Any) -> Anatomy | None:
+def _transformers_vit(module: Any) -> TransformerLayout | None:
     config: Any = vars(module).get("config")
     model_type = getattr(config, "model_type", None)
     if model_type not in _PREFIX_TOKENS or "embeddings" not in module._modules:
@@ -97,5 +101,7 @@ def _transformers_vit(module: Any) -> Anatomy | None:
         if hasattr(part, query) and hasattr(part, key)
     ]
     if len(probes) != len(blocks):
-        return Anatomy(module, blocks, prefix, [], "its query and key projections were not found")
-    return Anatomy(module, blocks, prefix, probes)
+        return TransformerLayout(
+            module, blocks, prefix, [], "its query and key projections were not found"
+        )
+    return TransformerLayout(module, blocks, prefix, probes)

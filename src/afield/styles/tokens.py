@@ -12,7 +12,7 @@ from afield.errors import AfieldError, unknown_name
 from afield.options import build_section
 from afield.styles.choice import eligible_blocks, random_tokens, split_by_score
 from afield.styles.draws import BlockLottery, take_ticket
-from afield.styles.layout import Anatomy, find_anatomy
+from afield.styles.layout import TransformerLayout, find_layout
 from afield.styles.probes import Probe
 from afield.styles.settings import SELECT_OF_STYLE, Select, StyleSettings
 from afield.styles.statistics import Pairing, mix_styles, stylize_regions, stylize_tokens
@@ -50,44 +50,44 @@ def stylize(
         raise unknown_name("value of select", select, get_args(Select))
     values = {"layers": layers, "rate": rate, "beta": beta, "fixed": fixed}
     settings = build_section(StyleSettings, "style", values)
-    anatomy = find_anatomy(model)
-    if _HANDLE_ATTRIBUTE in vars(anatomy.owner):
+    layout = find_layout(model)
+    if _HANDLE_ATTRIBUTE in vars(layout.owner):
         raise AfieldError(
             "This model is stylized already. Call remove() on its handle first; "
             "afield.stylization_of(model) finds the handle."
         )
-    if select in _BY_ATTENTION and anatomy.obstacle:
+    if select in _BY_ATTENTION and layout.unsupported_reason:
         raise AfieldError(
-            f"The tokens of {type(anatomy.owner).__name__} cannot be ranked by attention: "
-            f"{anatomy.obstacle}. Choose them at random (tfs) or take all of them."
+            f"The tokens of {type(layout.owner).__name__} cannot be ranked by attention: "
+            f"{layout.unsupported_reason}. Choose them at random (tfs) or take all of them."
         )
-    return Stylization(anatomy, select, settings)
+    return Stylization(layout, select, settings)
 
 
 def stylization_of(model: nn.Module) -> "Stylization | None":
     """The handle of a stylized model. A deep copy of the model has a handle of its own."""
-    return vars(find_anatomy(model).owner).get(_HANDLE_ATTRIBUTE)
+    return vars(find_layout(model).owner).get(_HANDLE_ATTRIBUTE)
 
 
 class Stylization:
     """The handle that `stylize` returns. It is also a context manager."""
 
-    def __init__(self, anatomy: Anatomy, select: Select, settings: StyleSettings) -> None:
-        eligible = eligible_blocks(len(anatomy.blocks))
+    def __init__(self, layout: TransformerLayout, select: Select, settings: StyleSettings) -> None:
+        eligible = eligible_blocks(len(layout.blocks))
         self.layers = min(settings.layers, eligible)
         if self.layers < settings.layers:
             log.warning(
                 f"Stylizing {self.layers} block(s), not {settings.layers}: only the first "
-                f"{eligible} of this model's {len(anatomy.blocks)} are eligible."
+                f"{eligible} of this model's {len(layout.blocks)} are eligible."
             )
         candidates = self.layers if settings.fixed else eligible
         lottery = BlockLottery(self.layers, candidates)
-        self._owner = anatomy.owner
+        self._owner = layout.owner
         self._hooks: list[RemovableHandle] = []
         for index in range(candidates if self.layers and settings.rate else 0):
-            probe = anatomy.probes[index] if select in _BY_ATTENTION else None
-            site = _Site(index, lottery, probe, anatomy.prefix_tokens, select, settings)
-            self._hooks += site.attach(anatomy.blocks[index])
+            probe = layout.probes[index] if select in _BY_ATTENTION else None
+            site = _Site(index, lottery, probe, layout.prefix_tokens, select, settings)
+            self._hooks += site.attach(layout.blocks[index])
         setattr(self._owner, _HANDLE_ATTRIBUTE, self)
 
     def remove(self) -> None:

@@ -21,7 +21,7 @@ _STEPS_BEFORE_KEEPING = 2  # By then the model and its optimizer have taken thei
 _LEAST_AREA_ON_DEVICE = 0.5
 
 
-class Slot(NamedTuple):
+class Sample(NamedTuple):
     """One place in a step's batch."""
 
     step: int
@@ -30,14 +30,14 @@ class Slot(NamedTuple):
     image: int
 
 
-class Pixels(Protocol):
-    def holds(self, slot: Slot) -> bool:
+class Augmenter(Protocol):
+    def holds(self, sample: Sample) -> bool:
         """Whether the slot needs no decoding, now or later."""
 
-    def decode(self, slot: Slot) -> Any:
+    def decode(self, sample: Sample) -> Any:
         """The part of the work that threads do. Raises if the image is unreadable."""
 
-    def join(self, slots: Sequence[Slot], decoded: Sequence[Any]) -> Tensor:
+    def join(self, samples: Sequence[Sample], decoded: Sequence[Any]) -> Tensor:
         """batch × 3 × size × size in 0 to 1. `decoded` has None for the slots that were held."""
 
 
@@ -53,11 +53,11 @@ def to_fractions(pixels: Sequence[np.ndarray], device: torch.device) -> Tensor:
     return to_device(np.stack(pixels), device).permute(0, 3, 1, 2).contiguous().float().div_(255)
 
 
-def _rng(seed: int, slot: Slot) -> np.random.Generator:
-    return stream(seed, "augment", slot.step, slot.place)
+def _rng(seed: int, sample: Sample) -> np.random.Generator:
+    return stream(seed, "augment", sample.step, sample.place)
 
 
-class HostPixels:
+class HostAugmenter:
     """Pillow decodes and augments each image whenever it is drawn."""
 
     def __init__(
@@ -65,17 +65,17 @@ class HostPixels:
     ) -> None:
         self.reader, self.settings, self.seed, self.device = reader, settings, seed, device
 
-    def holds(self, slot: Slot) -> bool:
+    def holds(self, sample: Sample) -> bool:
         return False
 
-    def decode(self, slot: Slot) -> np.ndarray:
-        return self.reader.augmented(slot.image, self.settings, _rng(self.seed, slot))
+    def decode(self, sample: Sample) -> np.ndarray:
+        return self.reader.augmented(sample.image, self.settings, _rng(self.seed, sample))
 
-    def join(self, slots: Sequence[Slot], decoded: Sequence[np.ndarray]) -> Tensor:
+    def join(self, samples: Sequence[Sample], decoded: Sequence[np.ndarray]) -> Tensor:
         return to_fractions(decoded, self.device)
 
 
-class DevicePixels:
+class DeviceAugmenter:
     """Each image is decoded once, kept on the device while there is room, and augmented there.
 
     The draws are those of `HostPixels`. Whether an image was kept changes nothing but the time.
@@ -98,30 +98,32 @@ class DevicePixels:
         self._make_room(0, device)
         self.kept: dict[int, tuple[int, tuple[int, int]]] = {}  # Row, and the size as decoded.
 
-    def holds(self, slot: Slot) -> bool:
-        return slot.image in self.kept
+    def holds(self, sample: Sample) -> bool:
+        return sample.image in self.kept
 
-    def decode(self, slot: Slot) -> tuple[np.ndarray, tuple[int, int]]:
-        return self.reader.squeezed(slot.image, self.side, self.settings.min_area)
+    def decode(self, sample: Sample) -> tuple[np.ndarray, tuple[int, int]]:
+        return self.reader.squeezed(sample.image, self.side, self.settings.min_area)
 
     def join(
-        self, slots: Sequence[Slot], decoded: Sequence[tuple[np.ndarray, tuple[int, int]] | None]
+        self,
+        samples: Sequence[Sample],
+        decoded: Sequence[tuple[np.ndarray, tuple[int, int]] | None],
     ) -> Tensor:
         device, self.steps_joined = self.store.device, self.steps_joined + 1
         if self.steps_joined == _STEPS_BEFORE_KEEPING + 1:
             self._make_room(min(self.images, _spare_bytes(device) // (3 * self.side**2)), device)
         rows, changes, arriving = [], [], {}
-        for number, (slot, result) in enumerate(zip(slots, decoded, strict=True)):
-            if result is None or self.holds(slot):
-                row, whole = self.kept[slot.image]
+        for number, (sample, result) in enumerate(zip(samples, decoded, strict=True)):
+            if result is None or self.holds(sample):
+                row, whole = self.kept[sample.image]
             else:
                 row, whole = self.room + number, result[1]  # These rows last for one step.
                 if len(self.kept) < self.room:
                     row = len(self.kept)
-                    self.kept[slot.image] = row, whole
+                    self.kept[sample.image] = row, whole
                 arriving[row] = result[0]
             rows.append(row)
-            changes.append(draw_changes(whole, self.settings, _rng(self.seed, slot)))
+            changes.append(draw_changes(whole, self.settings, _rng(self.seed, sample)))
         if arriving:
             new = to_device(np.stack(list(arriving.values())), device)
             self.store.index_copy_(0, to_device(np.array(list(arriving)), device), new)

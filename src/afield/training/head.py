@@ -14,7 +14,7 @@ from afield.inference.scoring import features_of
 from afield.methods.contract import Method
 from afield.progress import Progress
 from afield.seeds import stream
-from afield.training.loader import Feed
+from afield.training.loader import Loader
 from afield.training.settings import HeadSettings
 
 _LEAST_PER_CLASS = 10
@@ -22,21 +22,21 @@ _LEAST_PER_CLASS = 10
 
 def fit_head(
     method: Method,
-    feed: Feed,
+    loader: Loader,
     sources: Mapping[str, np.ndarray],
     settings: HeadSettings,
     seed: int,
     progress: Progress,
 ) -> None:
     count = max(settings.images, _LEAST_PER_CLASS * method.task.num_classes)
-    sample = even_sample(sources, feed.labels, count, stream(seed, "head"))
-    rows = features_of(method, feed, sample, progress, "Fitting the head")
+    sample = even_sample(sources, loader.labels, count, stream(seed, "head"))
+    rows = features_of(method, loader, sample, progress, "Fitting the head")
     if not rows:
         return
     indices, features = (np.concatenate(column) for column in zip(*rows.values(), strict=True))
-    weight, bias = feed.team.by_leader(
+    weight, bias = loader.distributed.on_main(
         lambda: logistic_head(
-            features, feed.labels[indices], method.task.num_classes, settings.penalty
+            features, loader.labels[indices], method.task.num_classes, settings.penalty
         )
     )
     method.head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})

@@ -11,7 +11,7 @@ from torch import Tensor
 from afield.errors import AfieldError
 from afield.inference.scoring import Validation
 from afield.methods.contract import Update
-from afield.runtime.distributed import Team
+from afield.runtime.distributed import Distributed
 
 
 class DivergedError(AfieldError):
@@ -40,13 +40,13 @@ class History:
             figure = value if isinstance(value, Tensor) else loss.new_full((), float(value))
             self._unread.append((step, name, figure.detach().float()))
 
-    def read(self, team: Team) -> None:
+    def read(self, distributed: Distributed) -> None:
         """Add up what was noted, and stop the run if any of it is not finite."""
         unread, self._unread = self._unread, []
         if not unread:
             return
         values = torch.stack([figure.reshape(()) for _, _, figure in unread])
-        team.average([values])
+        distributed.average([values])
         for (step, name, _), value in zip(unread, values.tolist(), strict=True):
             if not math.isfinite(value):
                 raise DivergedError(f"The {name or 'loss'} became {value} at step {step + 1}.")

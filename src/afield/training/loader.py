@@ -16,14 +16,14 @@ from afield.data.loading.sampling import Sampler
 from afield.errors import AfieldError
 from afield.methods.contract import Batch
 from afield.models.spec import BackboneSpec
-from afield.runtime.distributed import Team
+from afield.runtime.distributed import Distributed
 from afield.runtime.tensors import to_device
 from afield.seeds import stream
 from afield.training.augmenters import (
-    DevicePixels,
-    HostPixels,
-    Pixels,
-    Slot,
+    Augmenter,
+    DeviceAugmenter,
+    HostAugmenter,
+    Sample,
     augments_on_device,
     to_fractions,
 )
@@ -49,7 +49,7 @@ def batches_ahead(device: torch.device) -> int:
 
 
 @dataclass
-class Feed:
+class Loader:
     """`labels` has each catalogued image's class in the head, or −1.
 
     `shelf` is for a backbone that does not change: scoring takes its features from there.
@@ -60,7 +60,7 @@ class Feed:
     spec: BackboneSpec
     device: torch.device
     workers: int | None = None
-    team: Team = Team()
+    distributed: Distributed = Distributed()
     shelf: Shelf | None = None
 
     def training_batches(
@@ -68,27 +68,27 @@ class Feed:
     ) -> Iterator[Batch]:
         """This process's share of each step's images, augmented."""
 
-        def slots_of(step: int) -> list[Slot]:
+        def samples_of(step: int) -> list[Sample]:
             drawn = [(s, image) for s, images in sampler.draw(step).items() for image in images]
-            slots = [Slot(step, s, place, int(image)) for place, (s, image) in enumerate(drawn)]
-            return slots[self.team.rank :: self.team.size]
+            samples = [Sample(step, s, place, int(image)) for place, (s, image) in enumerate(drawn)]
+            return samples[self.distributed.rank :: self.distributed.size]
 
         pixels = self._pixels(sampler, settings)
-        plans, ahead = tee(map(slots_of, steps))
-        lacking = ([slot for slot in slots if not pixels.holds(slot)] for slots in ahead)
+        plans, ahead = tee(map(samples_of, steps))
+        lacking = ([sample for sample in samples if not pixels.holds(sample)] for samples in ahead)
         for done, planned in zip(self._decode(pixels.decode, lacking), plans, strict=True):
             results = dict(zip(*done, strict=True))
             filled = [
-                self._substitute(slot, result, sampler, pixels.decode)
-                if isinstance(result := results.get(slot), UnreadableImageError)
-                else (slot, result)
-                for slot in planned
+                self._substitute(sample, result, sampler, pixels.decode)
+                if isinstance(result := results.get(sample), UnreadableImageError)
+                else (sample, result)
+                for sample in planned
             ]
-            slots, decoded = zip(*filled, strict=True)
-            sources, step = [slot.source for slot in slots], slots[0].step
+            samples, decoded = zip(*filled, strict=True)
+            sources, step = [sample.source for sample in samples], samples[0].step
             yield Batch(
-                images=_normalise(pixels.join(slots, decoded), self.spec),
-                labels=self._tensor(self.labels[[slot.image for slot in slots]]),
+                images=_normalise(pixels.join(samples, decoded), self.spec),
+                labels=self._tensor(self.labels[[sample.image for sample in samples]]),
                 domains=self._tensor(np.array(sources)),
                 sizes=tuple(len(list(run)) for _, run in groupby(sources)),
                 step=step,
@@ -117,12 +117,12 @@ class Feed:
             if readable:
                 yield readable, to_input(pixels, self.spec, self.device)
 
-    def _pixels(self, sampler: Sampler, settings: AugmentSettings) -> Pixels:
+    def _pixels(self, sampler: Sampler, settings: AugmentSettings) -> Augmenter:
         if not augments_on_device(settings, self.device):
-            return HostPixels(self.reader, settings, sampler.seed, self.device)
+            return HostAugmenter(self.reader, settings, sampler.seed, self.device)
         # A user's data set may give another image each time, so none of it is kept.
         images = sampler.images if self.reader.thread_safe else 0
-        return DevicePixels(
+        return DeviceAugmenter(
             self.reader, settings, sampler.seed, self.device, images, sampler.images_per_step
         )
 
@@ -133,21 +133,21 @@ class Feed:
 
     def _substitute(
         self,
-        slot: Slot,
+        sample: Sample,
         error: UnreadableImageError,
         sampler: Sampler,
-        decode: Callable[[Slot], Any],
-    ) -> tuple[Slot, Any]:
+        decode: Callable[[Sample], Any],
+    ) -> tuple[Sample, Any]:
         """Another image of the same source, so that the batch stays balanced."""
-        self.reader.skip(slot.image, error)
-        rng = stream(sampler.seed, "substitute", slot.step, slot.place)
-        for image in rng.choice(sampler.pools[slot.source], _SUBSTITUTES_TRIED).tolist():
-            other = slot._replace(image=image)
+        self.reader.skip(sample.image, error)
+        rng = stream(sampler.seed, "substitute", sample.step, sample.place)
+        for image in rng.choice(sampler.pools[sample.source], _SUBSTITUTES_TRIED).tolist():
+            other = sample._replace(image=image)
             try:
                 return other, decode(other)
             except UnreadableImageError as other_error:
                 self.reader.skip(image, other_error)
-        domain = self.reader.catalogue.domain(slot.image)
+        domain = self.reader.catalogue.domain(sample.image)
         raise AfieldError(f"No training image of domain '{domain}' can be read. {error}")
 
     def _tensor(self, values: np.ndarray) -> Tensor:

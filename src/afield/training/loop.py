@@ -19,13 +19,13 @@ from afield.seeds import derive_seed
 from afield.training.averaging import changing, snapshot
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.checkpoint import load_checkpoint, save_checkpoint
-from afield.training.fast.micro_batches import sliced_updates
+from afield.training.fast.micro_batches import micro_batch_updates
 from afield.training.head import fit_head
 from afield.training.history import DivergedError, History
-from afield.training.loader import Feed
+from afield.training.loader import Loader
 from afield.training.optimizers import Optimizers, fresh_parameters
 from afield.training.rewind import Start, kept_share, part_way
-from afield.training.schedule import Timetable
+from afield.training.schedule import Schedule
 from afield.training.selection import BestCheckpoint, Selection
 from afield.training.settings import (
     AverageSettings,
@@ -41,7 +41,7 @@ _STEPS_BETWEEN_READS = 20
 
 
 @dataclass(frozen=True)
-class Regimen:
+class TrainerSettings:
     """The settings that the trainer follows."""
 
     train: TrainSettings
@@ -53,7 +53,7 @@ class Regimen:
 
 
 @dataclass(frozen=True)
-class Observers:
+class Callbacks:
     """`measure` adds figures to a record, and `recorded` sees the records. Neither steers."""
 
     measure: Callable[[], Mapping[str, Any]] = dict
@@ -70,59 +70,61 @@ class Trainer:
     def __init__(
         self,
         method: Method,
-        feed: Feed,
+        loader: Loader,
         training: Mapping[str, np.ndarray],
         validation: Mapping[str, np.ndarray],
-        regimen: Regimen,
+        regimen: TrainerSettings,
         checkpoint: Path,
         progress: Progress,
     ) -> None:
-        self.method, self.feed, self.team = method, feed, feed.team
+        self.method, self.loader, self.distributed = method, loader, loader.distributed
         self.training, self.validation = training, validation
         self.regimen, self.checkpoint, self.progress = regimen, checkpoint, progress
         train, average = regimen.train, regimen.average
-        pools, labels = list(training.values()), feed.labels if train.balance_classes else None
+        pools, labels = list(training.values()), loader.labels if train.balance_classes else None
         self.sampler = Sampler(
             pools, train.sampling, train.batch_size, train.max_domains, train.seed, labels
         )
-        self.timetable = Timetable.of(train, average, self.sampler)
+        self.schedule = Schedule.of(train, average, self.sampler)
         self.fits_head = regimen.head.fit and (
-            method.backbone.spec.pretraining != "none" or not self.timetable.steps
+            method.backbone.spec.pretraining != "none" or not self.schedule.steps
         )
         fresh = fresh_parameters(method, self.fits_head)
-        self.optimizers = Optimizers(method, regimen.optim, fresh, self.team)
+        self.optimizers = Optimizers(method, regimen.optim, fresh, self.distributed)
         self.selection: Selection = (
             Swad(method, average)
             if average.kind == "swad"
-            else BestCheckpoint(method, train.select, average, self.timetable.steps)
+            else BestCheckpoint(method, train.select, average, self.schedule.steps)
         )
-        self.history = History(stretch=self.timetable.curve_stretch)
+        self.history = History(stretch=self.schedule.curve_stretch)
         self.start: Start | None = None  # Kept only if the run may be rewound.
         self.kept_share: float | None = None
         self.done = 0
         self.began = self._saved_at = time.monotonic()
 
-    def run(self, observers: Observers) -> tuple[int, Validation]:
+    def run(self, callbacks: Callbacks) -> tuple[int, Validation]:
         """Train to the end. The method is left with the chosen weights; return their step."""
         self._start()
-        observers.recorded(self.history.records)
+        callbacks.recorded(self.history.records)
         self.method.train()
-        steps = self.timetable.steps
+        steps = self.schedule.steps
         remaining = range(self.done, 0 if self.selection.ends_run else steps)
         with self.progress.task("Training", steps, self.done) as advance:
-            for batch in self.feed.training_batches(self.sampler, remaining, self.regimen.augment):
+            for batch in self.loader.training_batches(
+                self.sampler, remaining, self.regimen.augment
+            ):
                 self._step(batch)
                 self.progress.detail = self.history.describe()
                 advance(1)
-                if self.timetable.validates_after(self.done):
-                    self._evaluate(observers)
+                if self.schedule.validates_after(self.done):
+                    self._evaluate(callbacks)
                     if self.selection.ends_run:
                         break
                 elif self._checkpoint_is_due():
                     self._save()
         self.progress.detail = ""
         if not self.history.records:
-            self._evaluate(observers)
+            self._evaluate(callbacks)
         step, validation = self._settle()
         return step, self._rewind(validation)
 
@@ -134,44 +136,48 @@ class Trainer:
         return step if weights else self.done
 
     def _start(self) -> None:
-        if self.team.by_leader(self.checkpoint.exists):
+        if self.distributed.on_main(self.checkpoint.exists):
             self.began -= self._resume()
-            self.progress.say(f"Resuming at step {self.done} of {self.timetable.steps}.")
+            self.progress.say(f"Resuming at step {self.done} of {self.schedule.steps}.")
             return
         if self.fits_head:
             seed = self.regimen.train.seed
-            fit_head(self.method, self.feed, self.training, self.regimen.head, seed, self.progress)
-            rewinds = self.timetable.steps and self.regimen.rewind.least_kept < 1
+            fit_head(
+                self.method, self.loader, self.training, self.regimen.head, seed, self.progress
+            )
+            rewinds = self.schedule.steps and self.regimen.rewind.least_kept < 1
             if rewinds and (accuracy := self._validate().accuracy) is not None:
                 self.start = Start(snapshot(changing(self.method)), accuracy)
         self._save()
 
     def _step(self, batch: Batch) -> None:
-        torch.manual_seed(derive_seed(self.regimen.train.seed, "step", batch.step, self.team.rank))
-        self.optimizers.set_step(batch.step, self.timetable.steps)
-        with self.team.sharing_buffers(self.method):
-            for update in sliced_updates(self.method, batch, self.regimen.train.slice_size):
+        torch.manual_seed(
+            derive_seed(self.regimen.train.seed, "step", batch.step, self.distributed.rank)
+        )
+        self.optimizers.set_step(batch.step, self.schedule.steps)
+        with self.distributed.sharing_buffers(self.method):
+            for update in micro_batch_updates(self.method, batch, self.regimen.train.slice_size):
                 self.history.note(batch.step, update)
                 self.optimizers.apply(update)
         self.done = batch.step + 1
-        if self.feed.device.type == "cpu" or self.done % _STEPS_BETWEEN_READS == 0:
-            self.history.read(self.team)
+        if self.loader.device.type == "cpu" or self.done % _STEPS_BETWEEN_READS == 0:
+            self.history.read(self.distributed)
         self.selection.after_step(self.done)
 
-    def _evaluate(self, observers: Observers) -> None:
-        self.history.read(self.team)
+    def _evaluate(self, callbacks: Callbacks) -> None:
+        self.history.read(self.distributed)
         with self.selection.candidate():
             validation = self._validate()
             self.selection.observe(self.done, validation)
-            self.history.record(self.done, validation, observers.measure())
+            self.history.record(self.done, validation, callbacks.measure())
         self._save()
-        observers.recorded(self.history.records)
-        self.progress.say(f"Step {self.done}/{self.timetable.steps}: {self.history.describe()}")
+        callbacks.recorded(self.history.records)
+        self.progress.say(f"Step {self.done}/{self.schedule.steps}: {self.history.describe()}")
 
     def _validate(self) -> Validation:
         augment = self.regimen.augment if self.regimen.augment.validation else None
         answers = answer(
-            self.method, self.feed, self.validation, self.progress, "Validating", augment
+            self.method, self.loader, self.validation, self.progress, "Validating", augment
         )
         validation = Validation(
             {domain: each.accuracy for domain, each in answers.items()},
@@ -187,10 +193,12 @@ class Trainer:
         weights, step, validation = self.selection.result()
         self.method.load_state_dict(weights, strict=False)
         if validation is None:  # An average that has neither batch statistics nor a score yet.
-            count = min(self.regimen.average.batch_norm_batches, self.timetable.steps)
-            batches = self.feed.training_batches(self.sampler, range(count), self.regimen.augment)
-            torch.manual_seed(derive_seed(self.regimen.train.seed, "batch norm", self.team.rank))
-            with self.team.sharing_buffers(self.method):
+            count = min(self.regimen.average.batch_norm_batches, self.schedule.steps)
+            batches = self.loader.training_batches(self.sampler, range(count), self.regimen.augment)
+            torch.manual_seed(
+                derive_seed(self.regimen.train.seed, "batch norm", self.distributed.rank)
+            )
+            with self.distributed.sharing_buffers(self.method):
                 estimate_batch_norm(self.method, batches)
             validation = self._validate()
         return step, validation
@@ -213,12 +221,12 @@ class Trainer:
 
     def _checkpoint_is_due(self) -> bool:
         due = time.monotonic() - self._saved_at >= self.regimen.train.checkpoint_seconds
-        if self.team.size == 1:
+        if self.distributed.size == 1:
             return due
-        return self.done % _STEPS_BETWEEN_READS == 0 and self.team.by_leader(lambda: due)
+        return self.done % _STEPS_BETWEEN_READS == 0 and self.distributed.on_main(lambda: due)
 
     def _save(self) -> None:
-        self.history.read(self.team)
+        self.history.read(self.distributed)
         weights = self.method.state_dict()
         if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
             raise DivergedError(f"The weights were no longer finite after step {self.done}.")
@@ -231,9 +239,11 @@ class Trainer:
             "selection": self.selection.state_dict(),
             "start": self.start and vars(self.start),
             "history": asdict(self.history),
-            "unreadable": sorted(set().union(*self.team.gather(self.feed.reader.unreadable))),
+            "unreadable": sorted(
+                set().union(*self.distributed.gather(self.loader.reader.unreadable))
+            ),
         }
-        self.team.by_leader(lambda: save_checkpoint(self.checkpoint, state))
+        self.distributed.on_main(lambda: save_checkpoint(self.checkpoint, state))
         self._saved_at = time.monotonic()
 
     def _resume(self) -> float:
@@ -246,5 +256,5 @@ class Trainer:
         self.selection.load_state_dict(state["selection"])
         self.start = Start(**state["start"]) if state.get("start") else None
         self.history = History(**state["history"])
-        self.feed.reader.unreadable.update(state["unreadable"])
+        self.loader.reader.unreadable.update(state["unreadable"])
         return state["seconds"]

@@ -10,7 +10,7 @@ from torch import nn
 from afield.errors import AfieldError, listing, unknown_name
 from afield.methods.contract import Group, Method, Update
 from afield.models.backbone import Backbone
-from afield.runtime.distributed import Team
+from afield.runtime.distributed import Distributed
 from afield.training.settings import OptimSettings
 
 
@@ -40,9 +40,9 @@ class Optimizers:
         method: Method,
         settings: OptimSettings,
         fresh: Collection[nn.Parameter] = frozenset(),
-        team: Team | None = None,
+        distributed: Distributed | None = None,
     ) -> None:
-        self.settings, self.team = settings, team or Team()
+        self.settings, self.distributed = settings, distributed or Distributed()
         # float16 would round small gradients to zero. A step whose scaled ones overflow is skipped.
         self._scaler = torch.amp.GradScaler(
             method.head.weight.device.type,
@@ -77,7 +77,7 @@ class Optimizers:
         self._scaler.scale(update.loss).backward(inputs=parameters)
         if update.accumulate:
             return
-        self.team.average_gradients(parameters)
+        self.distributed.average_gradients(parameters)
         if self._scaler.is_enabled():
             optimizers = self._unscale(names, parameters)
         if self.settings.clip:

@@ -12,13 +12,13 @@ _VALIDATIONS_FOR_A_CURVE, _POINTS_ON_A_CURVE = 5, 15
 
 
 @dataclass(frozen=True)
-class Timetable:
+class Schedule:
     steps: int
     eval_every: int
     eval_first: bool
 
     @classmethod
-    def of(cls, train: TrainSettings, average: AverageSettings, sampler: Sampler) -> "Timetable":
+    def of(cls, train: TrainSettings, average: AverageSettings, sampler: Sampler) -> "Schedule":
         steps = _length(train, sampler) if train.steps is None else train.steps
         every = math.ceil(steps / train.evaluations)
         if average.kind == "swad":

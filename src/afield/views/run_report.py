@@ -13,7 +13,7 @@ from afield.views.charts import confusion_chart, reliability_chart, scatter_char
 from afield.views.curves import learning_curves
 from afield.views.findings import MISTAKES_SHOWN, Findings
 from afield.views.pages import data_url, render_page
-from afield.views.warnings import verdicts
+from afield.views.warnings import holdout_warnings
 
 _MOST_DOMAINS_BY_CLASS = 8
 _MOST_PROBLEMS = 100
@@ -63,7 +63,7 @@ def _write(path: Path, template: str, runs: Sequence[RunView], **more: Any) -> N
         summary=hardest.summary,
         images=hardest.config["data"]["images"],
         held_out=held_out,
-        verdicts=[verdict for run in runs for verdict in verdicts(run.summary)],
+        holdout_warnings=[warning for run in runs for warning in holdout_warnings(run.summary)],
         by_class=_by_class(held_out),
         curves=_curves(runs),
         confusion=confusion_chart(count for each in findings for count in each.confusion),

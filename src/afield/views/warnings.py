@@ -9,7 +9,7 @@ from afield.metrics.intervals import wilson_interval
 _COLLAPSED = 2 / 3
 
 
-def verdicts(summary: Mapping[str, Any]) -> list[str]:
+def holdout_warnings(summary: Mapping[str, Any]) -> list[str]:
     """Warnings about each held-out domain of a run's summary."""
     found = []
     for domain, accuracy in summary["holdout_accuracy"].items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from afield.data.catalogue import Catalogue, Entry, build_catalogue
 from afield.data.names import name_key, tidy
 from afield.data.problems import Problem, counted
-from afield.data.readers.layouts import Shelf, find_shelves
+from afield.data.readers.layouts import ClassRoot, find_class_roots
 from afield.data.readers.tree import Folder, read_tree
 from afield.data.settings import DataSettings
 from afield.data.stores import FileStore
@@ -21,20 +21,20 @@ def read_folder(root: Path, settings: DataSettings) -> Catalogue:
     """Catalogue `domain/class/image`, or one of the layouts that are close to it."""
     problems: list[Problem] = []
     tree = read_tree(root, problems.append)
-    shelves = find_shelves(tree, settings.layout)
+    class_roots = find_class_roots(tree, settings.layout)
     only_domain = tidy(root.resolve().name) or "all"
     entries = [
-        Entry(shelf.domain or only_domain, folder.name, path, shelf.part)
-        for shelf in shelves
-        for folder in shelf.folder.children
+        Entry(class_root.domain or only_domain, folder.name, path, class_root.part)
+        for class_root in class_roots
+        for folder in class_root.folder.children
         for path in folder.paths()
     ]
     if not entries:
         raise AfieldError(_why_nothing(root, tree, problems))
     if settings.layout == "auto":
-        problems += _doubtful_layout(root, tree, shelves)
-    problems += _left_out(root, tree, shelves)
-    problems += _empty_folders(root, tree, shelves)
+        problems += _doubtful_layout(root, tree, class_roots)
+    problems += _left_out(root, tree, class_roots)
+    problems += _empty_folders(root, tree, class_roots)
     store = FileStore(str(root))
     return build_catalogue(entries, store, problems, exact_names=settings.exact_names)
 
@@ -53,9 +53,9 @@ def _why_nothing(root: Path, tree: Folder, problems: list[Problem]) -> str:
     return f"{found} Arrange the images as domain/class/image, or list them in a manifest."
 
 
-def _doubtful_layout(root: Path, tree: Folder, shelves: list[Shelf]) -> Iterator[Problem]:
+def _doubtful_layout(root: Path, tree: Folder, class_roots: list[ClassRoot]) -> Iterator[Problem]:
     nested = [child.name for child in tree.children if child.is_nested]
-    if nested and shelves[0].folder is tree:
+    if nested and class_roots[0].folder is tree:
         yield Problem(
             "layout",
             str(root),
@@ -63,9 +63,9 @@ def _doubtful_layout(root: Path, tree: Folder, shelves: list[Shelf]) -> Iterator
             f"{listing(nested, 5)}. If these are domains, set data.layout=domains.",
         )
     homes: dict[str, set[str]] = {}
-    for shelf in shelves:
-        for folder in shelf.folder.children:
-            homes.setdefault(name_key(folder.name), set()).add(shelf.domain)
+    for class_root in class_roots:
+        for folder in class_root.folder.children:
+            homes.setdefault(name_key(folder.name), set()).add(class_root.domain)
     domains = sorted(set().union(*homes.values()))
     if len(domains) > 1 and all(len(home) == 1 for home in homes.values()):
         yield Problem(
@@ -76,8 +76,8 @@ def _doubtful_layout(root: Path, tree: Folder, shelves: list[Shelf]) -> Iterator
         )
 
 
-def _left_out(root: Path, tree: Folder, shelves: list[Shelf]) -> Iterator[Problem]:
-    classes = {folder for shelf in shelves for folder in shelf.folder.children}
+def _left_out(root: Path, tree: Folder, class_roots: list[ClassRoot]) -> Iterator[Problem]:
+    classes = {folder for class_root in class_roots for folder in class_root.folder.children}
     above = {folder.parts[:depth] for folder in classes for depth in range(len(folder.parts))}
     stack = [tree]
     while stack:
@@ -111,8 +111,8 @@ def _other_files(path: Path, folder: Folder) -> Iterator[Problem]:
         )
 
 
-def _empty_folders(root: Path, tree: Folder, shelves: list[Shelf]) -> Iterator[Problem]:
-    for folder in dict.fromkeys([tree, *(shelf.folder for shelf in shelves)]):
+def _empty_folders(root: Path, tree: Folder, class_roots: list[ClassRoot]) -> Iterator[Problem]:
+    for folder in dict.fromkeys([tree, *(class_root.folder for class_root in class_roots)]):
         for name in folder.empty_children:
             path = root.joinpath(*folder.parts, name)
             message = (

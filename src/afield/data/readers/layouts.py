@@ -10,7 +10,7 @@ from afield.data.readers.tree import Folder
 _IMAGE_FOLDERS = frozenset({"image", "images", "img", "imgs", "jpegimages"})
 
 
-class Shelf(NamedTuple):
+class ClassRoot(NamedTuple):
     """A folder whose subfolders are classes. An empty domain stands for the only one."""
 
     folder: Folder
@@ -18,21 +18,27 @@ class Shelf(NamedTuple):
     part: Part = Part.NONE
 
 
-def find_shelves(root: Folder, layout: str) -> list[Shelf]:
+def find_class_roots(root: Folder, layout: str) -> list[ClassRoot]:
     """Every folder of class folders in a tree. `layout` is the setting `data.layout`."""
     if layout == "classes":
-        return [Shelf(folder, "", part) for part, folder in _parts(root) or [(Part.NONE, root)]]
+        return [ClassRoot(folder, "", part) for part, folder in _parts(root) or [(Part.NONE, root)]]
     if layout == "domains":
-        return _domain_shelves(root, Part.NONE)
+        return _domain_roots(root, Part.NONE)
     if parts := _parts(root):
         if any(_share_classes(folder.children) for _, folder in parts):
-            return [shelf for part, folder in parts for shelf in _domain_shelves(folder, part)]
-        return [shelf for part, folder in parts for shelf in _shelves(folder, "", part, set())]
+            return [
+                class_root for part, folder in parts for class_root in _domain_roots(folder, part)
+            ]
+        return [
+            class_root
+            for part, folder in parts
+            for class_root in _class_roots(folder, "", part, set())
+        ]
     if not _holds_domains(root):
-        return [Shelf(root, "")]
+        return [ClassRoot(root, "")]
     if len(root.children) == 1 and _wraps_domains(root.children[0]):
-        return find_shelves(_unwrapped(root), layout)
-    return _domain_shelves(root, Part.NONE)
+        return find_class_roots(_unwrapped(root), layout)
+    return _domain_roots(root, Part.NONE)
 
 
 def _unwrapped(folder: Folder) -> Folder:
@@ -60,29 +66,31 @@ def _share_classes(folders: list[Folder]) -> bool:
     names: Counter[str] = Counter()
     for folder in folders:
         if folder.is_nested:
-            shelves = _shelves(folder, "", Part.NONE, set())
-            names.update({name_key(c.name) for shelf in shelves for c in shelf.folder.children})
+            class_roots = _class_roots(folder, "", Part.NONE, set())
+            names.update(
+                {name_key(c.name) for class_root in class_roots for c in class_root.folder.children}
+            )
     return sum(count > 1 for count in names.values()) > 1
 
 
-def _domain_shelves(root: Folder, part: Part) -> list[Shelf]:
+def _domain_roots(root: Folder, part: Part) -> list[ClassRoot]:
     plain = [child for child in root.children if len(child.children) > 1 and not _parts(child)]
     classes = {name_key(folder.name) for domain in plain for folder in domain.children}
     return [
-        shelf
+        class_root
         for domain in root.children
-        for shelf in _shelves(domain, tidy(domain.name), part, classes)
+        for class_root in _class_roots(domain, tidy(domain.name), part, classes)
     ]
 
 
-def _shelves(folder: Folder, domain: str, part: Part, classes: set[str]) -> Iterator[Shelf]:
+def _class_roots(folder: Folder, domain: str, part: Part, classes: set[str]) -> Iterator[ClassRoot]:
     while inner := _level_in_between(folder, classes):
         folder = inner
     parts = _parts(folder) if part is Part.NONE else []
     for inner_part, inner in parts:
-        yield from _shelves(inner, domain, inner_part, classes)
+        yield from _class_roots(inner, domain, inner_part, classes)
     if not parts:
-        yield Shelf(folder, domain, part)
+        yield ClassRoot(folder, domain, part)
 
 
 def _level_in_between(folder: Folder, classes: set[str]) -> Folder | None:

@@ -19,7 +19,7 @@ from afield.runs.adapt import shift_of
 from afield.runs.result import Run
 from afield.runs.settings import Settings
 from afield.seeds import stream
-from afield.training.loader import Feed
+from afield.training.loader import Loader
 
 FORMAT_VERSION = 1
 
@@ -41,11 +41,11 @@ def adapted_accuracy(
     split = split_data(screening, run.sources, holdout, settings.data, settings.train.seed)
     reader = CatalogueReader(screening.catalogue, model.preprocessing, settings.data.max_unreadable)
     labels = screening.catalogue.labels_for(model.classes)
-    feed = Feed(reader, labels, model.module.backbone.spec, model.device)
+    loader = Loader(reader, labels, model.module.backbone.spec, model.device)
 
     accuracy = {}
     for domain, part in split.test.items():
-        read = features_of(model.module, feed, {domain: part}, Progress(progress), "Adapting")
+        read = features_of(model.module, loader, {domain: part}, Progress(progress), "Adapting")
         indices, features = read[domain]
         with torch.no_grad():
             logits = model.module.head(torch.from_numpy(features).to(model.device)).cpu().numpy()

@@ -113,7 +113,7 @@ def crossval(
             catalogue,
             module=module,
             memory=memory,
-            fellows=list(planned),
+            sibling_runs=list(planned),
             progress=progress,
         )
 

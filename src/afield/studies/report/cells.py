@@ -9,7 +9,7 @@ from typing import Any
 
 from afield.errors import listing
 from afield.metrics.intervals import mean_interval
-from afield.studies.index import Place
+from afield.studies.index import RunSlot
 from afield.studies.report.records import Study
 from afield.studies.report.selection import Candidate, Target, select
 
@@ -50,23 +50,23 @@ class Cell:
     published: float | None = None
 
 
-def target_of(study: Study, dataset: str, column: str, places: Sequence[Place]) -> Target:
-    layout = study.layout
-    others = tuple(name for name in layout.domains[dataset] if name != column)
-    if layout.protocol == "single-source":
+def target_of(study: Study, dataset: str, column: str, places: Sequence[RunSlot]) -> Target:
+    index = study.index
+    others = tuple(name for name in index.domains[dataset] if name != column)
+    if index.protocol == "single-source":
         record = next((study.records[p.run] for p in places if p.run in study.records), None)
         return Target(tuple(record.chosen.test) if record else others, ())
     planned = tuple({place.validates_on: None for place in places if place.validates_on})
     # A sweep's layout lists every run that it needs; other folders only those that are there.
-    return Target((column,), planned if layout.fingerprints else others)
+    return Target((column,), planned if index.fingerprints else others)
 
 
 def tabulate(study: Study, rule: str, baseline: str) -> list[Cell]:
     """Every cell under one rule: by data set and row, the columns and then their average."""
-    grouped: dict[tuple[str, str, str], list[Place]] = defaultdict(list)
+    grouped: dict[tuple[str, str, str], list[RunSlot]] = defaultdict(list)
     rows: dict[str, dict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
     columns: dict[str, set[str]] = defaultdict(set)
-    for place in study.layout.places:
+    for place in study.index.places:
         grouped[place.dataset, place.row, place.column].append(place)
         rows[place.dataset][place.row].add(place.seed)
         columns[place.dataset].add(place.column)
@@ -76,7 +76,7 @@ def tabulate(study: Study, rule: str, baseline: str) -> list[Cell]:
         for row, seeds in rows[dataset].items():
             line = [
                 _cell(study, Cell(dataset, row, rule, name), grouped[dataset, row, name], seeds)
-                for name in study.layout.domains[dataset]
+                for name in study.index.domains[dataset]
                 if name in columns[dataset]
             ]
             averages[row].append(_average(dataset, line, len(line)))
@@ -86,7 +86,7 @@ def tabulate(study: Study, rule: str, baseline: str) -> list[Cell]:
     return _against(baseline, cells)
 
 
-def _cell(study: Study, blank: Cell, places: list[Place], seeds: set[int]) -> Cell:
+def _cell(study: Study, blank: Cell, places: list[RunSlot], seeds: set[int]) -> Cell:
     candidates: dict[int, dict[int, Candidate]] = {seed: defaultdict(Candidate) for seed in seeds}
     troubles: dict[int, Counter[str]] = defaultdict(Counter)
     for place in places:

@@ -9,7 +9,7 @@ from afield.errors import AfieldError, first_line
 from afield.files import read_json_object
 from afield.options import parse_assignments
 from afield.run_folder import RunFolder
-from afield.studies.index import FILE_NAME, Layout, Place, run_folder, state_of
+from afield.studies.index import FILE_NAME, RunSlot, SweepIndex, run_folder, state_of
 from afield.studies.report.domainbed import read_domainbed_runs
 from afield.studies.report.records import Checkpoint, RunRecord, Study, accuracy, read_lines
 from afield.studies.sweep.plan import describe
@@ -51,8 +51,8 @@ def _run_folders(folder: Path, depth: int, skipped: list[str]) -> Iterator[Path]
 
 
 def _read_sweep(folder: Path) -> Study:
-    study = Study(Layout.read(folder))
-    for name in (planned := study.layout.runs):
+    study = Study(SweepIndex.read(folder))
+    for name in (planned := study.index.runs):
         run = run_folder(folder, name)
         if (state := state_of(run)) != "done":
             study.absent[name] = "not run yet" if state == "waiting" else state
@@ -125,11 +125,11 @@ def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
         if any(first != data["sources"] for first in firsts):
             row += f", sources={'+'.join(data['sources'])}"
         study.records[name] = record
-        study.layout.domains[dataset] = data["domains"]
+        study.index.domains[dataset] = data["domains"]
         for column in record.chosen.test:
             spot = dataset, row, column, settings["train.seed"]
             if taken.setdefault(spot, name) == name:
-                study.layout.places.append(Place(name, *spot))
+                study.index.places.append(RunSlot(name, *spot))
             else:
                 study.skipped.append(f"{name} repeats {taken[spot]} on {column}.")
 

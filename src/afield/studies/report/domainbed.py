@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from afield.data.benchmarks.registry import find_benchmark
-from afield.studies.index import Layout, Place
+from afield.studies.index import RunSlot, SweepIndex
 from afield.studies.report.records import Checkpoint, RunRecord, Study, accuracy, read_lines
 
 
@@ -21,7 +21,7 @@ class _Identity(NamedTuple):
 
 def read_domainbed_runs(folders: Sequence[Path], skipped: list[str]) -> Study:
     """A run with one test domain fills a cell; one with two serves leave-one-out selection."""
-    study, seen = Study(Layout([]), skipped=skipped), dict[_Identity, Path]()
+    study, seen = Study(SweepIndex([]), skipped=skipped), dict[_Identity, Path]()
     for folder in folders:
         if not (lines := read_lines(folder / "results.jsonl", _parse, skipped)):
             skipped.append(f"{folder} has no records.")
@@ -38,11 +38,11 @@ def read_domainbed_runs(folders: Sequence[Path], skipped: list[str]) -> Study:
         chosen = max(checkpoints, key=lambda each: each.validation)
         name = str(folder)
         study.records[name] = RunRecord(chosen, checkpoints, complete=(folder / "done").exists())
-        study.layout.domains[run.dataset] = list(run.domains)
+        study.index.domains[run.dataset] = list(run.domains)
         for column in run.held_out:
             other = next((each for each in run.held_out if each != column), None)
-            study.layout.places.append(
-                Place(
+            study.index.places.append(
+                RunSlot(
                     name,
                     run.dataset,
                     run.algorithm,
@@ -52,7 +52,7 @@ def read_domainbed_runs(folders: Sequence[Path], skipped: list[str]) -> Study:
                     other,
                 )
             )
-    study.layout.places.sort(key=lambda place: (place.dataset, place.row != "ERM", place.row))
+    study.index.places.sort(key=lambda place: (place.dataset, place.row != "ERM", place.row))
     return study
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from afield.errors import AfieldError
 from afield.files import read_text
-from afield.studies.index import Layout
+from afield.studies.index import SweepIndex
 
 Parsed = TypeVar("Parsed")
 _MAX_RESULTS_BYTES = 2**27
@@ -37,7 +37,7 @@ class RunRecord:
 class Study:
     """Runs in their places. `absent` says why a placed run has no record."""
 
-    layout: Layout
+    index: SweepIndex
     records: dict[str, RunRecord] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)

@@ -38,7 +38,7 @@ class Report:
     published: bool = False
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [asdict(cell) | {"smoke": self.study.layout.smoke} for cell in self.cells]
+        return [asdict(cell) | {"smoke": self.study.index.smoke} for cell in self.cells]
 
     def render(self, format: str = "terminal") -> str:
         """The tables as terminal text, markdown, latex or html, or the cells as csv or json."""
@@ -66,16 +66,16 @@ class Report:
     def _figures(self) -> Iterator[tuple[str, "Figure"]]:
         from afield.views.study_plots import bars, lines
 
-        layout, rule = self.study.layout, self.cells[0].selection
-        mark = " (smoke run)" if layout.smoke else " (oracle)" if rule == "oracle" else ""
-        for dataset in layout.domains:
+        index, rule = self.study.index, self.cells[0].selection
+        mark = " (smoke run)" if index.smoke else " (oracle)" if rule == "oracle" else ""
+        for dataset in index.domains:
             heights: dict[str, dict[str, tuple[float, float]]] = defaultdict(dict)
             for cell in self.cells:
                 if (cell.dataset, cell.selection) == (dataset, rule) and cell.mean is not None:
                     heights[cell.row][heading(cell)] = cell.mean, cell.error or 0.0
             if heights:
                 yield dataset, bars(heights, dataset + mark)
-            for key in layout.plotted:
+            for key in index.plotted:
                 if curves := _by_setting(self.study, dataset, key):
                     yield f"{dataset}-{key}", lines(curves, key, dataset + mark)
 
@@ -102,8 +102,8 @@ def report(
     if len(study.skipped) > _MOST_SKIPS_NAMED:
         log.warning("Skipped %d more.", len(study.skipped) - _MOST_SKIPS_NAMED)
 
-    rows = list(dict.fromkeys(place.row for place in study.layout.places))
-    baseline = baseline or study.layout.baseline or rows[0]
+    rows = list(dict.fromkeys(place.row for place in study.index.places))
+    baseline = baseline or study.index.baseline or rows[0]
     if baseline not in rows:
         raise unknown_name("row", baseline, rows)
     possible = _possible_rules(study)
@@ -119,7 +119,7 @@ def report(
 
 def _possible_rules(study: Study) -> list[str]:
     tracked = any(record.checkpoints for record in study.records.values())
-    paired = any(place.validates_on for place in study.layout.places)
+    paired = any(place.validates_on for place in study.index.places)
     return ["validation"] + ["leave-one-out"] * paired + ["oracle"] * tracked
 
 
@@ -127,7 +127,7 @@ def _with_published(cells: list[Cell], study: Study, add_rows: bool) -> list[Cel
     """The papers choose on source validation, so only those cells have a published figure."""
     quoted = {
         (dataset, row, "validation", column): value
-        for row, datasets in study.layout.published.items()
+        for row, datasets in study.index.published.items()
         for dataset, columns in datasets.items()
         for column, value in columns.items()
     }
@@ -147,7 +147,7 @@ def _with_published(cells: list[Cell], study: Study, add_rows: bool) -> list[Cel
 def _by_setting(study: Study, dataset: str, key: str) -> dict[str, dict[Any, float]]:
     """For each row, held-out accuracy at each value of a setting, averaged over all else."""
     results: dict[str, dict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for place in study.layout.places:
+    for place in study.index.places:
         wanted = place.dataset == dataset and key in place.searched and not place.validates_on
         if wanted and (record := study.records.get(place.run)):
             target = target_of(study, dataset, place.column, [place])

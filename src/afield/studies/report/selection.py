@@ -48,12 +48,12 @@ def by_leaving_one_out(candidate: Candidate, target: Target) -> Verdict:
         for source, run in runs.items()
         if run is not None
     ]
-    verdicts = [
+    choices = [
         (fmean(accuracies[each.step] for accuracies in by_step), target.mean(each.test))
         for each in candidate.run.checkpoints
         if all(each.step in accuracies for accuracies in by_step)
     ]
-    return max(verdicts, key=lambda verdict: verdict[0], default=None)
+    return max(choices, key=lambda choice: choice[0], default=None)
 
 
 def by_oracle(candidate: Candidate, target: Target) -> Verdict:
@@ -84,9 +84,9 @@ def select(
 
     Ties go to the later candidate.
     """
-    verdicts = [
-        (verdict[0], number, verdict[1])
+    choices = [
+        (choice[0], number, choice[1])
         for number, candidate in candidates.items()
-        if (verdict := RULES[rule](candidate, target))
+        if (choice := RULES[rule](candidate, target))
     ]
-    return [(number, accuracy) for _, number, accuracy in sorted(verdicts)]
+    return [(number, accuracy) for _, number, accuracy in sorted(choices)]

@@ -28,7 +28,7 @@ def tables_of(cells: Sequence[Cell], study: Study, published: bool) -> list[Tabl
     tables = []
     for rule in dict.fromkeys(cell.selection for cell in cells):
         under_rule = [cell for cell in cells if cell.selection == rule]
-        for dataset in study.layout.domains:
+        for dataset in study.index.domains:
             if own := [(heading(cell), cell) for cell in under_rule if cell.dataset == dataset]:
                 tables.append(_table(dataset, own, study, published))
         across = [
@@ -42,7 +42,7 @@ def tables_of(cells: Sequence[Cell], study: Study, published: bool) -> list[Tabl
 
 
 def _table(name: str, cells: list[tuple[str, Cell]], study: Study, published: bool) -> Table:
-    layout = study.layout
+    index = study.index
     columns = list(dict.fromkeys(column for column, _ in cells))
     lines: dict[str, dict[str, Cell]] = defaultdict(dict)
     for column, cell in cells:
@@ -55,17 +55,17 @@ def _table(name: str, cells: list[tuple[str, Cell]], study: Study, published: bo
     ]
     seeds = max(cell.runs for _, cell in cells)
     notes = [
-        SMOKE_NOTICE if layout.smoke else "",
+        SMOKE_NOTICE if index.smoke else "",
         f"Accuracy in percent, mean ± standard error over {seeds} seeds."
         if seeds > 1
         else "Accuracy in percent. With one seed, differences may well be noise.",
-        _COLUMNS_ARE[layout.protocol],
+        _COLUMNS_ARE[index.protocol],
         "Differences are paired by seed, with a 95% interval." if baseline and seeds > 1 else "",
         "In brackets, the published figure." if published else "",
         *_backbones(study, lines),
         *_gaps(cells),
     ]
-    title = ": ".join(filter(None, (layout.title, f"{name}, {TITLES[cells[0][1].selection]}")))
+    title = ": ".join(filter(None, (index.title, f"{name}, {TITLES[cells[0][1].selection]}")))
     header = ["", *columns] + ([f"against {baseline}"] if baseline else [])
     return Table(title, header, rows, [note for note in notes if note])
 
@@ -94,7 +94,7 @@ def _difference(cell: Cell | None) -> str:
 
 def _backbones(study: Study, rows: Iterable[str]) -> list[str]:
     users: dict[str, dict[str, None]] = defaultdict(dict)
-    for place in study.layout.places:
+    for place in study.index.places:
         if (record := study.records.get(place.run)) and record.backbone and place.row in rows:
             users[record.backbone][place.row] = None
     if len(users) == 1:

@@ -16,8 +16,8 @@ from afield.runs.execution import precision_of
 from afield.runs.settings import Settings
 from afield.runtime.devices import choose_device, repeatable, set_precision
 from afield.studies.sweep.expansion import PlannedRun
-from afield.studies.sweep.preflight import Survey, quiet, sources_of, without_download
-from afield.training.schedule import Timetable, sized_for
+from afield.studies.sweep.preflight import DatasetInfo, quiet, sources_of, without_download
+from afield.training.schedule import Schedule, sized_for
 
 _BYTES_BESIDE_THE_MODEL = 100_000
 
@@ -32,7 +32,10 @@ class Cost:
 
 
 def estimate(
-    runs: Sequence[PlannedRun], surveys: dict[str, Survey], kept: int | None, device: str | None
+    runs: Sequence[PlannedRun],
+    datasets: dict[str, DatasetInfo],
+    kept: int | None,
+    device: str | None,
 ) -> tuple[float, int]:
     """Seconds on one device, decoding aside, and bytes on disk if only `kept` models stay."""
     costs: dict[tuple[object, ...], Cost] = {}
@@ -45,26 +48,26 @@ def estimate(
             costs[key] = _measure(settings)
         gpu = choose_device(settings.train.device).type == "cuda"
         settings = replace(settings, train=sized_for(settings.train, gpu))
-        trained, scored = _images(settings, surveys[run.dataset])
+        trained, scored = _images(settings, datasets[run.dataset])
         seconds += trained * costs[key].training + scored * costs[key].scoring
         model_bytes += costs[key].model_bytes
     share = 1 if kept is None else min(kept / max(len(runs), 1), 1)
     return seconds, round(model_bytes * share) + len(runs) * _BYTES_BESIDE_THE_MODEL
 
 
-def _images(settings: Settings, found: Survey) -> tuple[float, float]:
+def _images(settings: Settings, found: DatasetInfo) -> tuple[float, float]:
     train, data = settings.train, settings.data
     sizes = [found.sizes[name] for name in sources_of(settings, replace(found, catalogue=None))]
     validation = [min(int(size * data.validation), data.max_validation or size) for size in sizes]
     pools = [np.empty(size - aside, bool) for size, aside in zip(sizes, validation, strict=True)]
     sampler = Sampler(pools, train.sampling, train.batch_size, train.max_domains, seed=0)
-    timetable = Timetable.of(train, settings.average, sampler)
-    evaluations = math.ceil(timetable.steps / timetable.eval_every) + timetable.eval_first
+    schedule = Schedule.of(train, settings.average, sampler)
+    evaluations = math.ceil(schedule.steps / schedule.eval_every) + schedule.eval_first
     evaluations += 2 * (settings.head.fit and settings.rewind.least_kept < 1)
     held_out = sum(found.sizes[name] for name in settings.domains.holdout)
     scored = evaluations * (sum(validation) + held_out * train.track_holdout) + held_out
     fitted = min(settings.head.images, sum(sizes)) if settings.head.fit else 0
-    return timetable.steps * sampler.images_per_step, scored + fitted
+    return schedule.steps * sampler.images_per_step, scored + fitted
 
 
 def _measure(settings: Settings) -> Cost:

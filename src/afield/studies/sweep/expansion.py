@@ -11,7 +11,7 @@ from typing import Any
 from afield.data.names import match_domains, name_key
 from afield.errors import AfieldError, unknown_name
 from afield.runs.settings import Settings, merge_layers, resolve_settings
-from afield.studies.index import Place
+from afield.studies.index import RunSlot
 from afield.studies.sweep.candidates import applies, candidates
 from afield.studies.sweep.plan import MAX_RUNS, Plan, Row
 
@@ -32,18 +32,18 @@ class PlannedRun:
 
 def shared_settings(plan: Plan, dataset: str) -> dict[str, Any]:
     """Held-out accuracy is tracked unless the plan says otherwise: two selection rules need it."""
-    tracked = {"train.track_holdout": plan.outline.protocol == "holdout"}
+    tracked = {"train.track_holdout": plan.header.protocol == "holdout"}
     return merge_layers(tracked, plan.settings, plan.per_data.get(dataset, {}))
 
 
 def expand(
     plan: Plan, domains: Mapping[str, Sequence[str]]
-) -> tuple[list[PlannedRun], list[Place]]:
+) -> tuple[list[PlannedRun], list[RunSlot]]:
     """The distinct runs, and their places. Seeds come last, so that a whole table is had early."""
     columns = _columns(plan, domains)
     _check_size(plan, columns, domains)
     runs: dict[str, PlannedRun] = {}
-    places: list[Place] = []
+    places: list[RunSlot] = []
     searched_somewhere: set[str] = set()
     for seed, dataset, row in product(plan.seeds, plan.datasets, plan.rows):
         fixed = merge_layers(shared_settings(plan, dataset), row.settings, {"train.seed": seed})
@@ -56,7 +56,7 @@ def expand(
                     run = _planned(plan, dataset, row, merge_layers(fixed, searched, roles))
                     runs.setdefault(run.name, run)
                     places.append(
-                        Place(run.name, dataset, row.label, column, seed, number, other, searched)
+                        RunSlot(run.name, dataset, row.label, column, seed, number, other, searched)
                     )
         except AfieldError as error:
             raise AfieldError(f"In the row '{row.label}': {error}") from error
@@ -67,7 +67,7 @@ def expand(
 
 def _columns(plan: Plan, domains: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     """A plan on several data sets may name the columns of only some of them."""
-    wanted = plan.outline.holdout
+    wanted = plan.header.holdout
     known = {name_key(name) for names in domains.values() for name in names}
     for name in wanted:
         if name_key(name) not in known:
@@ -86,7 +86,7 @@ def _check_size(
 ) -> None:
     options = sum(row.search.draws * prod(map(len, row.search.grid.values())) for row in plan.rows)
     cells = sum(
-        len(columns[name]) * (len(domains[name]) if plan.outline.leave_one_out else 1)
+        len(columns[name]) * (len(domains[name]) if plan.header.leave_one_out else 1)
         for name in columns
     )
     if (count := len(plan.seeds) * options * cells) > MAX_RUNS:
@@ -99,17 +99,17 @@ def _roles(
     """The domain settings of a column's run, and then of its leave-one-out runs."""
     allowed = match_domains(base.domains.sources, domains)
     others = [name for name in allowed or domains if name != column]
-    if allowed and plan.outline.protocol != "holdout":
+    if allowed and plan.header.protocol != "holdout":
         raise AfieldError(
-            f"Under the protocol {plan.outline.protocol} each column is the source. "
+            f"Under the protocol {plan.header.protocol} each column is the source. "
             "Leave out `source`, and choose the columns by `holdout`."
         )
-    if plan.outline.protocol == "single-source":
+    if plan.header.protocol == "single-source":
         yield None, {"holdout": others, "source": [column]}
-    elif plan.outline.protocol == "within-domain":
+    elif plan.header.protocol == "within-domain":
         yield None, {"source": [column], "domains.in_domain_test": True}
     else:
-        for other in [None, *(others if plan.outline.leave_one_out else ())]:
+        for other in [None, *(others if plan.header.leave_one_out else ())]:
             sources = [name for name in others if name != other]
             if not sources:
                 raise AfieldError(
@@ -121,7 +121,7 @@ def _roles(
 
 def _planned(plan: Plan, dataset: str, row: Row, values: dict[str, Any]) -> PlannedRun:
     settings = resolve_settings({}, assignments=values)
-    identity = json.dumps([dataset, settings.departures()], sort_keys=True)
+    identity = json.dumps([dataset, settings.non_default()], sort_keys=True)
     domains = "+".join(settings.domains.holdout or settings.domains.sources)
     return PlannedRun(
         name=hashlib.sha256(identity.encode()).hexdigest()[:16],

@@ -24,7 +24,7 @@ _PLANS_OWN = {"train.seed": "seeds", "domains.holdout": "holdout"}
 
 
 @dataclass(frozen=True)
-class Outline:
+class PlanHeader:
     """The plain keys at the top of a plan."""
 
     data: tuple[str, ...] = setting((), "Folders, manifests or benchmarks")
@@ -57,7 +57,7 @@ class Row:
 class Plan:
     """`datasets` maps a label to its data, and `published` is by row, data set and column."""
 
-    outline: Outline
+    header: PlanHeader
     datasets: Mapping[str, str]
     seeds: tuple[int, ...]
     settings: Mapping[str, Any]
@@ -89,26 +89,26 @@ def read_plan(location: PathLike) -> Plan:
 
 def _plan(document: dict[str, Any], folder: Path) -> Plan:
     document = {key.replace("-", "_"): value for key, value in document.items()}
-    for key in document.keys() - {*_TABLES, *Outline.__annotations__}:
-        error = unknown_name("key", key, [*Outline.__annotations__, *_TABLES])
+    for key in document.keys() - {*_TABLES, *PlanHeader.__annotations__}:
+        error = unknown_name("key", key, [*PlanHeader.__annotations__, *_TABLES])
         raise AfieldError(f"{error} A run's settings go under [settings].")
     plain = {key: value for key, value in document.items() if key not in _TABLES}
     plain |= {key: [plain[key]] for key in ("data", "holdout") if isinstance(plain.get(key), str)}
-    outline = build_section(Outline, "plan", plain)
-    if not outline.data:
+    header = build_section(PlanHeader, "plan", plain)
+    if not header.data:
         raise AfieldError('The plan names no data. Add a line such as: data = "pacs".')
-    if outline.leave_one_out and outline.protocol != "holdout":
-        raise AfieldError(f"leave_one_out needs held-out domains, not {outline.protocol}.")
+    if header.leave_one_out and header.protocol != "holdout":
+        raise AfieldError(f"leave_one_out needs held-out domains, not {header.protocol}.")
 
-    datasets = _datasets(outline.data, folder)
+    datasets = _datasets(header.data, folder)
     per_data = _table(document, "per_data")
     for name in per_data.keys() - datasets.keys():
         raise unknown_name("data set under [per_data]:", name, datasets)
     rows = _rows(document, folder)
-    if outline.baseline not in (None, *(row.label for row in rows)):
-        raise unknown_name("baseline row", outline.baseline, [row.label for row in rows])
+    if header.baseline not in (None, *(row.label for row in rows)):
+        raise unknown_name("baseline row", header.baseline, [row.label for row in rows])
     return Plan(
-        outline=outline,
+        header=header,
         datasets=datasets,
         seeds=_seeds(document.get("seeds", 1)),
         settings=_settings(_table(document, "settings"), folder),

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Survey:
+class DatasetInfo:
     """A data set's images by domain. A dry run may know a benchmark that is not downloaded."""
 
     sizes: dict[str, int]
@@ -34,7 +34,7 @@ class Survey:
     catalogue: Catalogue | None = None
 
 
-def survey(plan: Plan, dataset: str, dry_run: bool) -> Survey:
+def dataset_info(plan: Plan, dataset: str, dry_run: bool) -> DatasetInfo:
     values = shared_settings(plan, dataset)
     data_values = {k: v for k, v in values.items() if k.startswith("data.") or k in RECIPE_KEYS}
     settings, data = resolve_settings({}, assignments=data_values).data, plan.datasets[dataset]
@@ -45,12 +45,12 @@ def survey(plan: Plan, dataset: str, dry_run: bool) -> Survey:
             raise
         log.warning("%s", error)
         each = benchmark.image_counts[0] // len(benchmark.domains)
-        return Survey(dict.fromkeys(benchmark.domains, each), settings)
+        return DatasetInfo(dict.fromkeys(benchmark.domains, each), settings)
     sizes = dict(zip(catalogue.domains, catalogue.counts().sum(axis=1).tolist(), strict=True))
-    return Survey(sizes, settings, catalogue)
+    return DatasetInfo(sizes, settings, catalogue)
 
 
-def screen_all(found: Survey) -> Screening:
+def screen_all(found: DatasetInfo) -> Screening:
     assert found.catalogue is not None
     screening = screen(found.catalogue, found.settings, found.catalogue.domains)
     for problem in screening.problems:
@@ -58,7 +58,7 @@ def screen_all(found: Survey) -> Screening:
     return screening
 
 
-def sources_of(settings: Settings, found: Survey) -> list[str]:
+def sources_of(settings: Settings, found: DatasetInfo) -> list[str]:
     if found.catalogue is not None:
         return choose_domains(found.catalogue, settings.domains)[0]
     roles = settings.domains
@@ -67,7 +67,7 @@ def sources_of(settings: Settings, found: Survey) -> list[str]:
 
 def check_runs(
     runs: Sequence[PlannedRun],
-    surveys: dict[str, Survey],
+    datasets: dict[str, DatasetInfo],
     screenings: dict[str, Screening],
     dry_run: bool,
 ) -> None:
@@ -88,7 +88,7 @@ def check_runs(
             settings = run.settings()
             roles = run.dataset, settings.domains
             if roles not in sources_by_roles:
-                sources_by_roles[roles] = sources_of(settings, surveys[run.dataset])
+                sources_by_roles[roles] = sources_of(settings, datasets[run.dataset])
             sources = sources_by_roles[roles]
             check_batches(settings, len(sources))
             if run.dataset in screenings and is_new(roles, settings.data):

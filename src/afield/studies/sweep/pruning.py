@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from afield.files import read_json_object
-from afield.studies.index import Layout, Place, run_folder
+from afield.studies.index import RunSlot, SweepIndex, run_folder
 
 
 class Pruner:
@@ -13,11 +13,11 @@ class Pruner:
     Beaten stays beaten, so shards may prune at any time. Records are never deleted.
     """
 
-    def __init__(self, layout: Layout, sweep: Path) -> None:
+    def __init__(self, index: SweepIndex, sweep: Path) -> None:
         self.sweep = sweep
-        self.contests: dict[str, list[list[Place]]] = defaultdict(list)
-        cells: dict[tuple[object, ...], list[Place]] = defaultdict(list)
-        for place in layout.places:
+        self.contests: dict[str, list[list[RunSlot]]] = defaultdict(list)
+        cells: dict[tuple[object, ...], list[RunSlot]] = defaultdict(list)
+        for place in index.places:
             if place.validates_on is None:
                 rivals = cells[place.dataset, place.row, place.column, place.seed]
                 rivals.append(place)
@@ -32,7 +32,7 @@ class Pruner:
             if self._is_done(name) and all(self._winner(r) != name for r in self.contests[name]):
                 run_folder(self.sweep, name).model.unlink(missing_ok=True)
 
-    def _winner(self, rivals: list[Place]) -> str:
+    def _winner(self, rivals: list[RunSlot]) -> str:
         finished = [place for place in rivals if self._is_done(place.run)]
         return max(finished, key=lambda place: (self._scores[place.run], place.candidate)).run
 

@@ -10,11 +10,17 @@ from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.folder_kinds import folder_kind
 from afield.runs.resume import edition_of
-from afield.studies.index import FILE_NAME, Layout, run_folder
+from afield.studies.index import FILE_NAME, SweepIndex, run_folder
 from afield.studies.sweep.expansion import PlannedRun, expand
 from afield.studies.sweep.on_ray import import_ray, run_on_ray
 from afield.studies.sweep.plan import Plan, read_plan
-from afield.studies.sweep.preflight import Survey, check_inputs, check_runs, screen_all, survey
+from afield.studies.sweep.preflight import (
+    DatasetInfo,
+    check_inputs,
+    check_runs,
+    dataset_info,
+    screen_all,
+)
 from afield.studies.sweep.pruning import Pruner
 from afield.studies.sweep.smoke import shrink
 from afield.studies.sweep.status import SweepStatus, status_of
@@ -60,7 +66,7 @@ def sweep(
         folder = scratch if out is None else Path(out).expanduser()
         if folder_kind(folder) not in (None, "sweep"):
             raise AfieldError(f"{folder} holds a run or a cross-validation. Choose another --out.")
-        earlier = Layout.read(folder) if (folder / FILE_NAME).exists() else None
+        earlier = SweepIndex.read(folder) if (folder / FILE_NAME).exists() else None
         if earlier and earlier.smoke != smoke:
             kind = "a smoke run" if earlier.smoke else "a real sweep"
             raise AfieldError(f"{folder} holds {kind}. Choose another --out.")
@@ -69,21 +75,21 @@ def sweep(
         study = replace(study, settings={"edition": edition, **study.settings})
         if smoke:
             study = shrink(study, (scratch if dry_run else folder) / "smoke-data")
-        surveys = {name: survey(study, name, dry_run) for name in study.datasets}
-        runs, layout = _checked(study, surveys, earlier, folder, dry_run)
-        layout = replace(layout, edition=edition)
+        datasets = {name: dataset_info(study, name, dry_run) for name in study.datasets}
+        runs, index = _checked(study, datasets, earlier, folder, dry_run)
+        index = replace(index, edition=edition)
         missing = [run for run in runs[share] if not run_folder(folder, run.name).is_finished]
-        pruner = Pruner(layout, folder) if study.outline.keep == "chosen" else None
+        pruner = Pruner(index, folder) if study.header.keep == "chosen" else None
         if dry_run:
             from afield.studies.sweep.estimate import estimate
 
             seconds, size = estimate(
-                missing, surveys, pruner.chosen_count if pruner else None, device
+                missing, datasets, pruner.chosen_count if pruner else None, device
             )
-            return replace(status_of(layout, folder), seconds=seconds, disk_bytes=size)
+            return replace(status_of(index, folder), seconds=seconds, disk_bytes=size)
 
     devices = [] if on_ray and missing else local_devices(device, jobs)
-    layout.write(folder)
+    index.write(folder)
     if not devices:
         outcomes = run_on_ray(missing, folder, ray_address, jobs, device)
     else:
@@ -94,21 +100,21 @@ def sweep(
         if pruner:
             pruner.after(run.name)
     if pruner:  # Runs that were done before this call, or by others meanwhile.
-        for name in layout.runs:
+        for name in index.runs:
             pruner.after(name)
-    return status_of(layout, folder)
+    return status_of(index, folder)
 
 
 def _checked(
     plan: Plan,
-    surveys: dict[str, Survey],
-    earlier: Layout | None,
+    datasets: dict[str, DatasetInfo],
+    earlier: SweepIndex | None,
     folder: Path,
     dry_run: bool,
-) -> tuple[list[PlannedRun], Layout]:
-    domains = {name: list(found.sizes) for name, found in surveys.items()}
+) -> tuple[list[PlannedRun], SweepIndex]:
+    domains = {name: list(found.sizes) for name, found in datasets.items()}
     runs, places = expand(plan, domains)
-    screenings = {} if dry_run else {name: screen_all(found) for name, found in surveys.items()}
+    screenings = {} if dry_run else {name: screen_all(found) for name, found in datasets.items()}
     fingerprints = {name: screening.fingerprints for name, screening in screenings.items()}
     known = earlier.fingerprints if earlier else {}
     for name in fingerprints.keys() & known.keys():
@@ -119,19 +125,19 @@ def _checked(
             )
     unfinished = [run for run in runs if not run_folder(folder, run.name).is_finished]
     check_inputs(runs, folder)
-    check_runs(unfinished, surveys, screenings, dry_run)
-    layout = Layout(
+    check_runs(unfinished, datasets, screenings, dry_run)
+    index = SweepIndex(
         places=places,
         domains=domains,
-        protocol=plan.outline.protocol,
-        title=plan.outline.title,
-        baseline=plan.outline.baseline,
+        protocol=plan.header.protocol,
+        title=plan.header.title,
+        baseline=plan.header.baseline,
         published=dict(plan.published),
         plotted=list(dict.fromkeys(key for row in plan.rows for key in row.search.grid)),
         smoke=plan.smoke,
         fingerprints=known | fingerprints,
     )
-    return runs, layout
+    return runs, index
 
 
 def _parse_shard(shard: str | None) -> slice:

@@ -17,7 +17,7 @@ from afield.runs.settings import merge_layers, resolve_settings
 from afield.seeds import stream
 from afield.studies.sweep.expansion import shared_settings
 from afield.studies.sweep.plan import Plan, Row, Search
-from afield.studies.sweep.preflight import survey
+from afield.studies.sweep.preflight import dataset_info
 
 _TRANSFORMER = re.compile(r"vit|deit|dino|swin|beit|eva|clip|[/\\](?!resnet)", re.IGNORECASE)
 _SMALL = {
@@ -39,8 +39,8 @@ def shrink(plan: Plan, folder: Path) -> Plan:
     """Every row stays. One data set, two columns, two seeds and two candidates do."""
     dataset, data = next(iter(plan.datasets.items()))
     benchmark = find_benchmark(data)
-    domains = benchmark.domains if benchmark else tuple(survey(plan, dataset, False).sizes)
-    wanted = {name_key(name) for name in plan.outline.holdout}
+    domains = benchmark.domains if benchmark else tuple(dataset_info(plan, dataset, False).sizes)
+    wanted = {name_key(name) for name in plan.header.holdout}
     columns = [name for name in domains if name_key(name) in wanted] or list(domains)
     columns = [name for name in columns if _is_file_name(name)][:2]
     others = [name for name in domains if name not in columns and _is_file_name(name)]
@@ -51,7 +51,7 @@ def shrink(plan: Plan, folder: Path) -> Plan:
     many_rows = len(plan.rows) > 6
     return replace(
         plan,
-        outline=replace(plan.outline, holdout=tuple(columns[: 1 if many_rows else 2])),
+        header=replace(plan.header, holdout=tuple(columns[: 1 if many_rows else 2])),
         datasets={dataset: str(folder.resolve())},
         seeds=plan.seeds[: 1 if many_rows else 2],
         rows=tuple(_shrink_row(row, shared_settings(plan, dataset)) for row in plan.rows),

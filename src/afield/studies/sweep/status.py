@@ -7,7 +7,7 @@ from pathlib import Path
 
 from afield.errors import AfieldError
 from afield.files import PathLike, read_json_object
-from afield.studies.index import FAILURE_NAME, Layout, run_folder, state_of
+from afield.studies.index import FAILURE_NAME, SweepIndex, run_folder, state_of
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class SweepStatus:
 def sweep_status(folder: PathLike) -> SweepStatus:
     """The state of the sweep in `folder`, with the error of each failed run."""
     path = Path(folder).expanduser()
-    return status_of(Layout.read(path), path)
+    return status_of(SweepIndex.read(path), path)
 
 
-def status_of(layout: Layout, sweep: Path) -> SweepStatus:
-    folders = [run_folder(sweep, name) for name in layout.runs]
+def status_of(index: SweepIndex, sweep: Path) -> SweepStatus:
+    folders = [run_folder(sweep, name) for name in index.runs]
     states = [state_of(folder) for folder in folders]
     failures = []
     for folder, state in zip(folders, states, strict=True):
@@ -43,4 +43,4 @@ def status_of(layout: Layout, sweep: Path) -> SweepStatus:
                 failures.append({"folder": str(folder.path), **about})
     count = Counter(states)
     counts = count["done"], count["running"], count["failed"], count["waiting"]
-    return SweepStatus(len(states), *counts, failures=failures, smoke=layout.smoke)
+    return SweepStatus(len(states), *counts, failures=failures, smoke=index.smoke)

@@ -26,8 +26,8 @@ def attempt(run: PlannedRun, sweep: Path, device: str | None, progress: bool = F
     try:
         (folder.path / FAILURE_NAME).unlink(missing_ok=True)
         with nullcontext() if progress else quiet():
-            settings, fellows = run.settings(device=device), list(folder.path.parent.glob("*"))
-            carry_out(run.data, settings, folder.path, fellows=fellows, progress=progress)
+            settings, sibling_runs = run.settings(device=device), list(folder.path.parent.glob("*"))
+            carry_out(run.data, settings, folder.path, sibling_runs=sibling_runs, progress=progress)
     except FolderInUseError:
         return "running"
     except AfieldError as error:

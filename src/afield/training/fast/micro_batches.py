@@ -12,7 +12,7 @@ from afield.methods.contract import Batch, Method, Update
 from afield.styles.statistics import slices_of
 
 
-def sliced_updates(method: Method, batch: Batch, slice_size: int | None) -> Iterator[Update]:
+def micro_batch_updates(method: Method, batch: Batch, slice_size: int | None) -> Iterator[Update]:
     """The method's updates: in slices of at most `slice_size` images, where that changes nothing.
 
     Slices are drawn at random, so an image's partner in stylization may be any of the batch.

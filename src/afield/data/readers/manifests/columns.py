@@ -7,7 +7,7 @@ from pathlib import Path
 
 from afield.data.images.formats import has_image_suffix
 from afield.data.names import name_key, part_named
-from afield.data.readers.manifests.table import Row, Table, row_error
+from afield.data.readers.manifests.table import Manifest, Row, row_error
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, listing, unknown_name
 
@@ -83,7 +83,7 @@ def header_score(cells: list[str], settings: DataSettings) -> int:
     return sum(map(bool, found.values())) if all(found[role] for role in _REQUIRED) else 0
 
 
-def find_table(path: Path, rows: Iterable[Row], settings: DataSettings) -> Table:
+def find_table(path: Path, rows: Iterable[Row], settings: DataSettings) -> Manifest:
     """Pass over any title. Without a header, the columns are path, label and perhaps domain."""
     head, rest = first_rows(rows)
     if not head:
@@ -97,8 +97,8 @@ def find_table(path: Path, rows: Iterable[Row], settings: DataSettings) -> Table
         # A header with unknown names: `find_columns` will say which one is missing.
         position = max(range(len(above)), key=lambda i: _width(above[i]))
     else:
-        return Table(_assumed_header(path, head[start]), chain(head[start:], rest))
-    return Table(head[position], chain(head[position + 1 :], rest))
+        return Manifest(_assumed_header(path, head[start]), chain(head[start:], rest))
+    return Manifest(head[position], chain(head[position + 1 :], rest))
 
 
 def _assumed_header(path: Path, first: Row) -> Row:

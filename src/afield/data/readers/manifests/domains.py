@@ -6,7 +6,7 @@ from pathlib import Path
 from afield.data.catalogue import Entry
 from afield.data.names import common_folder, name_key, tidy
 from afield.data.problems import Problem
-from afield.data.readers.layouts import find_shelves
+from afield.data.readers.layouts import find_class_roots
 from afield.data.readers.tree import tree_of_paths
 from afield.errors import listing
 
@@ -39,11 +39,11 @@ def domains_from_paths(path: Path, entries: list[Entry]) -> tuple[list[Entry], l
     """Take the domains from paths like `domain/class/image`, if the labels bear that out."""
     keys = [entry.key for entry in entries]
     start = len(common_folder(keys))
-    shelves = find_shelves(tree_of_paths(key[start:] for key in keys), "auto")
+    class_roots = find_class_roots(tree_of_paths(key[start:] for key in keys), "auto")
     places = {
-        folder.parts: (shelf, name_key(class_folder.name))
-        for shelf in shelves
-        for class_folder in shelf.folder.children
+        folder.parts: (class_root, name_key(class_folder.name))
+        for class_root in class_roots
+        for class_folder in class_root.folder.children
         for folder in class_folder.descendants()
     }
     found = [place for key in keys if (place := places.get(tuple(key[start:].split("/")[:-1])))]
@@ -57,9 +57,10 @@ def domains_from_paths(path: Path, entries: list[Entry]) -> tuple[list[Entry], l
     only_domain = tidy(Path(keys[0][:start]).name).strip(".")
     return [
         entry._replace(
-            domain=shelf.domain or only_domain or entry.domain, part=entry.part or shelf.part
+            domain=class_root.domain or only_domain or entry.domain,
+            part=entry.part or class_root.part,
         )
-        for (shelf, _), entry in zip(found, entries, strict=True)
+        for (class_root, _), entry in zip(found, entries, strict=True)
     ], []
 
 

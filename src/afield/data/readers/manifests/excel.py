@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from afield.data.readers.manifests.columns import find_table, first_rows, header_score
-from afield.data.readers.manifests.table import Row, Table, cell_text, check_size
+from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, first_line, listing, missing_extra, unknown_name
 
@@ -18,7 +18,7 @@ _MARKUP_FACTOR = 2
 _FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?")
 
 
-def read_workbook(path: Path, settings: DataSettings) -> Table:
+def read_workbook(path: Path, settings: DataSettings) -> Manifest:
     """Read the sheet that lists images. Cells read as the spreadsheet shows them."""
     try:
         return find_table(path, _read_rows(path, settings), settings)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from afield.data.readers.manifests.columns import find_columns
-from afield.data.readers.manifests.table import Row, Table, cell_text, check_size
+from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, first_line, missing_extra
 
@@ -30,7 +30,7 @@ def open_parquet(path: Path, **options: Any) -> Iterator[Any]:
         ) from error
 
 
-def read_parquet(path: Path, settings: DataSettings) -> Table:
+def read_parquet(path: Path, settings: DataSettings) -> Manifest:
     """Read only the columns that are needed; the others may be large."""
     with open_parquet(path) as file:
         check_size(path, rows=file.metadata.num_rows)
@@ -47,7 +47,7 @@ def read_parquet(path: Path, settings: DataSettings) -> Table:
         used = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in names]
         check_size(path, size=sum(chunk.total_uncompressed_size for chunk in used))
     plain = [name for name in names if any(chunk.path_in_schema == name for chunk in used)]
-    return Table(Row(0, names), _rows(path, names, plain))
+    return Manifest(Row(0, names), _rows(path, names, plain))
 
 
 def _rows(path: Path, names: list[str], plain: list[str]) -> Iterator[Row]:

@@ -15,7 +15,13 @@ from afield.data.readers.manifests.columns import NO_COLUMN, find_columns
 from afield.data.readers.manifests.domains import domains_from_paths, merge_domain_spellings
 from afield.data.readers.manifests.excel import read_workbook
 from afield.data.readers.manifests.parquet import PARQUET_START, read_parquet
-from afield.data.readers.manifests.table import MAX_CELL_LENGTH, Row, Table, check_size, row_error
+from afield.data.readers.manifests.table import (
+    MAX_CELL_LENGTH,
+    Manifest,
+    Row,
+    check_size,
+    row_error,
+)
 from afield.data.readers.manifests.text import read_text_table
 from afield.data.settings import DataSettings
 from afield.data.stores import FileStore
@@ -47,7 +53,7 @@ def read_manifest(path: Path, settings: DataSettings) -> Catalogue:
     return build_catalogue(entries, store, problems, exact_names=settings.exact_names)
 
 
-def _read_table(path: Path, settings: DataSettings) -> Table:
+def _read_table(path: Path, settings: DataSettings) -> Manifest:
     try:
         with path.open("rb") as file:
             start = file.read(HEADER_BYTES)
@@ -68,7 +74,7 @@ def _read_table(path: Path, settings: DataSettings) -> Table:
 
 
 def _entries(
-    path: Path, table: Table, columns: dict[str, int], store: FileStore
+    path: Path, table: Manifest, columns: dict[str, int], store: FileStore
 ) -> Iterator[Entry]:
     header = [cell.strip() for cell in table.header.cells]
     width = max(position for position, name in enumerate(header, 1) if name)

@@ -20,7 +20,7 @@ class Row(NamedTuple):
     cells: list[str]
 
 
-class Table(NamedTuple):
+class Manifest(NamedTuple):
     """A header, and the rows below it."""
 
     header: Row

@@ -14,8 +14,8 @@ from afield.data.names import name_key
 from afield.data.readers.manifests.columns import HEADER_WITHIN, find_table, header_score
 from afield.data.readers.manifests.table import (
     MAX_BYTES,
+    Manifest,
     Row,
-    Table,
     cell_text,
     check_size,
     row_error,
@@ -36,7 +36,7 @@ _BETWEEN_RECORDS = re.compile(rf"(?:[\s,\[\]]|{_COMMENT})*+")
 _CODE_FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)
 
 
-def read_text_table(path: Path, settings: DataSettings) -> Table:
+def read_text_table(path: Path, settings: DataSettings) -> Manifest:
     """Read a manifest in text, whatever its name says about its format."""
     text = read_text(path, MAX_BYTES).replace("\ufeff", "").rstrip("\x1a\0")
     check_size(path, rows=max(text.count("\n"), text.count("\r")) - 1)
@@ -152,7 +152,7 @@ def _ends_in_domain(path: Path, row: Row) -> bool:
     raise row_error(path, row.number, cause)
 
 
-def _json_table(path: Path, text: str) -> Table:
+def _json_table(path: Path, text: str) -> Manifest:
     keys: dict[str, None] = {}
     for number, record in _json_records(path, text):
         keys.update(dict.fromkeys(record))
@@ -163,7 +163,7 @@ def _json_table(path: Path, text: str) -> Table:
         Row(number, [cell_text(record.get(key)) for key in keys])
         for number, record in _json_records(path, text)
     )
-    return Table(Row(1, list(keys)), rows)
+    return Manifest(Row(1, list(keys)), rows)
 
 
 def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
