@@ -12,9 +12,10 @@ import torch
 
 from afield.methods.contract import Batch
 from afield.methods.registry import BUILT_IN
-from afield.runs.build import assemble
+from afield.models.backbone import set_precision
+from afield.runs.build import build_backbone, build_method
 from afield.runs.settings import resolve_settings
-from afield.runtime.devices import choose_precision, set_precision
+from afield.runtime.devices import choose_precision
 from afield.training.optimizers import Optimizers
 
 SIZE, EACH = 112, 8
@@ -23,7 +24,7 @@ SIZE, EACH = 112, 8
 def stepper(name):
     flags = {"recipe": "tfs-vit", "method": name, "stylize": "none", "image_size": SIZE}
     settings = resolve_settings(flags | {"batch_size": EACH}, None, {"model.pretrained": False})
-    method = assemble(settings).method("abcdefg", "xyz").train()
+    method = build_method(settings, build_backbone(settings)[0], "abcdefg", "xyz").train()
     set_precision(method, choose_precision("auto", torch.device("cpu")))
     optimizers = Optimizers(method, settings.optim)
     images, labels = torch.randn(3 * EACH, 3, SIZE, SIZE), torch.randint(7, (3 * EACH,))

@@ -14,18 +14,19 @@ import torch
 from scipy.special import softmax
 from sklearn.metrics import roc_auc_score
 
-from afield.data.loading.reader import CatalogueReader, Preprocessing
+from afield.data.images.preprocess import Preprocessing
+from afield.data.loading.reader import CatalogueReader
 from afield.data.open import open_data
 from afield.data.settings import DataSettings
 from afield.inference.novelty import FeatureStatistics
-from afield.inference.scoring import features_of
+from afield.inference.scoring import Loader, predict_split
 from afield.inference.shift import estimate_shift
-from afield.metrics.calibration import calibration_error, fit_temperature, reliability
-from afield.progress import Progress
-from afield.runs.build import assemble
+from afield.metrics.calibration import binned_error, fit_temperature, reliability
+from afield.metrics.predictions import Predictions
+from afield.runs.build import build_backbone, build_method
 from afield.runs.settings import resolve_settings
+from afield.runtime.context import Runtime
 from afield.training.head import logistic_head
-from afield.training.loader import Loader
 
 PER_CLASS, VALIDATION, ADAPTED_ON, DRAWS = 130, 450, 50, 70
 MIXES = {"balanced": 1, "one class 10x": 10, "one class only": 1e4}
@@ -38,12 +39,16 @@ def compute_features(catalogue, settings, cache):
         own = catalogue.indices(domain)
         drawn = [rng.permutation(own[catalogue.label_ids[own] == c])[:PER_CLASS] for c in classes]
         parts[domain] = np.sort(np.concatenate(drawn))
-    method = assemble(settings).method(catalogue.classes, catalogue.domains)
+    method = build_method(
+        settings, build_backbone(settings)[0], catalogue.classes, catalogue.domains
+    )
     spec = method.backbone.spec
     reader = CatalogueReader(catalogue, Preprocessing(spec.image_size), 0)
-    loader = Loader(reader, catalogue.labels_for(catalogue.classes), spec, torch.device("cpu"))
-    rows = features_of(method, loader, parts, Progress(), "Features")
-    indices, features = (np.concatenate(column) for column in zip(*rows.values(), strict=True))
+    loader = Loader(reader, catalogue.labels_for(catalogue.classes), Runtime(torch.device("cpu")))
+    found = Predictions.join(
+        predict_split(method, loader, parts, "Features", features=True).values()
+    )
+    indices, features = found.indices, found.features
     np.savez(cache, f=features, y=catalogue.label_ids[indices], d=catalogue.domain_ids[indices])
 
 
@@ -62,7 +67,7 @@ def measure(features, labels, held_out, classes, settings):
     raw, both = softmax(logits, axis=1).max(axis=1), np.concatenate([unseen, target])
 
     def error(confidences, rows):
-        return calibration_error(reliability(confidences[rows], right[rows]))
+        return binned_error(reliability(confidences[rows], right[rows]))
 
     figures = {
         "accuracy": right[target].mean(),

@@ -15,7 +15,7 @@ import onnxruntime
 import torch
 
 import afield
-from afield.inference.classifier import expand_images
+from afield.inference.prediction import expand_images
 
 
 def timed(function, *arguments):

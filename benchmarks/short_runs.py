@@ -3,8 +3,8 @@
     python benchmarks/short_runs.py PACS sketch --set image_size=140 stylize=none stylize=atfs
 
 Each row is a text of settings, and the first is the baseline. These are `afield.train`'s runs, but
-they share their fitted heads, save no model, and score a fixed sample of the held-out domain in the
-precision of training. Results are added to a file, so the same command goes on where it stopped.
+they save no model, and score a fixed sample of the held-out domain in the precision of training.
+Results are added to a file, so the same command goes on where it stopped.
 """
 
 import argparse
@@ -12,49 +12,32 @@ import json
 import logging
 from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
-from tempfile import TemporaryDirectory
-from unittest.mock import patch
 
 import numpy as np
 
-import afield
-from afield.inference.scoring import answer
+from afield.inference.scoring import predict_split
 from afield.metrics.intervals import mean_interval
-from afield.runs.pipeline import Job
-from afield.training import loop
-from afield.training.averaging import snapshot
-from afield.training.head import fit_head
-
-HEADS = {}
-
-
-class Scored(Exception):
-    """Ends a run with its figures."""
+from afield.metrics.scores import accuracy, balanced_accuracy
+from afield.runs.fit import fit
+from afield.runs.inputs import RunInputs
+from afield.runs.prepare import prepare, start_runtime
+from afield.runs.settings import resolve_settings
 
 
-def shared_head(method, loader, sources, settings, seed, progress):
-    key = repr((loader.spec, {name: hash(part.tobytes()) for name, part in sources.items()}))
-    if (key, settings, seed) not in HEADS:
-        fit_head(method, loader, sources, settings, seed, progress)
-        HEADS[key, settings, seed] = snapshot(method.head.state_dict())
-    method.head.load_state_dict(HEADS[key, settings, seed])
-
-
-def run(data, holdout, settings, seed, images):
-    def score(job, trainer, card, split, config, chosen):
-        (part,) = split.test.values()
+def run(data, holdout, assignments, seed, images):
+    settings = resolve_settings({"holdout": holdout, "seed": seed}, assignments=assignments)
+    with start_runtime(settings.train, progress=False) as runtime:
+        prepared = prepare(RunInputs.open(data, settings.data), settings, runtime)
+        fitted = fit(prepared)
+        (part,) = prepared.split.test.values()
         sample = {holdout: np.sort(np.random.default_rng(0).permutation(part)[:images])}
-        found = answer(trainer.method, trainer.loader, sample, trainer.progress, "Scoring")[holdout]
-        balanced = fmean(found.right[found.labels == c].mean() for c in np.unique(found.labels))
-        raise Scored({"accuracy": found.accuracy, "balanced": balanced, **chosen})
-
-    patches = patch.object(Job, "_conclude", score), patch.object(loop, "fit_head", shared_head)
-    with TemporaryDirectory() as out, patches[0], patches[1]:
-        try:
-            afield.train(data, holdout, out, seed=seed, set=settings, progress=False)
-        except Scored as scored:
-            return scored.args[0]
+        found = predict_split(fitted.method, prepared.loader, sample, "Scoring")[holdout]
+    return {
+        "accuracy": accuracy(found),
+        "balanced": balanced_accuracy(found),
+        "validation_accuracy": fitted.validation.accuracy,
+        "kept_share": fitted.kept_share,
+    }
 
 
 def figures(options, row, seed):

@@ -17,11 +17,12 @@ from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from afield.data.loading.reader import Preprocessing, chunks
+from afield.data.images.preprocess import Preprocessing
+from afield.data.loading.threads import chunks
+from afield.inference.extract import to_input
 from afield.models.create import create_backbone
 from afield.models.settings import DEFAULT_BACKBONE, ModelSettings
 from afield.styles.choice import eligible_blocks
-from afield.training.loader import to_input
 
 MOST_IMAGES = 420
 

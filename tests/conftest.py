@@ -22,6 +22,15 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_home(tmp_path_factory):
+    """Tests neither read nor fill the user's feature cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AFIELD_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv("AFIELD_FEATURE_CACHE_GB", raising=False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_network(request, monkeypatch):
     """Only tests marked `network` or `slow` can look up a host other than this one."""

@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from afield.data.benchmarks.download import download
     from afield.data.checks.check import check
     from afield.data.images.read import read_image
-    from afield.inference.classifier import Classifier, Prediction, load, predict
+    from afield.inference.cache import clear_cache
+    from afield.inference.classifier import Classifier, load, predict
     from afield.inference.evaluation import Evaluation, evaluate
     from afield.inference.exporters.export import Export, export
+    from afield.inference.prediction import Prediction
     from afield.interpret.explain import Explanation, explain
     from afield.interpret.restyle import Restyled, restyle
     from afield.methods.contract import Batch, Group, Method, Needs, Task, Update
@@ -33,7 +35,9 @@ _EXPORTS = {
     "data.checks.check": ("check",),
     "data.benchmarks.download": ("download",),
     "data.images.read": ("read_image",),
-    "inference.classifier": ("Classifier", "Prediction", "load", "predict"),
+    "inference.classifier": ("Classifier", "load", "predict"),
+    "inference.prediction": ("Prediction",),
+    "inference.cache": ("clear_cache",),
     "inference.evaluation": ("Evaluation", "evaluate"),
     "inference.exporters.export": ("Export", "export"),
     "methods.contract": ("Batch", "Group", "Method", "Needs", "Task", "Update"),
@@ -74,6 +78,7 @@ __all__ = [
     "__version__",
     "adapt",
     "check",
+    "clear_cache",
     "create_model",
     "crossval",
     "demo",

@@ -11,10 +11,10 @@ _SECONDS_BETWEEN_LINES = 20
 
 
 class Progress:
-    """Tasks may nest. `detail` is shown beside the outermost one."""
+    """A progress display. Tasks may nest, and `detail` is shown beside the outermost one."""
 
-    def __init__(self, shown: bool = True) -> None:
-        self.shown = shown
+    def __init__(self, shown: bool = True, *, in_bytes: bool = False) -> None:
+        self.shown, self.in_bytes = shown, in_bytes
         self.detail = ""
         self._bars: Any = None
 
@@ -35,15 +35,18 @@ class Progress:
         began = last_line = time.monotonic()
         done = first
 
+        def show(amount: int) -> str:
+            return f"{amount / 1e6:,.0f} MB" if self.in_bytes else f"{amount:,}"
+
         def advance(amount: int) -> None:
             nonlocal done, last_line
             done, now = done + amount, time.monotonic()
             if now - last_line < _SECONDS_BETWEEN_LINES:
                 return
-            last_line, line = now, f"{title}: {done:,}"
+            last_line, line = now, f"{title}: {show(done)}"
             if total:
-                left = max(total - done, 0) * (now - began) / (done - first)
-                line += f" of {total:,}, {timedelta(seconds=round(left))} left"
+                left = max(total - done, 0) * (now - began) / max(done - first, 1)
+                line += f" of {show(total)}, {timedelta(seconds=round(left))} left"
             self.say(f"{line}, {self.detail}" if self.detail else line)
 
         return advance
@@ -51,7 +54,7 @@ class Progress:
     @contextmanager
     def _bar(self, title: str, total: int | None, done: int) -> Iterator[Callable[[int], None]]:
         if outermost := self._bars is None:
-            self._bars = _start_bars()
+            self._bars = _start_bars(self.in_bytes)
         bars = self._bars
         task = bars.add_task(title, total=total, completed=done, detail="")
         try:
@@ -63,14 +66,14 @@ class Progress:
                 self._bars = None
 
 
-def _start_bars() -> Any:
+def _start_bars(in_bytes: bool) -> Any:
     from rich import progress
     from rich.console import Console
 
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(bar_width=16),
-        progress.MofNCompleteColumn(),
+        progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(),
         progress.TextColumn("{task.fields[detail]}", markup=False),
         console=Console(stderr=True),

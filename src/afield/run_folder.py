@@ -1,11 +1,11 @@
-"""A run's folder: its files, its lock, and the refusal to mix two runs in it."""
+"""A run's folder: the names of its files, and its lock."""
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
@@ -18,11 +18,12 @@ from afield.files import (
     write_json,
     write_text,
 )
-from afield.options import parse_assignments
-from afield.runs.settings import Settings
 
 FORMAT_VERSION = 1
 LOCK_NAME = ".lock"
+MODEL_NAME = "model.safetensors"
+# A cross-validation's runs: one for each fold, and the one on all the data.
+FOLDS_NAME, FINAL_NAME = "folds", "final"
 
 
 class FolderInUseError(AfieldError):
@@ -64,14 +65,14 @@ def is_locked(folder: Path) -> bool:
 
 
 class RunFolder:
-    """summary.json is written last: a run that has it is finished."""
+    """The files of a run. summary.json is written last, so a run that has it is finished."""
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.json"
         self.results = self.path / "results.jsonl"
         self.summary = self.path / "summary.json"
-        self.model = self.path / "model.safetensors"
+        self.model = self.path / MODEL_NAME
         self.report = self.path / "report.html"
         self.findings = self.path / "findings.json"
         self.decoder = self.path / "decoder.safetensors"
@@ -91,14 +92,6 @@ class RunFolder:
         require_known_format(self.path, version, FORMAT_VERSION)
         return config
 
-    def claim(self, config: dict[str, Any], settings: Settings, overwrite: bool) -> None:
-        """Start a run here, or make sure that the one here is the same. Needs the lock."""
-        if self.config.exists() and not overwrite:
-            self.require_same(settings, config["data"]["fingerprints"], config["inputs"])
-            self.remove_litter()
-        else:
-            self.start(config)
-
     def start(self, config: dict[str, Any]) -> None:
         """Begin afresh, in place of any run that is here. Needs the lock."""
         if self.config.exists():
@@ -117,33 +110,6 @@ class RunFolder:
             file.unlink(missing_ok=True)
         shutil.rmtree(self.tensorboard, ignore_errors=True)
 
-    def require_same(
-        self, settings: Settings, fingerprints: Mapping[str, str], inputs: Mapping[str, str]
-    ) -> None:
-        """Refuse settings, data or input files other than the stored ones, naming what differs."""
-        config = self.read_config()
-        stored = parse_assignments(config.get("settings", {}))
-        # A setting that the run's release did not have yet was at its default.
-        stored = {key: field.default for key, field, _ in settings.entries()} | stored
-        differences = [
-            f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(value)}"
-            for key, value in settings.result_affecting().items()
-            if json.dumps(stored.get(key)) != json.dumps(value)
-        ]
-        if "adapted" in config:
-            differences = ["it is an adapted model"]
-        if not differences:
-            differences = _data_differences(config["data"]["fingerprints"], fingerprints)
-            known = config.get("inputs", {})
-            differences += [
-                f"the {name} changed" for name in inputs if known.get(name) != inputs[name]
-            ]
-        if differences:
-            raise AfieldError(
-                f"{self.path} holds another run: {listing(differences, 6)}. "
-                "Choose another --out, or pass --overwrite to replace it."
-            )
-
     def write_records(self, records: list[dict[str, Any]]) -> None:
         write_text(self.results, "".join(json.dumps(record) + "\n" for record in records))
 
@@ -159,7 +125,7 @@ class RunFolder:
         write_json(self.summary, summary)
         self.checkpoint.unlink(missing_ok=True)
 
-    def remove_litter(self) -> None:
+    def remove_partial_files(self) -> None:
         """Delete what a killed process left half written."""
         for file in (self.config, *self._outputs):
             for partial in self.path.glob(f".{file.name}.*{PARTIAL_SUFFIX}"):
@@ -171,10 +137,14 @@ class RunFolder:
         return self.summary, self.checkpoint, self.results, self.model, *derived
 
 
-def _data_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    def change(domain: str) -> str:
-        if domain in old and domain in new:
-            return f"the data of domain '{domain}' has changed"
-        return f"domain '{domain}' is {'new in' if domain in new else 'gone from'} the data"
-
-    return [change(name) for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
+def folder_kind(folder: Path) -> Literal["sweep", "cross-validation", "run"] | None:
+    """What afield keeps in `folder`, finished or not. Other programs write a config.json too."""
+    if any(folder.glob("sweep.json")):
+        return "sweep"
+    if any(folder.glob("crossval.json")) or any(folder.glob(f"{FOLDS_NAME}/*/config.json")):
+        return "cross-validation"
+    if any(folder.glob("config.json")) and any(folder.glob("results.jsonl")):
+        return "run"
+    with suppress(AfieldError):
+        return "run" if "afield_version" in read_json_object(folder / "config.json") else None
+    return None

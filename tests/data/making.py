@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from afield.data.checks.screening import screen
+from afield.data.checks.screening import Screener
 from afield.data.open import open_data
 from afield.data.settings import DataSettings
 from afield.data.splits.split import split_data
@@ -64,7 +64,7 @@ def kinds_of(found):
 def screened(data, **options):
     settings = DataSettings(**options)
     catalogue = open_data(data, settings)
-    return screen(catalogue, settings, catalogue.domains)
+    return Screener(catalogue).screen(settings, catalogue.domains)
 
 
 def split_of(data, holdout=(), seed=0, **options):

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from afield.cli.check import check as check_command
 from afield.data.checks.check import check
-from afield.data.checks.screening import screen
+from afield.data.checks.screening import Screener
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
 
@@ -111,7 +111,7 @@ def test_too_many_unreadable_files_stop_a_run(root):
     lenient = screened(root, max_unreadable=0.5)
     assert len(lenient.catalogue) == 40
     assert len(lenient.problems) == 11 and "15 in all" in lenient.problems[-1].message
-    assert screen(catalogue_of(root), DataSettings(), ["a"]).problems == ()
+    assert Screener(catalogue_of(root)).screen(DataSettings(), ["a"]).problems == ()
 
 
 def test_a_domain_with_nothing_readable_stops_a_run(root):

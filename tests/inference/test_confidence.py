@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 import afield
 from afield.inference.novelty import FeatureStatistics, Gaussians
-from afield.metrics.calibration import calibration_error, fit_temperature, reliability
+from afield.metrics.calibration import binned_error, fit_temperature, reliability
 
 
 @pytest.mark.parametrize("truth", [0.3, 1, 4])
@@ -30,7 +30,7 @@ def test_a_validation_without_a_mistake_leaves_room_for_doubt():
 def test_calibration_error_by_hand():
     confidence, right = np.array([1.0, 0.9, 0.92, 0.55]), np.array([True, True, False, True])
     expected = 3 / 4 * abs(0.94 - 2 / 3) + 1 / 4 * 0.45
-    assert calibration_error(reliability(confidence, right)) == pytest.approx(expected)
+    assert binned_error(reliability(confidence, right)) == pytest.approx(expected)
 
 
 def test_the_stored_temperature_scales_every_confidence(cli, trained, shapes):

@@ -109,7 +109,9 @@ def test_mixstyle_that_never_fires_is_erm_bit_for_bit(shapes, tmp_path):
 def test_what_cannot_work_is_refused_before_an_image_is_read(
     options, reason, shapes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("afield.runs.pipeline.screen", lambda *_: pytest.fail("read the images"))
+    monkeypatch.setattr(
+        "afield.data.checks.screening.Screener.screen", lambda *_: pytest.fail("read the images")
+    )
     with pytest.raises(afield.AfieldError, match=reason):
         train_tiny(shapes, tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()

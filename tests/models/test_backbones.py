@@ -32,10 +32,10 @@ EVERY_FAMILY = [
 def test_every_backbone_trains_saves_loads_and_predicts_the_same(
     name, size, stylize, shapes, tmp_path, monkeypatch
 ):
-    from afield.runs import pipeline as job
+    from afield.runs import pipeline
 
-    live, save = [], job.save_model
-    monkeypatch.setattr(job, "save_model", lambda *args: (live.append(args[1]), save(*args)))
+    live, save = [], pipeline.save_model
+    monkeypatch.setattr(pipeline, "save_model", lambda *args: (live.append(args[1]), save(*args)))
     settings = {"model.pretrained": False, "train.evaluations": 1, "data.max_validation": 3}
     settings |= {"average.kind": "none", "optim.name": "sgd", "optim.momentum": 0}
     options = {"backbone": name, "image_size": size, "stylize": stylize, "set": settings}

@@ -1,6 +1,6 @@
 import pytest
 
-from afield.folder_kinds import folder_kind
+from afield.run_folder import folder_kind
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,9 @@ import shutil
 
 import pytest
 from scipy import stats
-from support import TINY, TINY_FLAGS, interrupted_at, model_bytes, train_tiny, weights_of
-from torch.testing import assert_close
+from support import TINY, TINY_FLAGS, interrupted_at, model_bytes, train_tiny
 
 import afield
-from afield.training.feature_memory import FeatureMemory
-from afield.training.loader import Loader
 
 
 def test_each_domain_is_held_out_and_then_all_train(cli, shapes, tmp_path):
@@ -69,25 +66,3 @@ def test_a_folder_never_mixes_two_cross_validations(shapes, tmp_path):
     assert [path.name for path in out.glob("folds/*")] == ["5-red"]
     with pytest.raises(afield.AfieldError, match="no final model"):
         afield.load(out)
-
-
-def test_a_frozen_backbone_sees_each_image_once(shapes, tmp_path, monkeypatch):
-    seen, batches = [], Loader.fixed_batches
-
-    def counted(loader, *arguments):
-        for read, images in batches(loader, *arguments):
-            seen.extend(map(loader.reader.catalogue.name, read))
-            yield read, images
-
-    data = shutil.copytree(shapes, tmp_path / "data")
-    (data / "blue/bar/00.png").write_bytes(b"not an image")
-    options = TINY | {"recipe": "quick", "steps": None, "progress": False}
-    monkeypatch.setattr(Loader, "fixed_batches", counted)
-    result = afield.crossval(data, tmp_path / "cv", **options)
-    assert len(seen) == len(set(seen)) == 120
-
-    monkeypatch.setattr(FeatureMemory, "shelf", lambda *_: None)
-    alone = train_tiny(data, tmp_path / "alone", "red", **options)
-    assert_close(weights_of(tmp_path / "cv/folds/4-red"), weights_of(alone), atol=1e-3, rtol=1e-3)
-    evaluated = afield.evaluate(tmp_path / "cv/folds/4-red", data, progress=False)
-    assert result.holdout_accuracy["red"] == evaluated.accuracy["red"]

@@ -15,7 +15,6 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import afield
-from afield import tensors
 from afield.data.loading.augment import (
     AugmentSettings,
     augment,
@@ -25,9 +24,8 @@ from afield.data.loading.augment import (
 )
 from afield.methods.erm import ERM
 from afield.methods.registry import BUILT_IN
-from afield.runs import execution
-from afield.runs import pipeline as job
-from afield.runs.build import assemble
+from afield.runs import execution, fit, pipeline
+from afield.runs.build import build_backbone, build_method
 from afield.runs.settings import resolve_settings
 from afield.runtime.devices import choose_precision
 from afield.styles import tokens
@@ -168,7 +166,7 @@ def graphs(monkeypatch):
         return counted
 
     torch.compiler.reset()
-    monkeypatch.setattr(job, "compiled_blocks", lambda m: compiling.compiled_blocks(m, counting))
+    monkeypatch.setattr(fit, "compiled_blocks", lambda m: compiling.compiled_blocks(m, counting))
     return calls
 
 
@@ -213,7 +211,7 @@ def test_training_goes_on_without_a_compiler(part, monkeypatch, caplog, shapes, 
         raise FileNotFoundError("no compiler")
 
     missing = aot_autograd(**{"fw_compiler": boxed_nop, part: fail})
-    monkeypatch.setattr(job, "compiled_blocks", lambda m: compiling.compiled_blocks(m, missing))
+    monkeypatch.setattr(fit, "compiled_blocks", lambda m: compiling.compiled_blocks(m, missing))
     assert len(set(map(model_bytes, compiled_and_not(shapes, tmp_path)))) == 1
     assert caplog.text.count("torch.compile failed") == 1
 
@@ -306,13 +304,6 @@ def test_nothing_in_a_step_waits_for_the_gpu(precision, shapes, tmp_path, monkey
     assert environment_of(run)["augmentation"] == "device"
 
 
-def test_arrays_go_to_a_gpu_pinned_and_without_blocking():
-    cuda = torch.device("cuda")
-    with patch.object(torch.Tensor, "pin_memory") as pin:
-        tensors.to_device(np.arange(3), cuda)
-    pin.return_value.to.assert_called_once_with(cuda, non_blocking=True)
-
-
 @pytest.mark.parametrize(
     ("edition", "chosen"), [(1, ["float32", "host", False]), (2, ["float16", "device", True])]
 )
@@ -321,7 +312,10 @@ def test_work_of_the_first_edition_goes_on_as_it_began(edition, chosen, monkeypa
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     monkeypatch.setattr(compiling, "find_spec", lambda name: name)
     settings = resolve_settings({"recipe": "tfs-vit", "backbone": "vit_micro"}, edition=edition)
-    method, cuda = assemble(settings).method("ab", "abc"), torch.device("cuda")
+    method, cuda = (
+        build_method(settings, build_backbone(settings)[0], "ab", "abc"),
+        torch.device("cuda"),
+    )
     assert chosen == [
         execution.precision_of(settings, method, cuda),
         execution.augmentation_of(settings, cuda),
@@ -339,7 +333,7 @@ def test_a_study_keeps_its_gpu_sizes_when_it_moves_to_a_cpu(study, shapes, tmp_p
             return afield.sweep(plan, tmp_path / "out", device="cpu")
         return afield.crossval(shapes, tmp_path / "out", holdout="grey", **options)
 
-    with patch.object(job.Job, "_is_sized_for_gpu", lambda *_: True), interrupted_at(0):
+    with patch.object(pipeline, "was_sized_for_gpu", lambda *_: True), interrupted_at(0):
         go_on()
     go_on()
     summaries = tmp_path.rglob("summary.json")
@@ -350,7 +344,7 @@ def test_a_run_keeps_its_gpu_sizes_when_it_moves_to_a_cpu(shapes, tmp_path):
     sizes = {"train.batch_size": 2, "train.gpu_batch_size": 6, "train.gpu_stretch": 2}
     options = {"steps": None, "batch_size": None, "device": "cpu", "eval_every": 2}
     options["set"] = sizes | {"train.epochs": 0.25}
-    with patch.object(job.Job, "_is_sized_for_gpu", lambda *_: True), interrupted_at(3):
+    with patch.object(pipeline, "was_sized_for_gpu", lambda *_: True), interrupted_at(3):
         train_tiny(shapes, tmp_path / "moved", **options)
     moved, plain = (train_tiny(shapes, tmp_path / name, **options) for name in ("moved", "plain"))
     found = [(run.summary["steps"], run.summary["batch_size"]) for run in (moved, plain)]

@@ -6,14 +6,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from afield.data.loading.sampling import Sampler
-from afield.inference.scoring import Validation
 from afield.metrics.intervals import wilson_interval
 from afield.training.averaging import RunningMean
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.head import even_sample, logistic_head
 from afield.training.optimizers import rate_factor
 from afield.training.schedule import Schedule
-from afield.training.selection import BestCheckpoint
+from afield.training.selection import BestCheckpoint, Validation
 from afield.training.settings import AverageSettings, OptimSettings, TrainSettings
 from afield.training.swad import Swad
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import afield
-from afield.inference.scoring import evaluating
+from afield.inference.extract import evaluating
 from afield.runtime import onednn as products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 @pytest.fixture
 def conversions(monkeypatch):
-    monkeypatch.setattr(products, "_onednn_pays", lambda: True)
+    monkeypatch.setattr(products, "uses_onednn", lambda: True)
     shapes, convert = [], torch.Tensor.to_mkldnn
     monkeypatch.setattr(torch.Tensor, "to_mkldnn", lambda t: shapes.append(t.shape) or convert(t))
     return shapes

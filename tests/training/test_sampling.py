@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import v2
 
-from afield.data.loading.augment import AugmentSettings, augment, random_box, resize
+from afield.data.images.preprocess import resize
+from afield.data.loading.augment import AugmentSettings, augment, random_box
 from afield.data.loading.sampling import Sampler
 
 

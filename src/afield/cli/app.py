@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from afield.cli.adapt import adapt
+from afield.cli.cache import cache
 from afield.cli.check import check
 from afield.cli.crossval import crossval
 from afield.cli.demo import demo
@@ -50,6 +51,7 @@ _COMMANDS = (
     export,
     download,
     pretrain,
+    cache,
 )
 for command in _COMMANDS:
     app.command()(command)

@@ -22,7 +22,7 @@ from afield.files import atomic_path, text_to_replace
 from afield.views.spreadsheet import path_cell, text_cell
 
 if TYPE_CHECKING:
-    from afield.inference.classifier import Prediction
+    from afield.inference.prediction import Prediction
 
 log = logging.getLogger(__name__)
 

@@ -17,6 +17,8 @@ READING_SETTINGS = (
     "label_column",
     "domain_column",
 )
+# These decide the whole catalogue, groups and parts included.
+LISTING_SETTINGS = (*READING_SETTINGS, "group_column", "split_column")
 
 
 @dataclass(frozen=True)

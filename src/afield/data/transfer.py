@@ -18,8 +18,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from afield.data.images.formats import looks_like_html
-from afield.data.progress import progress
 from afield.errors import AfieldError, cannot_write, first_line
+from afield.progress import Progress
 from afield.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -153,7 +153,7 @@ def _receive(url: str, partial: Path, title: str) -> bool:
             )
         with (
             partial.open("ab" if have else "wb") as file,
-            progress(f"Downloading {title}", total, in_bytes=True, done=have) as advance,
+            Progress(in_bytes=True).task(f"Downloading {title}", total, have) as advance,
         ):
             while block:
                 advance(file.write(block))

@@ -1,31 +1,26 @@
 """A trained model, ready to label images."""
 
-import heapq
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
+from afield.data.images.preprocess import Preprocessing
 from afield.data.images.read import UnreadableImageError
-from afield.data.loading.reader import Preprocessing, chunks, default_threads, map_batches, or_error
-from afield.data.readers.walk import find_images
-from afield.errors import AfieldError
+from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
 from afield.files import PathLike
+from afield.inference.extract import extract, scoring_order
 from afield.inference.model_file import ModelMetadata, find_model_file, load_model
-from afield.inference.scoring import Outputs, evaluating, scoring_order
+from afield.inference.prediction import Prediction, expand_images
 from afield.methods.contract import Method
-from afield.runtime.devices import choose_device
-from afield.training.loader import batches_ahead, to_input
+from afield.runtime.devices import batches_ahead, choose_device
 
 log = logging.getLogger(__name__)
 
@@ -43,29 +38,8 @@ class Output(NamedTuple):
 _Outcome = Output | UnreadableImageError
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """A model's answer for one image.
-
-    Attributes:
-        confidence: The label's probability, calibrated on source validation.
-        path: None for an image that was given in memory.
-        novelty: How unlike the training data the image is. 5% of source images are above 1.
-    """
-
-    label: str
-    confidence: float
-    probabilities: Mapping[str, float] = field(repr=False)
-    path: str | None = None
-    novelty: float | None = None
-
-    def top(self, k: int) -> list[tuple[str, float]]:
-        """The `k` likeliest classes with their probabilities, the likeliest first."""
-        return heapq.nlargest(k, self.probabilities.items(), key=lambda item: item[1])
-
-
 class Classifier:
-    """What `afield.load` returns. It always computes in float32.
+    """A trained model, as `afield.load` returns it. It always computes in float32.
 
     Attributes:
         classes: The class names, in the order of the logits.
@@ -111,23 +85,25 @@ class Classifier:
         rows = [output.features for output in self.outputs(images, _raise)]
         return np.array(rows, np.float32).reshape(len(rows), self.module.head.in_features)
 
-    def outputs(self, images: Any, on_unreadable: OnUnreadable | None = None) -> Iterator[Output]:
-        """Like `stream`, but with logits and features."""
-        for outcome in self._outcomes(expand_images(images)):
+    def outputs(
+        self, images: Any, on_unreadable: OnUnreadable | None = None, *, cached: bool = False
+    ) -> Iterator[Output]:
+        """Like `stream`, but with logits and features. `cached` uses the feature cache."""
+        for outcome in self._outcomes(expand_images(images), cached):
             if isinstance(outcome, UnreadableImageError):
                 (on_unreadable or _warn)(outcome)
             else:
                 yield outcome
 
-    def _outcomes(self, sources: Iterable[Any]) -> Iterator[_Outcome]:
+    def _outcomes(self, sources: Iterable[Any], cached: bool) -> Iterator[_Outcome]:
         if not self.module.depends_on_batch:
-            return self._in_batches(sources, scoring_order(self.module, 0)[1])
+            return self._in_batches(sources, scoring_order(self.module, 0)[1], cached)
         listed = list(sources)
         order, size = scoring_order(self.module, len(listed))
-        shuffled = list(self._in_batches((listed[place] for place in order), size))
+        shuffled = list(self._in_batches((listed[place] for place in order), size, cached))
         return (shuffled[place] for place in np.argsort(order))
 
-    def _in_batches(self, sources: Iterable[Any], size: int) -> Iterator[_Outcome]:
+    def _in_batches(self, sources: Iterable[Any], size: int, cached: bool) -> Iterator[_Outcome]:
         in_memory = threading.Lock()
 
         def decode(source: Any) -> np.ndarray:
@@ -136,19 +112,13 @@ class Classifier:
                 return self.preprocessing(source)
 
         batches, ahead = chunks(sources, size), batches_ahead(self.device)
-        for batch, results in map_batches(or_error(decode), batches, default_threads(), ahead):
-            pixels = [result for result in results if isinstance(result, np.ndarray)]
-            rows = self._rows(pixels) if pixels else iter(())
+        decoded = map_batches(or_error(decode), batches, default_threads(), ahead)
+        readable = ((each, [x for x in each[1] if isinstance(x, np.ndarray)]) for each in decoded)
+        for (batch, results), logits, features in extract(self.module, readable, cached=cached):
+            rows = zip(logits, features, strict=True)
             for source, result in zip(batch, results, strict=True):
                 path = os.fspath(source) if isinstance(source, Path) else None
                 yield Output(path, *next(rows)) if isinstance(result, np.ndarray) else result
-
-    def _rows(self, pixels: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        with evaluating(self.module):
-            images = to_input(pixels, self.module.backbone.spec, self.device)
-            outputs = Outputs(self.module, images)
-            logits, features = outputs.logits, outputs.features
-        return zip(logits.cpu().numpy(), features.cpu().numpy(), strict=True)
 
 
 def load(
@@ -173,19 +143,6 @@ def load(
 def predict(run: PathLike, images: Any, **options: Any) -> list[Prediction]:
     """`afield predict`: unreadable files are logged and left out. `options` are those of `load`."""
     return list(load(run, **options).stream(images))
-
-
-def expand_images(images: Any) -> Iterator[Any]:
-    """Each image of what `predict` takes. Files come as paths."""
-    is_one = getattr(images, "ndim", 4) < 4 or hasattr(images, "read")
-    if is_one or isinstance(images, str | bytes | os.PathLike | Image.Image):
-        images = [images]
-    if not isinstance(images, Iterable):
-        raise AfieldError(f"Expected images or their paths, not {type(images).__name__}.")
-    return chain.from_iterable(
-        find_images([image]) if isinstance(image, str | os.PathLike) else [image]
-        for image in images
-    )
 
 
 def _raise(error: UnreadableImageError) -> None:

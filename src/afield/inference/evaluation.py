@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -18,18 +17,20 @@ from afield.data.settings import READING_SETTINGS, DataSettings, data_settings
 from afield.errors import AfieldError, listing
 from afield.files import PathLike, read_json_object
 from afield.inference.classifier import Classifier, load
-from afield.inference.scoring import Answers, answer
-from afield.metrics.calibration import calibration_error, reliability
+from afield.inference.scoring import Loader, predict_split
+from afield.metrics import scores
+from afield.metrics.predictions import Predictions
 from afield.options import Assignments, parse_assignments
 from afield.progress import Progress
-from afield.training.loader import Loader
+from afield.run_folder import RunFolder
+from afield.runtime.context import Runtime
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Every field is by domain.
+    """A model's scores on labelled images. Every field is by domain.
 
     Attributes:
         balanced_accuracy: The mean of the classes' accuracies.
@@ -49,21 +50,26 @@ class Evaluation:
 
     @classmethod
     def of(
-        cls, answers: Mapping[str, Answers], catalogue: Catalogue, classes: Sequence[str]
+        cls, answers: Mapping[str, Predictions], catalogue: Catalogue, classes: Sequence[str]
     ) -> "Evaluation":
-        by_class = {domain: _class_accuracy(each, catalogue) for domain, each in answers.items()}
+        truth = {domain: catalogue.label_ids[each.indices] for domain, each in answers.items()}
+        recalls = {name: scores.class_accuracy(each, truth[name]) for name, each in answers.items()}
         return cls(
-            accuracy={domain: each.accuracy for domain, each in answers.items()},
-            balanced_accuracy={domain: fmean(each.values()) for domain, each in by_class.items()},
-            class_accuracy=by_class,
-            images={domain: len(each.indices) for domain, each in answers.items()},
-            calibration_error={
-                domain: calibration_error(reliability(each.confidence, each.right))
+            accuracy={domain: scores.accuracy(each) for domain, each in answers.items()},
+            balanced_accuracy={
+                domain: scores.balanced_accuracy(each, truth[domain])
                 for domain, each in answers.items()
             },
+            class_accuracy={
+                domain: {catalogue.classes[label]: recall for label, recall in each.items()}
+                for domain, each in recalls.items()
+            },
+            images={domain: len(each) for domain, each in truth.items()},
+            calibration_error={
+                domain: scores.calibration_error(each) for domain, each in answers.items()
+            },
             commonest_class={
-                domain: _commonest(catalogue.label_ids[each.indices], catalogue.classes)
-                for domain, each in answers.items()
+                domain: _commonest(each, catalogue.classes) for domain, each in truth.items()
             },
             commonest_answer={
                 domain: _commonest_answer(each, classes) for domain, each in answers.items()
@@ -101,11 +107,9 @@ def evaluate(
     if "data.intensity" in given:
         preprocessing = replace(preprocessing, intensity=settings.intensity)
     reader = CatalogueReader(catalogue, preprocessing, settings.max_unreadable)
-    loader = Loader(reader, labels, model.module.backbone.spec, model.device)
-    shown = Progress(progress)
-    answers = answer(
-        model.module, loader, parts, shown, "Evaluating", temperature=model.temperature
-    )
+    loader = Loader(reader, labels, Runtime(model.device, Progress(progress)))
+    found = predict_split(model.module, loader, parts, "Evaluating")
+    answers = {name: each.with_temperature(model.temperature) for name, each in found.items()}
     if unread := [name for name in parts if name not in answers]:
         raise AfieldError(f"No image of {listing(unread)} can be read. `afield check` says why.")
     return Evaluation.of(answers, catalogue, model.classes)
@@ -118,7 +122,7 @@ def _way_of_reading(
     if model.path is None or isinstance(data, Mapping):
         return {}
     try:
-        config = read_json_object(model.path.with_name("config.json"))
+        config = read_json_object(RunFolder(model.path.parent).config)
         stored, location = config["settings"]["data"], config["data"]["absolute_location"]
     except (AfieldError, KeyError, TypeError):  # A model file may stand alone.
         return {}
@@ -150,19 +154,12 @@ def _check_classes(
         log.warning(f"The model lacks {names}, so {len(unknown):,} image(s) count as wrong.")
 
 
-def _class_accuracy(answers: Answers, catalogue: Catalogue) -> dict[str, float]:
-    truth = catalogue.label_ids[answers.indices]
-    counts = np.bincount(truth)
-    right = np.bincount(truth, weights=answers.right)
-    return {catalogue.classes[i]: float(right[i] / counts[i]) for i in np.flatnonzero(counts)}
-
-
 def _commonest(labels: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     counts = np.bincount(labels)
     return {"label": names[int(counts.argmax())], "share": float(counts.max() / len(labels))}
 
 
-def _commonest_answer(answers: Answers, classes: Sequence[str]) -> dict[str, Any]:
+def _commonest_answer(answers: Predictions, classes: Sequence[str]) -> dict[str, Any]:
     found = _commonest(answers.predicted, classes)
     label = classes.index(found["label"])
     given = answers.predicted[answers.labels != label] == label

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
-from afield.folder_kinds import folder_kind
 from afield.inference.novelty import FeatureStatistics
 from afield.methods.contract import Method, Task
 from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
@@ -22,10 +21,10 @@ from afield.models.create import rebuild_backbone
 from afield.models.spec import BackboneSpec
 from afield.models.weight_files import under_prefix
 from afield.options import build_section
+from afield.run_folder import FINAL_NAME, MODEL_NAME, RunFolder, folder_kind
 from afield.version import __version__
 
 FORMAT_VERSION = 1
-FILE_NAME = "model.safetensors"
 # One entry, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "afield"
 _REFERENCE = "_reference."
@@ -50,9 +49,8 @@ class ModelMetadata:
 
 
 def save_model(path: Path, method: Method, card: ModelMetadata) -> None:
-    """Store what inference needs. A method that predicts by head(backbone(x)) leaves no trace."""
-    kind = type(method)
-    plain = method.ends_in_head() and kind.features is Method.features
+    """Store what inference needs. A plain method is stored as its backbone and head alone."""
+    kind, plain = type(method), method.is_plain()
     settings = asdict(method.settings) if is_dataclass(method.settings) else {}  # type: ignore[arg-type]
     own_way = {
         "name": built_in_name(kind),
@@ -154,28 +152,28 @@ def _inference_tensors(method: Method, plain: bool) -> dict[str, Tensor]:
 def find_model_file(location: PathLike) -> Path:
     """The model file that is, or that is in, `location`."""
     location = Path(location).expanduser()
-    path = location / FILE_NAME if location.is_dir() else location
+    path = location / MODEL_NAME if location.is_dir() else location
     if path.is_file():
         return path
     if (kind := folder_kind(location)) == "cross-validation":
-        if not (location / "final").exists():
+        if not (location / FINAL_NAME).exists():
             raise AfieldError(
                 f"{location} has no final model. Give its command again, without --no-final."
             )
-        return find_model_file(location / "final")
+        return find_model_file(location / FINAL_NAME)
     if kind == "sweep":
         raise AfieldError(
             f"{location} is a sweep. Name one of its runs: `afield report --json` says which "
             "were chosen."
         )
-    if (location / "summary.json").is_file():
-        raise AfieldError(f"{location} is finished, but its {FILE_NAME} was not kept.")
+    if RunFolder(location).summary.is_file():
+        raise AfieldError(f"{location} is finished, but its {MODEL_NAME} was not kept.")
     if kind == "run":
         raise AfieldError(
-            f"{location} has no {FILE_NAME}. If the run has not finished, give its train command "
+            f"{location} has no {MODEL_NAME}. If the run has not finished, give its train command "
             "again to resume it."
         )
-    raise AfieldError(f"There is no model at {location}. Name a run folder or its {FILE_NAME}.")
+    raise AfieldError(f"There is no model at {location}. Name a run folder or its {MODEL_NAME}.")
 
 
 def is_model_file(path: Path) -> bool:

@@ -12,11 +12,11 @@ from PIL import Image
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.classifier import Classifier, load
+from afield.inference.extract import to_input
 from afield.interpret.inputs import InputImage, InputImages
 from afield.interpret.maps import Map, main_map, relation_map
 from afield.interpret.overlay import mark_point, overlay, save_png, sheet
 from afield.progress import Progress
-from afield.training.loader import to_input
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from PIL import Image
 from afield.data.images.read import UnreadableImageError, read_image
 from afield.data.names import common_folder
 from afield.errors import AfieldError, listing
-from afield.inference.classifier import expand_images
+from afield.inference.prediction import expand_images
 
 log = logging.getLogger(__name__)
 

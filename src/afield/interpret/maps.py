@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from afield.errors import AfieldError
-from afield.inference.scoring import evaluating
+from afield.inference.extract import evaluating
 from afield.methods.contract import Method
 from afield.styles.layout import TransformerLayout, find_layout
 from afield.styles.probes import ClassTokenProbe

@@ -12,14 +12,16 @@ import numpy as np
 import torch
 from PIL import Image
 
+from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError, read_image
-from afield.data.loading.augment import AugmentSettings, augment, resize
-from afield.data.loading.reader import Preprocessing, chunks
+from afield.data.loading.augment import AugmentSettings, augment
+from afield.data.loading.threads import chunks
 from afield.data.open import open_data
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.classifier import Classifier, load
+from afield.inference.extract import to_input
 from afield.inference.model_file import checksum, find_model_file
 from afield.interpret.decoder import Decoder, fit_decoder, load_decoder, save_decoder
 from afield.interpret.inputs import InputImages
@@ -30,7 +32,6 @@ from afield.options import build_section
 from afield.progress import Progress
 from afield.run_folder import RunFolder
 from afield.seeds import stream
-from afield.training.loader import to_input
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from afield.errors import AfieldError
-from afield.inference.scoring import evaluating
+from afield.inference.extract import evaluating
 from afield.methods.contract import Method
 from afield.models.create import rebuild_backbone
 from afield.models.loading import load_weights

@@ -39,12 +39,15 @@ class Needs:
         batch_size: The least number of images per domain.
         by_domain: Every step has equally many images of each of its domains (no pooling).
         class_token: The backbone has a class token after every block.
+        second_order: The loss holds gradients, taken with `create_graph=True`. Attention is then
+            not fused, and the run is neither compiled nor in float16 unless asked.
     """
 
     sources: int = 1
     batch_size: int = 1
     by_domain: bool = False
     class_token: bool = False
+    second_order: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,8 +156,15 @@ class Method(nn.Module):
         """Whether the logits are just the head's of `features`."""
         return cls.forward is Method.forward
 
+    def is_plain(self) -> bool:
+        """Whether it predicts by an ordinary linear head on the backbone's feature."""
+        head = self.head
+        hooked = head._forward_hooks or head._forward_pre_hooks
+        linear = type(head) is nn.Linear and head.bias is not None and not hooked
+        return linear and self.ends_in_head() and type(self).features is Method.features
+
     def is_separable(self) -> bool:
-        """Whether a step is one update whose loss is a mean over images, so it may be sliced."""
+        """Whether a step is one update of a mean over images, so that micro-batches add up."""
         return False
 
     def groups(self) -> Mapping[str, Group]:

@@ -41,6 +41,6 @@ def reliability(confidence: np.ndarray, right: np.ndarray) -> list[Bin]:
     return [(int(n), float(s), int(h)) for n, s, h in zip(counts, sums, hits, strict=True)]
 
 
-def calibration_error(bins: Sequence[Bin]) -> float:
+def binned_error(bins: Sequence[Bin]) -> float:
     """The expected calibration error: the gap between confidence and accuracy, over the bins."""
     return sum(abs(total - hits) for _, total, hits in bins) / sum(count for count, _, _ in bins)

@@ -157,6 +157,13 @@ class Backbone(nn.Module):
         return torch.autocast(images.device.type, self.autocast_dtype, enabled=enabled)
 
 
+def set_precision(model: nn.Module, precision: str) -> None:
+    """Let every backbone in `model` compute in `precision`. Weights stay float32."""
+    for module in model.modules():
+        if isinstance(module, Backbone):
+            module.compute_in(None if precision == "float32" else getattr(torch, precision))
+
+
 def _as_vectors(output: Any) -> Tensor:
     """One vector per image from whatever a user's module returns."""
     if isinstance(output, Mapping):  # A transformers model.

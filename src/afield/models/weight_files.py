@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from afield.errors import AfieldError, first_line
-from afield.folder_kinds import folder_kind
+from afield.run_folder import folder_kind
 
 Weights = dict[str, Tensor]
 

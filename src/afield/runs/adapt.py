@@ -12,8 +12,9 @@ import torch
 
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.inference.classifier import Classifier, expand_images, load
+from afield.inference.classifier import Classifier, load
 from afield.inference.model_file import find_model_file, save_model
+from afield.inference.prediction import expand_images
 from afield.inference.shift import MOST_IMAGES, Shift, estimate_shift
 from afield.methods.contract import Method
 from afield.progress import Progress
@@ -48,13 +49,14 @@ def adapt(
     _require_free(folder, source, overwrite)
     model = load(run, **options)
     require_adaptable(type(model.module))
-    _move_bias(model, np.array(model.card.logit_shift or 0))  # Each adaptation starts afresh.
+    if model.card.logit_shift:  # Each adaptation starts afresh.
+        _move_bias(model, np.array(model.card.logit_shift))
 
     listed = list(expand_images(images))
     drawn = [listed[i] for i in sorted(stream("adapt").permutation(len(listed))[:MOST_IMAGES])]
     features = []
     with Progress(progress).task("Reading the new domain", len(drawn)) as advance:
-        for output in model.outputs(drawn):
+        for output in model.outputs(drawn, cached=True):
             features.append(output.features)
             advance(1)
     if not features:
@@ -107,6 +109,8 @@ def require_adaptable(method: type[Method]) -> None:
 
 def shift_of(model: Classifier, features: np.ndarray) -> Shift:
     head, reference = model.module.head, model.card.reference
+    if type(head) is not torch.nn.Linear or head.bias is None:
+        raise AfieldError("`adapt` moves the bias of a linear head, and this model has its own.")
     if reference is None:
         raise AfieldError("This model's run did not finish, so it knows nothing of its sources.")
     weight, bias = (each.detach().cpu().numpy() for each in (head.weight, head.bias))

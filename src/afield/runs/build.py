@@ -1,7 +1,6 @@
-"""Putting domains, backbone, stylization and method together, or refusing with the reason."""
+"""Building a run's backbone and method, and refusing combinations that cannot work."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -15,28 +14,8 @@ from afield.runs.settings import Settings
 from afield.seeds import derive_seed
 
 
-@dataclass(frozen=True)
-class Assembly:
+def build_backbone(settings: Settings, module: nn.Module | None = None) -> tuple[Backbone, str]:
     """A backbone that the run's method can work with, and the name of its stylization."""
-
-    settings: Settings
-    backbone: Backbone
-    stylization: str
-
-    def method(self, classes: Sequence[str], sources: Sequence[str]) -> Method:
-        settings = self.settings
-        task = Task(
-            num_classes=len(classes),
-            num_domains=len(sources),
-            batch_size=settings.train.batch_size,
-            lr=settings.optim.lr,
-            weight_decay=settings.optim.weight_decay,
-        )
-        torch.manual_seed(derive_seed(settings.train.seed, "method"))
-        return settings.method_class(self.backbone, task, settings.method)
-
-
-def assemble(settings: Settings, module: nn.Module | None = None) -> Assembly:
     torch.manual_seed(derive_seed(settings.train.seed, "backbone"))
     backbone = create_backbone(settings.model, settings.convtran, module)
     if settings.method_class.needs.class_token and not backbone.has_class_token:
@@ -44,7 +23,16 @@ def assemble(settings: Settings, module: nn.Module | None = None) -> Assembly:
             f"--method {settings.method_name} needs a class token after every block, and "
             f"{backbone.spec.name} has none. Use a ViT, T2T-ViT or ConvTran."
         )
-    return Assembly(settings, backbone, attach_stylization(backbone, settings.style))
+    return backbone, attach_stylization(backbone, settings.style)
+
+
+def build_method(
+    settings: Settings, backbone: Backbone, classes: Sequence[str], sources: Sequence[str]
+) -> Method:
+    train, optim = settings.train, settings.optim
+    task = Task(len(classes), len(sources), train.batch_size, optim.lr, optim.weight_decay)
+    torch.manual_seed(derive_seed(train.seed, "method"))
+    return settings.method_class(backbone, task, settings.method)
 
 
 def check_batches(settings: Settings, sources: int, processes: int = 1) -> None:

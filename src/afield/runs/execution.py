@@ -18,7 +18,7 @@ def _is_fast(settings: Settings) -> bool:
 
 
 def precision_of(settings: Settings, method: Method, device: torch.device) -> str:
-    plain_loss = _is_fast(settings) and method.is_separable()
+    plain_loss = _is_fast(settings) and method.is_separable() and not method.needs.second_order
     return choose_precision(settings.train.precision, device, plain_loss)
 
 
@@ -31,5 +31,7 @@ def compiles(settings: Settings, method: Method, device: torch.device, steps: in
     """Compiled blocks have no second derivative, which a user's method may want."""
     wanted = settings.train.compile == "on"
     if settings.train.compile == "auto" and built_in_name(settings.method_class):
-        wanted = _is_fast(settings) and compiling_pays(device, steps)
+        wanted = (
+            _is_fast(settings) and not method.needs.second_order and compiling_pays(device, steps)
+        )
     return wanted and bool(compilable_blocks(method))

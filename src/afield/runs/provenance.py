@@ -12,6 +12,7 @@ from torch import nn
 
 from afield.methods.registry import built_in_name
 from afield.models.weight_files import weights_location
+from afield.run_folder import RunFolder
 from afield.runs.settings import Settings
 
 _LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scikit-learn")
@@ -37,7 +38,7 @@ def input_digests(settings: Settings, module: nn.Module | None) -> dict[str, str
     digests = {}
     if settings.model.weights:
         path = weights_location(settings.model.weights)
-        path = path / "model.safetensors" if path.is_dir() else path
+        path = RunFolder(path).model if path.is_dir() else path
         with suppress(OSError), path.open("rb") as file:
             digests["weights file"] = hashlib.file_digest(file, "sha256").hexdigest()
     if not built_in_name(settings.method_class):

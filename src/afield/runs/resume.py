@@ -1,25 +1,66 @@
-"""Work goes on as it began: under the same edition of the recipes, and at the same sizes."""
+"""Resuming: a stored run's recipe edition and batch size, and the check that it is the same run."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from afield.errors import AfieldError
+from afield.errors import AfieldError, listing
+from afield.options import parse_assignments
 from afield.recipes import EDITION
 from afield.run_folder import RunFolder
+from afield.runs.settings import Settings
 
 
 def edition_of(*folders: Path) -> int:
-    """That of the first run among `folders`; with none there, the newest."""
+    """The recipe edition of the first run among `folders`; with none there, the newest."""
     config = _first_config(folders)
     return config.get("edition", 1) if config else EDITION
 
 
 def was_sized_for_gpu(folders: Iterable[Path]) -> bool | None:
-    """Whether the first run among `folders` was; None if there is none."""
+    """Whether the first run among `folders` took the GPU batch size; None if there is none."""
     config = _first_config(folders)
     return config.get("derived", {}).get("sized_for_gpu", False) if config else None
+
+
+def require_same(
+    folder: RunFolder,
+    settings: Settings,
+    fingerprints: Mapping[str, str],
+    inputs: Mapping[str, str],
+) -> None:
+    """Refuse settings, data or input files other than the stored ones, naming what differs."""
+    config = folder.read_config()
+    stored = parse_assignments(config.get("settings", {}))
+    # A setting that the run's release did not have yet was at its default.
+    stored = {key: field.default for key, field, _ in settings.entries()} | stored
+    differences = [
+        f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(value)}"
+        for key, value in settings.result_affecting().items()
+        if json.dumps(stored.get(key)) != json.dumps(value)
+    ]
+    if "adapted" in config:
+        differences = ["it is an adapted model"]
+    if not differences:
+        differences = _data_differences(config["data"]["fingerprints"], fingerprints)
+        known = config.get("inputs", {})
+        differences += [f"the {name} changed" for name in inputs if known.get(name) != inputs[name]]
+    if differences:
+        raise AfieldError(
+            f"{folder.path} holds another run: {listing(differences, 6)}. "
+            "Choose another --out, or pass --overwrite to replace it."
+        )
+
+
+def _data_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    def change(domain: str) -> str:
+        if domain in old and domain in new:
+            return f"the data of domain '{domain}' has changed"
+        return f"domain '{domain}' is {'new in' if domain in new else 'gone from'} the data"
+
+    return [change(name) for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
 
 
 def _first_config(folders: Iterable[Path]) -> dict[str, Any] | None:

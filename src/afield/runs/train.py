@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from afield.data.catalogue import Catalogue
-from afield.data.open import DataSource, open_data
+from afield.data.open import DataSource
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.options import Assignments
-from afield.run_folder import RunFolder
+from afield.run_folder import FINAL_NAME, FOLDS_NAME, MODEL_NAME, RunFolder
 from afield.runs.domains import choose_domains
+from afield.runs.inputs import RunInputs
 from afield.runs.result import Run
 from afield.runs.resume import edition_of
 from afield.runs.settings import Settings, resolve_settings
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from torch import nn
 
     from afield.methods.contract import Method
-    from afield.training.feature_memory import FeatureMemory
 
 
 def train(
@@ -78,14 +77,15 @@ def train(
         "device": None if device is None else str(device),
     }
     settings = resolve_settings(flags, config, set)
-    catalogue = open_data(data, settings.data)
-    if out is None:
-        out = Path("runs", folder_name(choose_domains(catalogue, settings.domains)[1]) or "all")
+    inputs = RunInputs.open(data, settings.data, module)
+    holdout = choose_domains(inputs.catalogue, settings.domains)[1]
+    folder = RunFolder(Path("runs", folder_name(holdout) or "all") if out is None else out)
     if not overwrite:
-        settings = resolve_settings(flags, config, set, edition_of(Path(out)))
-    return carry_out(
-        data, settings, out, catalogue, module=module, overwrite=overwrite, progress=progress
-    )
+        settings = resolve_settings(flags, config, set, edition_of(folder.path))
+    require_weights_outside(settings, folder.path)
+    from afield.runs.pipeline import run_pipeline  # The checks above need not wait for torch.
+
+    return run_pipeline(inputs, settings, folder, overwrite=overwrite, progress=progress)
 
 
 def pretrain(data: DataSource, out: PathLike, **options: Any) -> Run:
@@ -98,49 +98,14 @@ def pretrain(data: DataSource, out: PathLike, **options: Any) -> Run:
     return train(data, out=out, **options)
 
 
-def carry_out(
-    data: DataSource,
-    settings: Settings,
-    out: PathLike,
-    catalogue: Catalogue | None = None,
-    *,
-    module: "nn.Module | None" = None,
-    memory: "FeatureMemory | None" = None,
-    sibling_runs: Sequence[Path] = (),
-    overwrite: bool = False,
-    progress: bool = True,
-) -> Run:
-    """Train with settings that are resolved already. `catalogue` spares listing `data` again."""
-    catalogue = open_data(data, settings.data) if catalogue is None else catalogue
-    sources, holdout = choose_domains(catalogue, settings.domains)
-    folder = RunFolder(out)
-
-    require_weights_outside(settings, folder.path)
-    from afield.runs.pipeline import Job  # The checks above need not wait for this import.
-
-    return Job(
-        data,
-        catalogue,
-        sources,
-        holdout,
-        settings,
-        folder,
-        module,
-        overwrite,
-        progress,
-        memory,
-        sibling_runs,
-    ).run()
-
-
 def require_weights_outside(settings: Settings, out: Path) -> None:
     """Starting afresh in `out` would delete the weights that the run starts from."""
     if settings.model.weights is None:
         return
     path = Path(settings.model.weights).expanduser().resolve()
-    is_model = path.is_dir() or path.name == "model.safetensors"
+    is_model = path.is_dir() or path.name == MODEL_NAME
     run = path if path.is_dir() else path.parent
-    within = any(run.is_relative_to(out.resolve() / part) for part in ("folds", "final"))
+    within = any(run.is_relative_to(out.resolve() / part) for part in (FOLDS_NAME, FINAL_NAME))
     if is_model and (run == out.resolve() or within):
         raise AfieldError(f"--weights is in {out}, where it would be lost. Choose another --out.")
 

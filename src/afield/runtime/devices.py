@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
 
 from afield.errors import AfieldError, unknown_name
-from afield.models.backbone import Backbone
 
 
 def choose_device(name: str) -> torch.device:
@@ -44,11 +42,9 @@ def choose_precision(name: str, device: torch.device, plain_loss: bool = False) 
     return "bfloat16" if native else "float32"
 
 
-def set_precision(model: nn.Module, precision: str) -> None:
-    """Let every backbone in `model` compute in `precision`. Weights stay float32."""
-    for module in model.modules():
-        if isinstance(module, Backbone):
-            module.compute_in(None if precision == "float32" else getattr(torch, precision))
+def batches_ahead(device: torch.device) -> int:
+    """How many batches to prefetch. On a CPU, that would only take cores from the model."""
+    return 0 if device.type == "cpu" else 2
 
 
 @contextmanager

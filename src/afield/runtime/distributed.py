@@ -1,4 +1,4 @@
-"""The processes that share one run under torchrun. A process on its own is a team of one."""
+"""The processes that share one run under torchrun."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -16,17 +16,19 @@ from afield.errors import AfieldError
 Value = TypeVar("Value")
 
 # The others wait while the first process checks a large data set or downloads weights.
-_PATIENCE = timedelta(hours=6)
+_TIMEOUT = timedelta(hours=6)
 
 
 @dataclass(frozen=True)
 class Distributed:
+    """This process's rank, and the world size."""
+
     rank: int = 0
     size: int = 1
 
     @property
     def is_main(self) -> bool:
-        """Only the leader writes files and prints."""
+        """Only rank 0 writes files and prints."""
         return self.rank == 0
 
     def gather(self, value: Value) -> list[Value]:
@@ -38,7 +40,7 @@ class Distributed:
         return values
 
     def on_main(self, action: Callable[[], Value]) -> Value:
-        """Let the leader act. Its result, or its complaint, reaches everyone."""
+        """Run `action` on rank 0, and broadcast its result or its error."""
         if self.size == 1:
             return action()
         outcome: Any = None
@@ -102,7 +104,7 @@ def init_distributed(device: torch.device) -> Iterator[tuple[Distributed, torch.
             )
         torch.cuda.set_device(device)
     if started_here := not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     try:
         yield Distributed(dist.get_rank(), dist.get_world_size()), device
     finally:

@@ -19,11 +19,11 @@ _LEAST_WEIGHTS = 2**16  # Below that, the copies cost more than the product save
 
 def fast_linear() -> AbstractContextManager[Any]:
     """Within the context, large linear layers over tokens use oneDNN where that pays."""
-    return _LinearByOneDnn() if _onednn_pays() else nullcontext()
+    return _LinearByOneDnn() if uses_onednn() else nullcontext()
 
 
 @cache
-def _onednn_pays() -> bool:
+def uses_onednn() -> bool:
     # Nearly all of Intel's CPUs that have bfloat16 have AMX too, and there MKL does well.
     zen = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
     return zen and torch.backends.mkldnn.is_available()

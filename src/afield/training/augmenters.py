@@ -10,7 +10,7 @@ from torch import Tensor
 
 from afield.data.loading.augment import AugmentSettings, draw_changes
 from afield.data.loading.reader import CatalogueReader
-from afield.runtime.tensors import to_device
+from afield.runtime.tensors import to_device, to_fractions
 from afield.seeds import stream
 from afield.training.fast.device_augment import augment_batch
 
@@ -46,11 +46,6 @@ def augments_on_device(settings: AugmentSettings, device: torch.device) -> bool:
         suits = settings.min_area >= _LEAST_AREA_ON_DEVICE and not settings.trivial
         return device.type == "cuda" and suits
     return settings.place == "device"
-
-
-def to_fractions(pixels: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    """Channels first and from 0 to 1, from height × width × 3 bytes. Only the bytes travel."""
-    return to_device(np.stack(pixels), device).permute(0, 3, 1, 2).contiguous().float().div_(255)
 
 
 def _rng(seed: int, sample: Sample) -> np.random.Generator:

@@ -1,4 +1,4 @@
-"""Starting the head as a well regularised logistic regression on frozen features.
+"""Linear probing, the first half of LP-FT: a logistic regression on frozen features.
 
 A random head would send noise into the pretrained backbone, and a weakly regularised one loses
 several points on new domains while source validation barely shows it.
@@ -10,11 +10,10 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from afield.inference.scoring import features_of
+from afield.inference.scoring import Loader, predict_split
 from afield.methods.contract import Method
-from afield.progress import Progress
+from afield.metrics.predictions import Predictions
 from afield.seeds import stream
-from afield.training.loader import Loader
 from afield.training.settings import HeadSettings
 
 _LEAST_PER_CLASS = 10
@@ -26,18 +25,15 @@ def fit_head(
     sources: Mapping[str, np.ndarray],
     settings: HeadSettings,
     seed: int,
-    progress: Progress,
 ) -> None:
+    """Give the head the weights of a linear probe on a sample of the sources."""
     count = max(settings.images, _LEAST_PER_CLASS * method.task.num_classes)
     sample = even_sample(sources, loader.labels, count, stream(seed, "head"))
-    rows = features_of(method, loader, sample, progress, "Fitting the head")
-    if not rows:
+    if not (found := predict_split(method, loader, sample, "Fitting the head", features=True)):
         return
-    indices, features = (np.concatenate(column) for column in zip(*rows.values(), strict=True))
-    weight, bias = loader.distributed.on_main(
-        lambda: logistic_head(
-            features, loader.labels[indices], method.task.num_classes, settings.penalty
-        )
+    seen, classes = Predictions.join(found.values()), method.task.num_classes
+    weight, bias = loader.runtime.distributed.on_main(
+        lambda: logistic_head(seen.features, seen.labels, classes, settings.penalty)
     )
     method.head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
 

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from afield.errors import AfieldError
-from afield.inference.scoring import Validation
 from afield.methods.contract import Update
 from afield.runtime.distributed import Distributed
+from afield.training.selection import Validation
 
 
 class DivergedError(AfieldError):
     """A loss or a weight is no longer finite."""
+
+    last_good_step: int | None = None
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,9 @@ import numpy as np
 import torch
 
 from afield.data.loading.augment import AugmentSettings
-from afield.data.loading.sampling import Sampler
-from afield.inference.scoring import Validation, answer
+from afield.inference.scoring import Loader, predict_split
 from afield.methods.contract import Batch, Method
-from afield.progress import Progress
+from afield.metrics.scores import accuracy, log_loss
 from afield.seeds import derive_seed
 from afield.training.averaging import changing, snapshot
 from afield.training.batch_norm import estimate_batch_norm
@@ -22,11 +21,11 @@ from afield.training.checkpoint import load_checkpoint, save_checkpoint
 from afield.training.fast.micro_batches import micro_batch_updates
 from afield.training.head import fit_head
 from afield.training.history import DivergedError, History
-from afield.training.loader import Loader
-from afield.training.optimizers import Optimizers, fresh_parameters
+from afield.training.loader import training_batches
+from afield.training.optimizers import Optimizers, attention_for, fresh_parameters
 from afield.training.rewind import Start, kept_share, part_way
-from afield.training.schedule import Schedule
-from afield.training.selection import BestCheckpoint, Selection
+from afield.training.schedule import Schedule, sampler_for
+from afield.training.selection import BestCheckpoint, Selection, Validation
 from afield.training.settings import (
     AverageSettings,
     HeadSettings,
@@ -54,7 +53,7 @@ class TrainerSettings:
 
 @dataclass(frozen=True)
 class Callbacks:
-    """`measure` adds figures to a record, and `recorded` sees the records. Neither steers."""
+    """Hooks that cannot steer a run. `measure` adds to a record, and `recorded` sees them all."""
 
     measure: Callable[[], Mapping[str, Any]] = dict
     recorded: Callable[[list[dict[str, Any]]], None] = lambda records: None
@@ -73,24 +72,21 @@ class Trainer:
         loader: Loader,
         training: Mapping[str, np.ndarray],
         validation: Mapping[str, np.ndarray],
-        regimen: TrainerSettings,
-        checkpoint: Path,
-        progress: Progress,
+        settings: TrainerSettings,
+        checkpoint: Path | None = None,
     ) -> None:
-        self.method, self.loader, self.distributed = method, loader, loader.distributed
+        self.method, self.loader = method, loader
+        self.distributed, self.progress = loader.runtime.distributed, loader.runtime.progress
         self.training, self.validation = training, validation
-        self.regimen, self.checkpoint, self.progress = regimen, checkpoint, progress
-        train, average = regimen.train, regimen.average
-        pools, labels = list(training.values()), loader.labels if train.balance_classes else None
-        self.sampler = Sampler(
-            pools, train.sampling, train.batch_size, train.max_domains, train.seed, labels
-        )
+        self.settings, self.checkpoint = settings, checkpoint
+        train, average = settings.train, settings.average
+        self.sampler = sampler_for(train, training, loader.labels)
         self.schedule = Schedule.of(train, average, self.sampler)
-        self.fits_head = regimen.head.fit and (
+        self.fits_head = settings.head.fit and (
             method.backbone.spec.pretraining != "none" or not self.schedule.steps
         )
         fresh = fresh_parameters(method, self.fits_head)
-        self.optimizers = Optimizers(method, regimen.optim, fresh, self.distributed)
+        self.optimizers = Optimizers(method, settings.optim, fresh, self.distributed)
         self.selection: Selection = (
             Swad(method, average)
             if average.kind == "swad"
@@ -110,9 +106,7 @@ class Trainer:
         steps = self.schedule.steps
         remaining = range(self.done, 0 if self.selection.ends_run else steps)
         with self.progress.task("Training", steps, self.done) as advance:
-            for batch in self.loader.training_batches(
-                self.sampler, remaining, self.regimen.augment
-            ):
+            for batch in self._batches(remaining):
                 self._step(batch)
                 self.progress.detail = self.history.describe()
                 advance(1)
@@ -125,7 +119,7 @@ class Trainer:
         self.progress.detail = ""
         if not self.history.records:
             self._evaluate(callbacks)
-        step, validation = self._settle()
+        step, validation = self._load_selected()
         return step, self._rewind(validation)
 
     def fall_back(self) -> int:
@@ -136,52 +130,55 @@ class Trainer:
         return step if weights else self.done
 
     def _start(self) -> None:
-        if self.distributed.on_main(self.checkpoint.exists):
+        if self.checkpoint and self.distributed.on_main(self.checkpoint.exists):
             self.began -= self._resume()
             self.progress.say(f"Resuming at step {self.done} of {self.schedule.steps}.")
             return
         if self.fits_head:
-            seed = self.regimen.train.seed
-            fit_head(
-                self.method, self.loader, self.training, self.regimen.head, seed, self.progress
-            )
-            rewinds = self.schedule.steps and self.regimen.rewind.least_kept < 1
-            if rewinds and (accuracy := self._validate().accuracy) is not None:
-                self.start = Start(snapshot(changing(self.method)), accuracy)
+            seed = self.settings.train.seed
+            fit_head(self.method, self.loader, self.training, self.settings.head, seed)
+            rewinds = self.schedule.steps and self.settings.rewind.least_kept < 1
+            if rewinds and (before := self._validate(cached=True).accuracy) is not None:
+                self.start = Start(snapshot(changing(self.method)), before)
         self._save()
+
+    def _batches(self, steps: range) -> Iterator[Batch]:
+        spec = self.method.backbone.spec
+        return training_batches(self.loader, spec, self.sampler, steps, self.settings.augment)
 
     def _step(self, batch: Batch) -> None:
         torch.manual_seed(
-            derive_seed(self.regimen.train.seed, "step", batch.step, self.distributed.rank)
+            derive_seed(self.settings.train.seed, "step", batch.step, self.distributed.rank)
         )
         self.optimizers.set_step(batch.step, self.schedule.steps)
-        with self.distributed.sharing_buffers(self.method):
-            for update in micro_batch_updates(self.method, batch, self.regimen.train.slice_size):
+        with self.distributed.sharing_buffers(self.method), attention_for(self.method):
+            for update in micro_batch_updates(self.method, batch, self.settings.train.slice_size):
                 self.history.note(batch.step, update)
                 self.optimizers.apply(update)
         self.done = batch.step + 1
-        if self.loader.device.type == "cpu" or self.done % _STEPS_BETWEEN_READS == 0:
+        if self.loader.runtime.device.type == "cpu" or self.done % _STEPS_BETWEEN_READS == 0:
             self.history.read(self.distributed)
         self.selection.after_step(self.done)
 
     def _evaluate(self, callbacks: Callbacks) -> None:
         self.history.read(self.distributed)
         with self.selection.candidate():
-            validation = self._validate()
+            validation = self._validate(cached=self.done == self.schedule.steps)
             self.selection.observe(self.done, validation)
             self.history.record(self.done, validation, callbacks.measure())
         self._save()
         callbacks.recorded(self.history.records)
         self.progress.say(f"Step {self.done}/{self.schedule.steps}: {self.history.describe()}")
 
-    def _validate(self) -> Validation:
-        augment = self.regimen.augment if self.regimen.augment.validation else None
-        answers = answer(
-            self.method, self.loader, self.validation, self.progress, "Validating", augment
+    def _validate(self, cached: bool = False) -> Validation:
+        """`cached` is for weights that are scored again: the first and the last."""
+        augment = self.settings.augment if self.settings.augment.validation else None
+        found = predict_split(
+            self.method, self.loader, self.validation, "Validating", augment=augment, cached=cached
         )
         validation = Validation(
-            {domain: each.accuracy for domain, each in answers.items()},
-            {domain: float(each.losses.mean(dtype=float)) for domain, each in answers.items()},
+            {domain: accuracy(each) for domain, each in found.items()},
+            {domain: log_loss(each) for domain, each in found.items()},
         )
         if not math.isfinite(validation.loss or 0):
             raise DivergedError(
@@ -189,14 +186,14 @@ class Trainer:
             )
         return validation
 
-    def _settle(self) -> tuple[int, Validation]:
+    def _load_selected(self) -> tuple[int, Validation]:
         weights, step, validation = self.selection.result()
         self.method.load_state_dict(weights, strict=False)
         if validation is None:  # An average that has neither batch statistics nor a score yet.
-            count = min(self.regimen.average.batch_norm_batches, self.schedule.steps)
-            batches = self.loader.training_batches(self.sampler, range(count), self.regimen.augment)
+            count = min(self.settings.average.batch_norm_batches, self.schedule.steps)
+            batches = self._batches(range(count))
             torch.manual_seed(
-                derive_seed(self.regimen.train.seed, "batch norm", self.distributed.rank)
+                derive_seed(self.settings.train.seed, "batch norm", self.distributed.rank)
             )
             with self.distributed.sharing_buffers(self.method):
                 estimate_batch_norm(self.method, batches)
@@ -208,7 +205,7 @@ class Trainer:
             return validation
         before, after = self.start.accuracy, validation.accuracy
         images = sum(map(len, self.validation.values()))
-        self.kept_share = kept_share(self.regimen.rewind, before, after, images)
+        self.kept_share = kept_share(self.settings.rewind, before, after, images)
         self.progress.say(
             f"Validation on {images:,} images was {before:.1%} before training and {after:.1%} "
             f"after. Keeping {self.kept_share:.0%} of the change to the weights."
@@ -217,10 +214,10 @@ class Trainer:
             return validation
         weights = part_way(self.start.weights, changing(self.method), self.kept_share)
         self.method.load_state_dict(weights, strict=False)
-        return self._validate()
+        return self._validate(cached=True)
 
     def _checkpoint_is_due(self) -> bool:
-        due = time.monotonic() - self._saved_at >= self.regimen.train.checkpoint_seconds
+        due = time.monotonic() - self._saved_at >= self.settings.train.checkpoint_seconds
         if self.distributed.size == 1:
             return due
         return self.done % _STEPS_BETWEEN_READS == 0 and self.distributed.on_main(lambda: due)
@@ -230,6 +227,8 @@ class Trainer:
         weights = self.method.state_dict()
         if not torch.stack([tensor.isfinite().all() for tensor in weights.values()]).all():
             raise DivergedError(f"The weights were no longer finite after step {self.done}.")
+        if (path := self.checkpoint) is None:
+            return
         state = {
             "done": self.done,
             "seconds": time.monotonic() - self.began,
@@ -243,11 +242,12 @@ class Trainer:
                 set().union(*self.distributed.gather(self.loader.reader.unreadable))
             ),
         }
-        self.distributed.on_main(lambda: save_checkpoint(self.checkpoint, state))
+        self.distributed.on_main(lambda: save_checkpoint(path, state))
         self._saved_at = time.monotonic()
 
     def _resume(self) -> float:
         """Take up the checkpoint's state, and return the seconds spent on it."""
+        assert self.checkpoint is not None
         state = load_checkpoint(self.checkpoint)
         self.done = state["done"]
         self.method.load_state_dict(state["method"])

@@ -1,11 +1,14 @@
 """One optimizer for each of a method's parameter groups, and applying an update with it."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from afield.errors import AfieldError, listing, unknown_name
 from afield.methods.contract import Group, Method, Update
@@ -34,7 +37,14 @@ def fresh_parameters(method: Method, head_is_fitted: bool) -> set[nn.Parameter]:
     return set(method.parameters()) - settled
 
 
+def attention_for(method: Method) -> AbstractContextManager[Any]:
+    """The attention kernels for a training step. The fused ones have no second derivative."""
+    return sdpa_kernel(SDPBackend.MATH) if method.needs.second_order else nullcontext()
+
+
 class Optimizers:
+    """A method's optimizers, with gradient scaling, clipping and the learning-rate schedule."""
+
     def __init__(
         self,
         method: Method,
@@ -74,7 +84,15 @@ class Optimizers:
         optimizers = [self._optimizers[name] for name in names if name in self._optimizers]
         for optimizer in optimizers if update.reset_optimizer else ():
             optimizer.state.clear()
-        self._scaler.scale(update.loss).backward(inputs=parameters)
+        try:
+            self._scaler.scale(update.loss).backward(inputs=parameters)
+        except RuntimeError as error:
+            if not re.search("derivative for .*attention.* is not implemented", str(error)):
+                raise
+            raise AfieldError(
+                "The method's loss needs second derivatives, which fused attention lacks. Give "
+                "its class `needs = afield.Needs(second_order=True)`."
+            ) from error
         if update.accumulate:
             return
         self.distributed.average_gradients(parameters)

@@ -1,7 +1,10 @@
 """How long a run is, and when it validates."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from afield.data.loading.sampling import Sampler
 from afield.training.settings import AverageSettings, TrainSettings
@@ -13,6 +16,8 @@ _VALIDATIONS_FOR_A_CURVE, _POINTS_ON_A_CURVE = 5, 15
 
 @dataclass(frozen=True)
 class Schedule:
+    """The number of steps, and those after which the run validates."""
+
     steps: int
     eval_every: int
     eval_first: bool
@@ -33,6 +38,13 @@ class Schedule:
 
     def validates_after(self, done: int) -> bool:
         return done == self.steps or (done - self.eval_first) % self.eval_every == 0
+
+
+def sampler_for(
+    train: TrainSettings, training: Mapping[str, np.ndarray], labels: np.ndarray
+) -> Sampler:
+    pools, evened = list(training.values()), labels if train.balance_classes else None
+    return Sampler(pools, train.sampling, train.batch_size, train.max_domains, train.seed, evened)
 
 
 def sized_for(train: TrainSettings, gpu: bool) -> TrainSettings:

@@ -2,16 +2,35 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Protocol
 
 from torch import nn
 
-from afield.inference.scoring import Validation
 from afield.training.averaging import RunningMean, Tensors, changing, snapshot, swapped_in
 from afield.training.settings import AverageSettings
 
 
+@dataclass(frozen=True)
+class Validation:
+    """Accuracy and loss on each source that has validation images."""
+
+    accuracies: dict[str, float] = field(default_factory=dict)
+    losses: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def accuracy(self) -> float | None:
+        return fmean(self.accuracies.values()) if self.accuracies else None
+
+    @property
+    def loss(self) -> float | None:
+        return fmean(self.losses.values()) if self.losses else None
+
+
 class Selection(Protocol):
+    """A rule that chooses a checkpoint."""
+
     @property
     def ends_run(self) -> bool:
         """Whether more steps would be wasted."""

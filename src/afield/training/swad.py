@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from afield.inference.scoring import Validation
 from afield.training.averaging import RunningMean, Tensors, snapshot, trainable
+from afield.training.selection import Validation
 from afield.training.settings import AverageSettings
 
 

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 from PIL import Image
 
-from afield.metrics.calibration import Bin, calibration_error
+from afield.metrics.calibration import Bin, binned_error
 from afield.views.pages import image_url
 
 _MOST_CLASSES_AS_TABLE = 16
@@ -54,7 +54,7 @@ def reliability_chart(parts: Sequence[Sequence[Bin]]) -> dict[str, Any]:
     bins = [(int(n), float(total), int(hits)) for n, total, hits in np.sum(parts, axis=0)]
     images = sum(count for count, _, _ in bins)
     return {
-        "error": calibration_error(bins),
+        "error": binned_error(bins),
         "points": [(total / n, hits / n, n, n / images) for n, total, hits in bins if n],
     }
 

@@ -91,7 +91,9 @@ def _curves(runs: Sequence[RunView]) -> str | None:
 
 def _held_out(summary: Mapping[str, Any], domain: str) -> dict[str, Any]:
     row = {
-        key.removeprefix("holdout_"): summary[key][domain] for key in summary if "holdout_" in key
+        key.removeprefix("holdout_"): value[domain]
+        for key, value in summary.items()
+        if key.startswith("holdout_") and isinstance(value, Mapping) and domain in value
     }
     return row | {
         "domain": domain,

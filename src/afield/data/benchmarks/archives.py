@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from afield.data.images.formats import HEADER_BYTES, has_image_suffix, looks_like_html, sniff_format
-from afield.data.progress import progress
 from afield.data.readers.manifests.parquet import PARQUET_START, open_parquet
 from afield.errors import AfieldError, first_line
+from afield.progress import Progress
 
 MAX_MEMBERS = 2_000_000
 MAX_MEMBER_BYTES = 256 * 2**20
@@ -69,7 +69,7 @@ def members(archive: Path, allowance: Allowance) -> Iterator[Member]:
         read = _zip_members if start.startswith(b"PK") else _tar_members
         if start.startswith(PARQUET_START):
             read = _parquet_members
-        with progress(f"Unpacking {archive.name}", None) as advance:
+        with Progress().task(f"Unpacking {archive.name}", None) as advance:
             for name, read_member in read(archive, file, allowance):
                 yield Member(_safe_parts(archive, name), partial(_guarded, archive, read_member))
                 advance(1)

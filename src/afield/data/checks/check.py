@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from afield.data.checks.screening import examine, why_unusable
+from afield.data.checks.screening import Screener, why_unusable
 from afield.data.open import DataSource, open_data
 from afield.data.problems import Problem
 from afield.data.settings import data_settings
@@ -32,7 +32,7 @@ def check(data: DataSource, *, set: Assignments = None) -> DataReport:
     """
     settings = data_settings(set, "a check")
     listed = open_data(data, settings)
-    screening = examine(listed, settings, listed.domains, decode_all=True)
+    screening = Screener(listed, decode_all=True).examine(settings, listed.domains)
     catalogue = screening.catalogue
     counts = catalogue.counts()
     classes = [name for name, column in zip(listed.classes, counts.T, strict=True) if column.any()]

@@ -20,9 +20,9 @@ from afield.data.images.read import (
     unreadable_as_error,
 )
 from afield.data.problems import Problem
-from afield.data.progress import progress
 from afield.data.readers.datasets import RANDOM_TRANSFORM
 from afield.data.stores import FileStore
+from afield.progress import Progress
 
 TINY_SIDE = 16
 _CHUNK = 64
@@ -31,18 +31,17 @@ _ENDINGS = {"JPEG": JPEG_END, "PNG": b"IEND\xaeB`\x82"}
 
 @dataclass(frozen=True, eq=False)
 class Inspection:
-    """`digests` has 64 bits per image of the catalogue: 0 if unreadable or not inspected."""
+    """What reading one domain showed. `digests` has 64 bits per image, or 0 if it is unreadable."""
 
     digests: np.ndarray
-    unreadable: np.ndarray
     problems: list[Problem]
 
 
 def inspect_images(
-    catalogue: Catalogue, indices: np.ndarray, intensity: str, *, decode_all: bool
+    catalogue: Catalogue, domain: str, intensity: str, progress: Progress, *, decode_all: bool
 ) -> Inspection:
     """Hash images and read their headers. Only suspects are decoded, unless `decode_all`."""
-    digests = np.zeros(len(catalogue), np.uint64)
+    indices, digests = catalogue.indices(domain), np.zeros(len(catalogue), np.uint64)
     changing = {found.path for found in catalogue.problems if found.kind == RANDOM_TRANSFORM}
 
     def inspect(chunk: np.ndarray) -> list[Problem]:
@@ -75,13 +74,13 @@ def inspect_images(
     # Nothing promises that the caller's own data set is safe to use from threads.
     run = pool.map if isinstance(catalogue.store, FileStore) else map
     try:
-        with progress("Checking images", len(indices)) as advance:
+        with progress.task(f"Checking {domain}", len(indices)) as advance:
             for chunk, found in zip(chunks, run(inspect, chunks), strict=True):
                 problems += found
                 advance(len(chunk))
     finally:
         pool.shutdown(cancel_futures=True)
-    return Inspection(digests, indices[digests[indices] == 0], problems)
+    return Inspection(digests[indices], problems)
 
 
 def _inspect(

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from afield.data.checks.consistency import (
     leak_problems,
     untrained_classes,
 )
-from afield.data.checks.inspection import inspect_images
+from afield.data.checks.inspection import Inspection, inspect_images
 from afield.data.names import common_folder
 from afield.data.problems import Problem, condense
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
+from afield.progress import Progress
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,36 +33,53 @@ class Screening:
     unreadable: np.ndarray  # Indices into `listed`.
 
 
-def screen(catalogue: Catalogue, settings: DataSettings, domains: Sequence[str]) -> Screening:
-    """Check the named domains without decoding every image, and stop if too few can be read.
+@dataclass
+class Screener:
+    """Checks the domains of a catalogue. It reads each file once, however often it is asked.
 
-    Of each kind of problem, the first few are kept and the others are counted.
+    Images are decoded only if they look damaged, unless `decode_all`.
     """
-    screening = examine(catalogue, settings, domains, decode_all=False)
-    if reason := why_unusable(screening, settings):
-        raise AfieldError(reason)
-    return replace(screening, problems=condense(screening.problems))
 
+    listed: Catalogue
+    decode_all: bool = False
+    _inspections: dict[tuple[str, str], Inspection] = field(default_factory=dict)
 
-def examine(
-    listed: Catalogue, settings: DataSettings, domains: Sequence[str], *, decode_all: bool
-) -> Screening:
-    """Every problem of the named domains, however bad."""
-    indices = listed.indices_of(domains)
-    inspection = inspect_images(listed, indices, settings.intensity, decode_all=decode_all)
-    catalogue = listed.without(inspection.unreadable)
-    digests = np.delete(inspection.digests, inspection.unreadable)
-    readable = catalogue.indices_of(domains)
-    problems = (
-        *listed.problems,
-        *inspection.problems,
-        *class_problems(catalogue, domains),
-        *duplicate_problems(catalogue, digests),
-        *leak_problems(catalogue, digests, readable),
-        *untrained_classes(catalogue, readable),
-    )
-    fingerprints = {domain: _fingerprint(listed, domain, inspection.digests) for domain in domains}
-    return Screening(catalogue, problems, fingerprints, digests, listed, inspection.unreadable)
+    def screen(
+        self, settings: DataSettings, domains: Sequence[str], progress: bool = True
+    ) -> Screening:
+        """Like `examine`, but it stops if too few can be read, and condenses the problems."""
+        screening = self.examine(settings, domains, progress)
+        if reason := why_unusable(screening, settings):
+            raise AfieldError(reason)
+        return replace(screening, problems=condense(screening.problems))
+
+    def examine(
+        self, settings: DataSettings, domains: Sequence[str], progress: bool = True
+    ) -> Screening:
+        """Every problem of the named domains, however bad."""
+        listed, problems = self.listed, list(self.listed.problems)
+        digests = np.zeros(len(listed), np.uint64)
+        for domain in sorted(set(domains)):
+            inspection = self._inspect(domain, settings.intensity, Progress(progress))
+            digests[listed.indices(domain)] = inspection.digests
+            problems += inspection.problems
+        fingerprints = {domain: _fingerprint(listed, domain, digests) for domain in domains}
+        indices = listed.indices_of(domains)
+        unreadable = indices[digests[indices] == 0]
+        catalogue, digests = listed.without(unreadable), np.delete(digests, unreadable)
+        readable = catalogue.indices_of(domains)
+        problems += class_problems(catalogue, domains)
+        problems += duplicate_problems(catalogue, digests)
+        problems += leak_problems(catalogue, digests, readable)
+        problems += untrained_classes(catalogue, readable)
+        return Screening(catalogue, tuple(problems), fingerprints, digests, listed, unreadable)
+
+    def _inspect(self, domain: str, intensity: str, progress: Progress) -> Inspection:
+        if (domain, intensity) not in self._inspections:
+            self._inspections[domain, intensity] = inspect_images(
+                self.listed, domain, intensity, progress, decode_all=self.decode_all
+            )
+        return self._inspections[domain, intensity]
 
 
 def why_unusable(screening: Screening, settings: DataSettings) -> str | None:

@@ -1,4 +1,4 @@
-"""Turning a decoded image into the square of pixels that a model takes."""
+"""Random crops, flips and colour changes of training images."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
+from afield.data.images.preprocess import resize
 from afield.data.loading.trivial_augment import trivial_augment
 from afield.errors import AfieldError
 from afield.options import setting
@@ -36,11 +37,6 @@ class AugmentSettings:
     def __post_init__(self) -> None:
         if self.place == "device" and self.trivial:
             raise AfieldError("With augment.place=device, set augment.trivial=0: it needs Pillow.")
-
-
-def resize(image: Image.Image, size: int) -> Image.Image:
-    """The whole image, squeezed into a square. Everything but training sees images this way."""
-    return image.resize((size, size), Image.Resampling.BILINEAR)
 
 
 class Changes(NamedTuple):

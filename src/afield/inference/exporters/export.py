@@ -6,11 +6,11 @@ from typing import Any
 
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.folder_kinds import folder_kind
 from afield.inference.classifier import load
 from afield.inference.exporters.onnx import export_onnx
 from afield.inference.exporters.timm import FILE_NAMES, export_timm, timm_architecture
 from afield.inference.model_file import is_model_file
+from afield.run_folder import folder_kind
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,13 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from torch import nn
-
-from afield.data.catalogue import Catalogue
-from afield.data.checks.screening import screen
 from afield.errors import AfieldError, listing
-from afield.folder_kinds import folder_kind
-from afield.run_folder import LOCK_NAME, RunFolder, locked
-from afield.runs.build import assemble
+from afield.run_folder import FINAL_NAME, FOLDS_NAME, LOCK_NAME, RunFolder, folder_kind, locked
+from afield.runs.build import build_backbone
 from afield.runs.domains import choose_domains
+from afield.runs.inputs import RunInputs
 from afield.runs.provenance import input_digests
+from afield.runs.resume import require_same
 from afield.runs.settings import Settings
 
 _RESULTS = ("crossval.json", "report.html")
@@ -22,30 +19,30 @@ _RESULTS = ("crossval.json", "report.html")
 def prepare_folder(
     out: Path,
     planned: Mapping[Path, Settings],
-    catalogue: Catalogue,
-    module: nn.Module | None,
+    inputs: RunInputs,
     overwrite: bool,
 ) -> None:
     """Before any training: the runs in `out` are among those `planned`, or are deleted."""
     if folder_kind(out) in ("run", "sweep"):
         raise AfieldError(f"{out} holds a single run or a sweep. Choose another --out.")
-    if not (out / "folds").is_dir() and (taken := [n for n in _RESULTS if (out / n).exists()]):
+    if not (out / FOLDS_NAME).is_dir() and (taken := [n for n in _RESULTS if (out / n).exists()]):
         raise AfieldError(
             f"{out} is no cross-validation, and its {listing(taken)} would be replaced. "
             "Choose another --out."
         )
-    folders = map(RunFolder, [out / "final", *sorted(out.glob("folds/*/"))])
+    folders = map(RunFolder, [out / FINAL_NAME, *sorted(out.glob(f"{FOLDS_NAME}/*/"))])
     if not (present := [folder for folder in folders if folder.config.exists()]):
         return
+    catalogue, module = inputs.catalogue, inputs.module
     any_settings = next(iter(planned.values()))
     roles = {path: choose_domains(catalogue, each.domains) for path, each in planned.items()}
     used = [d for d in catalogue.domains if any(d in s or d in h for s, h in roles.values())]
-    fingerprints = screen(catalogue, any_settings.data, used).fingerprints
+    fingerprints = inputs.screener.screen(any_settings.data, used).fingerprints
     if overwrite:
-        assemble(any_settings, module)  # A misspelt backbone must not cost the old results.
+        build_backbone(any_settings, module)  # A misspelt backbone must not cost the old results.
         _clear(out, present)
         return
-    inputs = input_digests(any_settings, module)
+    digests = input_digests(any_settings, module)
     for folder in present:
         if folder.path not in planned:
             raise AfieldError(
@@ -54,7 +51,7 @@ def prepare_folder(
             )
         sources, holdout = roles[folder.path]
         own = {name: fingerprints[name] for name in (*sources, *holdout)}
-        folder.require_same(planned[folder.path], own, inputs)
+        require_same(folder, planned[folder.path], own, digests)
 
 
 def _clear(out: Path, runs: list[RunFolder]) -> None:

@@ -8,18 +8,19 @@ from statistics import fmean
 from typing import Any
 
 from afield.data.names import match_domains
-from afield.data.open import DataSource, open_data
+from afield.data.open import DataSource
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, write_json
 from afield.metrics.intervals import mean_interval, wilson_interval
 from afield.options import Assignments
-from afield.run_folder import RunFolder
+from afield.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
 from afield.runs.command import repeating_command
 from afield.runs.domains import choose_domains
+from afield.runs.inputs import RunInputs
 from afield.runs.result import Run
 from afield.runs.resume import edition_of
 from afield.runs.settings import FLAGS, Settings, resolve_settings
-from afield.runs.train import carry_out, folder_name, require_weights_outside, split_backbone
+from afield.runs.train import folder_name, require_weights_outside, split_backbone
 
 FORMAT_VERSION = 1
 _MOST_FOLDS_BY_DEFAULT = 10
@@ -27,8 +28,9 @@ _MOST_FOLDS_BY_DEFAULT = 10
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """Intervals are 95%: a domain's over its images, and the mean's over the domains.
+    """The result of a cross-validation.
 
+    Intervals are 95%: a domain's over its images, and the mean's over the domains.
     The adapted figures are there if they were asked for. Nothing else depends on them.
     """
 
@@ -75,13 +77,14 @@ def crossval(
         raise unknown_name("keyword", name, [*FLAGS, "recipe"])
     flags["backbone"], module = split_backbone(flags.get("backbone"))
     out = Path(out).expanduser()
-    begun = [] if overwrite else sorted(out.glob("folds/*/"))
+    begun = [] if overwrite else sorted(out.glob(f"{FOLDS_NAME}/*/"))
     settings = resolve_settings(flags, config, set, edition_of(*begun))
     if adapt:
         from afield.runs.adapt import require_adaptable
 
         require_adaptable(settings.method_class)
-    catalogue = open_data(data, settings.data)
+    inputs = RunInputs.open(data, settings.data, module)
+    catalogue = inputs.catalogue
     named = settings.domains
     turns = match_domains(named.holdout, catalogue.domains)
     domains = match_domains(named.sources, catalogue.domains) or list(catalogue.domains)
@@ -94,8 +97,8 @@ def crossval(
 
     def folder_of(held: Sequence[str]) -> Path:
         if not held:
-            return out / "final"
-        return out / "folds" / f"{catalogue.domains.index(held[0]) + 1}-{folder_name(held)}"
+            return out / FINAL_NAME
+        return out / FOLDS_NAME / f"{catalogue.domains.index(held[0]) + 1}-{folder_name(held)}"
 
     def settings_of(held: Sequence[str]) -> Settings:
         sources = tuple(name for name in domains if name not in held) if named.sources else ()
@@ -105,34 +108,24 @@ def crossval(
         if progress:
             title = f"Holding out {listing(held)}" if held else "Training on every domain"
             print(f"{title}, in {folder_of(held)}.", file=sys.stderr)
-        own, folder = settings_of(held), folder_of(held)
-        return carry_out(
-            data,
-            own,
-            folder,
-            catalogue,
-            module=module,
-            memory=memory,
-            sibling_runs=list(planned),
-            progress=progress,
-        )
+        own, folder = settings_of(held), RunFolder(folder_of(held))
+        return run_pipeline(inputs, own, folder, sibling_runs=list(planned), progress=progress)
 
     from afield.runs.build import check_batches
+    from afield.runs.pipeline import run_pipeline
     from afield.studies.crossval.folder import prepare_folder
-    from afield.training.feature_memory import FeatureMemory
 
-    memory = FeatureMemory()
     for group in groups:  # No fold may fail after hours of others.
         check_batches(settings, len(choose_domains(catalogue, settings_of(group).domains)[0]))
     require_weights_outside(settings, out)
     planned = {folder_of(held): settings_of(held) for held in (*groups, ())}
-    prepare_folder(out, planned, catalogue, module, overwrite)
+    prepare_folder(out, planned, inputs, overwrite)
     runs = [run(group) for group in groups]
     result = _summarise(runs, groups, str(run(()).path) if final else None)
     if adapt:
         from afield.studies.crossval.adapted import adapted_accuracy
 
-        by_fold = (adapted_accuracy(each, catalogue, settings, module, progress) for each in runs)
+        by_fold = (adapted_accuracy(each, inputs, settings, progress) for each in runs)
         adapted = dict(sorted(item for fold in by_fold for item in fold.items()))
         result = replace(result, adapted_accuracy=adapted, adapted_mean=fmean(adapted.values()))
 

@@ -9,14 +9,16 @@ import numpy as np
 import torch
 
 from afield.data.loading.sampling import Sampler
-from afield.inference.scoring import evaluating
+from afield.inference.extract import evaluating
 from afield.methods.contract import Batch
-from afield.runs.build import assemble
+from afield.models.backbone import set_precision
+from afield.runs.build import build_backbone, build_method
 from afield.runs.execution import precision_of
 from afield.runs.settings import Settings
-from afield.runtime.devices import choose_device, repeatable, set_precision
+from afield.runtime.devices import choose_device, repeatable
 from afield.studies.sweep.expansion import PlannedRun
 from afield.studies.sweep.preflight import DatasetInfo, quiet, sources_of, without_download
+from afield.training.optimizers import attention_for
 from afield.training.schedule import Schedule, sized_for
 
 _BYTES_BESIDE_THE_MODEL = 100_000
@@ -57,7 +59,7 @@ def estimate(
 
 def _images(settings: Settings, found: DatasetInfo) -> tuple[float, float]:
     train, data = settings.train, settings.data
-    sizes = [found.sizes[name] for name in sources_of(settings, replace(found, catalogue=None))]
+    sizes = [found.sizes[name] for name in sources_of(settings, replace(found, inputs=None))]
     validation = [min(int(size * data.validation), data.max_validation or size) for size in sizes]
     pools = [np.empty(size - aside, bool) for size, aside in zip(sizes, validation, strict=True)]
     sampler = Sampler(pools, train.sampling, train.batch_size, train.max_domains, seed=0)
@@ -71,9 +73,9 @@ def _images(settings: Settings, found: DatasetInfo) -> tuple[float, float]:
 
 
 def _measure(settings: Settings) -> Cost:
-    device = choose_device(settings.train.device)
+    device, offline = choose_device(settings.train.device), without_download(settings)
     with repeatable(device, exact=False, threads=settings.train.threads), quiet():
-        method = assemble(without_download(settings)).method("ab", "abc").to(device)
+        method = build_method(offline, build_backbone(offline)[0], "ab", "abc").to(device)
         set_precision(method, precision_of(settings, method, device))
         each = 2 if device.type == "cpu" else max(2, min(settings.train.batch_size, 32))
         size = method.backbone.spec.image_size
@@ -82,8 +84,9 @@ def _measure(settings: Settings) -> Cost:
 
         def step() -> None:
             batch = Batch(images, domains % 2, domains, (each,) * 3, 0, np.random.default_rng(0))
-            for update in method.updates(batch):
-                update.loss.backward()
+            with attention_for(method):
+                for update in method.updates(batch):
+                    update.loss.backward()
             update.loss.item()
 
         def score() -> None:

@@ -1,8 +1,8 @@
-"""Carrying out planned runs on Ray. A lost worker's run is tried again, from its checkpoint."""
+"""Executing planned runs on Ray. A lost worker's run is tried again, from its checkpoint."""
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -10,6 +10,7 @@ from unittest.mock import patch
 from afield.errors import AfieldError, first_line, missing_extra
 from afield.studies.index import FILE_NAME
 from afield.studies.sweep.expansion import PlannedRun
+from afield.studies.sweep.preflight import DatasetInfo
 from afield.studies.sweep.workers import Outcome, attempt, record_failure
 
 _RETRIES = 3
@@ -46,6 +47,7 @@ def start_local_ray(**resources: Any) -> str:
 
 def run_on_ray(
     runs: Sequence[PlannedRun],
+    datasets: Mapping[str, DatasetInfo],
     sweep: Path,
     address: str | None,
     jobs: int | None,
@@ -57,12 +59,13 @@ def run_on_ray(
         _connect(ray, address)
     try:
         task = ray.remote(max_retries=_RETRIES, **_share(ray, jobs, device))(_attempt_on_worker)
+        shared = {name: ray.put(dataset) for name, dataset in datasets.items()}
         waiting = list(reversed(runs))
         busy: dict[Any, PlannedRun] = {}
         while waiting or busy:
             while waiting and len(busy) < (jobs or len(runs)):
                 run = waiting.pop()
-                busy[task.remote(run, sweep.resolve(), device)] = run
+                busy[task.remote(run, shared[run.dataset], sweep.resolve(), device)] = run
             (finished,), _ = ray.wait(list(busy))
             run = busy.pop(finished)
             try:
@@ -96,7 +99,9 @@ def _share(ray: Any, jobs: int | None, device: str | None) -> dict[str, float]:
     return {"num_cpus": max(min(int(share), largest), 1)}
 
 
-def _attempt_on_worker(run: PlannedRun, sweep: Path, device: str | None) -> str:
+def _attempt_on_worker(
+    run: PlannedRun, dataset: DatasetInfo, sweep: Path, device: str | None
+) -> str:
     if not (sweep / FILE_NAME).is_file():
         raise AfieldError(f"A worker cannot see {sweep}. Put --out on storage that all share")
-    return attempt(run, sweep, device)
+    return attempt(run, dataset, sweep, device)

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from afield.data.benchmarks.registry import find_benchmark
-from afield.data.catalogue import Catalogue
-from afield.data.checks.screening import Screening, screen
-from afield.data.open import open_data
+from afield.data.checks.screening import Screening
+from afield.data.open import absolute_location
 from afield.data.settings import DataSettings
 from afield.data.splits.split import split_data
 from afield.errors import AfieldError, listing
 from afield.runs.domains import choose_domains
+from afield.runs.inputs import RunInputs
 from afield.runs.settings import RECIPE_KEYS, Settings, resolve_settings
 from afield.studies.index import run_folder
 from afield.studies.sweep.expansion import PlannedRun, shared_settings
@@ -31,7 +31,8 @@ class DatasetInfo:
 
     sizes: dict[str, int]
     settings: DataSettings
-    catalogue: Catalogue | None = None
+    inputs: RunInputs | None = None
+    location: str | None = None
 
 
 def dataset_info(plan: Plan, dataset: str, dry_run: bool) -> DatasetInfo:
@@ -39,28 +40,29 @@ def dataset_info(plan: Plan, dataset: str, dry_run: bool) -> DatasetInfo:
     data_values = {k: v for k, v in values.items() if k.startswith("data.") or k in RECIPE_KEYS}
     settings, data = resolve_settings({}, assignments=data_values).data, plan.datasets[dataset]
     try:
-        catalogue = open_data(data, settings)
+        inputs = RunInputs.open(data, settings)
     except AfieldError as error:
         if not dry_run or (benchmark := find_benchmark(data)) is None:
             raise
         log.warning("%s", error)
         each = benchmark.image_counts[0] // len(benchmark.domains)
         return DatasetInfo(dict.fromkeys(benchmark.domains, each), settings)
+    catalogue = inputs.catalogue
     sizes = dict(zip(catalogue.domains, catalogue.counts().sum(axis=1).tolist(), strict=True))
-    return DatasetInfo(sizes, settings, catalogue)
+    return DatasetInfo(sizes, settings, inputs, absolute_location(data))
 
 
 def screen_all(found: DatasetInfo) -> Screening:
-    assert found.catalogue is not None
-    screening = screen(found.catalogue, found.settings, found.catalogue.domains)
+    assert found.inputs is not None
+    screening = found.inputs.screener.screen(found.settings, found.inputs.catalogue.domains)
     for problem in screening.problems:
         log.warning("%s", problem.message)
     return screening
 
 
 def sources_of(settings: Settings, found: DatasetInfo) -> list[str]:
-    if found.catalogue is not None:
-        return choose_domains(found.catalogue, settings.domains)[0]
+    if found.inputs is not None:
+        return choose_domains(found.inputs.catalogue, settings.domains)[0]
     roles = settings.domains
     return list(roles.sources) or [name for name in found.sizes if name not in roles.holdout]
 
@@ -74,7 +76,7 @@ def check_runs(
     """Build each distinct network and split once. A dry run downloads no weights."""
     import torch
 
-    from afield.runs.build import assemble, check_batches
+    from afield.runs.build import build_backbone, check_batches
 
     seen: set[str] = set()
 
@@ -99,7 +101,7 @@ def check_runs(
                 replace(settings.model, dropout=0), settings.convtran, settings.style.name, needs
             ):
                 with torch.random.fork_rng(devices=[]), quiet():
-                    assemble(without_download(settings) if dry_run else settings)
+                    build_backbone(without_download(settings) if dry_run else settings)
         except AfieldError as error:
             raise AfieldError(f"The run {run.title} cannot work. {error}") from error
 

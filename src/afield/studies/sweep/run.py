@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.folder_kinds import folder_kind
+from afield.run_folder import folder_kind
 from afield.runs.resume import edition_of
 from afield.studies.index import FILE_NAME, SweepIndex, run_folder
 from afield.studies.sweep.expansion import PlannedRun, expand
@@ -91,9 +91,9 @@ def sweep(
     devices = [] if on_ray and missing else local_devices(device, jobs)
     index.write(folder)
     if not devices:
-        outcomes = run_on_ray(missing, folder, ray_address, jobs, device)
+        outcomes = run_on_ray(missing, datasets, folder, ray_address, jobs, device)
     else:
-        outcomes = run_locally(missing, folder, devices, progress and not smoke)
+        outcomes = run_locally(missing, datasets, folder, devices, progress and not smoke)
     for number, (run, state) in enumerate(outcomes, start=1):
         if progress:
             print(f"[{number}/{len(missing)}] {state}: {run.title}", file=sys.stderr)

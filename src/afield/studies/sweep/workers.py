@@ -1,33 +1,42 @@
-"""Carrying out planned runs on this machine. A run that fails is recorded, and the rest go on."""
+"""Executing planned runs on this machine. A run that fails is recorded, and the rest go on."""
 
 import multiprocessing
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
 from pathlib import Path
 
+from afield.data.open import absolute_location
+from afield.data.settings import LISTING_SETTINGS, DataSettings
 from afield.errors import AfieldError, first_line
 from afield.files import write_json
 from afield.run_folder import FolderInUseError
-from afield.runs.train import carry_out
+from afield.runs.inputs import RunInputs
+from afield.runs.train import require_weights_outside
 from afield.studies.index import FAILURE_NAME, run_folder
 from afield.studies.sweep.expansion import PlannedRun
-from afield.studies.sweep.preflight import quiet
+from afield.studies.sweep.preflight import DatasetInfo, quiet
 
 # A run and what became of it: done, failed, or running in another process.
 Outcome = tuple[PlannedRun, str]
 
 
-def attempt(run: PlannedRun, sweep: Path, device: str | None, progress: bool = False) -> str:
+def attempt(
+    run: PlannedRun, dataset: DatasetInfo, sweep: Path, device: str | None, progress: bool = False
+) -> str:
     """Start or resume one run, here and now."""
+    from afield.runs.pipeline import run_pipeline
+
     folder = run_folder(sweep, run.name)
     try:
         (folder.path / FAILURE_NAME).unlink(missing_ok=True)
         with nullcontext() if progress else quiet():
             settings, sibling_runs = run.settings(device=device), list(folder.path.parent.glob("*"))
-            carry_out(run.data, settings, folder.path, sibling_runs=sibling_runs, progress=progress)
+            require_weights_outside(settings, folder.path)
+            inputs = _inputs_of(run, settings.data, dataset)
+            run_pipeline(inputs, settings, folder, sibling_runs=sibling_runs, progress=progress)
     except FolderInUseError:
         return "running"
     except AfieldError as error:
@@ -36,6 +45,14 @@ def attempt(run: PlannedRun, sweep: Path, device: str | None, progress: bool = F
         message = f"{type(error).__name__}: {first_line(error)}."
         return record_failure(run, sweep, message, traceback.format_exc())
     return "done"
+
+
+def _inputs_of(run: PlannedRun, settings: DataSettings, dataset: DatasetInfo) -> RunInputs:
+    """The data as the sweep has read it, unless this row or this machine reads other files."""
+    alike = all(getattr(settings, n) == getattr(dataset.settings, n) for n in LISTING_SETTINGS)
+    if alike and dataset.inputs and dataset.location == absolute_location(run.data):
+        return dataset.inputs
+    return RunInputs.open(run.data, settings)
 
 
 def record_failure(run: PlannedRun, sweep: Path, error: str, trace: str | None = None) -> str:
@@ -56,15 +73,24 @@ def local_devices(device: str | None, jobs: int | None) -> list[str | None]:
 
 
 def run_locally(
-    runs: Sequence[PlannedRun], sweep: Path, devices: Sequence[str | None], progress: bool
+    runs: Sequence[PlannedRun],
+    datasets: Mapping[str, DatasetInfo],
+    sweep: Path,
+    devices: Sequence[str | None],
+    progress: bool,
 ) -> Iterator[Outcome]:
     if len(devices) == 1:
-        return ((run, attempt(run, sweep, devices[0], progress)) for run in runs)
-    return _in_processes(runs, sweep, devices)
+        return (
+            (run, attempt(run, datasets[run.dataset], sweep, devices[0], progress)) for run in runs
+        )
+    return _in_processes(runs, datasets, sweep, devices)
 
 
 def _in_processes(
-    runs: Sequence[PlannedRun], sweep: Path, devices: Sequence[str | None]
+    runs: Sequence[PlannedRun],
+    datasets: Mapping[str, DatasetInfo],
+    sweep: Path,
+    devices: Sequence[str | None],
 ) -> Iterator[Outcome]:
     """A pool of one for each device, so that a process that dies takes only its own run along."""
     import torch
@@ -81,7 +107,11 @@ def _in_processes(
             for slot in set(range(len(devices))) - {slot for _, slot in busy.values()}:
                 if waiting:
                     run = waiting.pop()
-                    busy[pools[slot].submit(attempt, run, sweep, devices[slot])] = run, slot
+                    busy[
+                        pools[slot].submit(
+                            attempt, run, datasets[run.dataset], sweep, devices[slot]
+                        )
+                    ] = run, slot
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 run, slot = busy.pop(future)
                 try:

@@ -1,0 +1,55 @@
+"""A model's predictions for labelled images."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import softmax
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """A row for each image.
+
+    Attributes:
+        indices: Its place in the catalogue.
+        labels: Its class. That is −1 if the model lacks the class, so it always counts as wrong.
+        logits: One for each of the model's classes.
+        features: No columns, unless they were asked for.
+    """
+
+    indices: np.ndarray
+    labels: np.ndarray
+    logits: np.ndarray
+    features: np.ndarray
+
+    @classmethod
+    def join(cls, parts: Iterable["Predictions"]) -> "Predictions":
+        return cls(*map(np.concatenate, zip(*(part._columns for part in parts), strict=True)))
+
+    def take(self, rows: np.ndarray) -> "Predictions":
+        return Predictions(*(column[rows] for column in self._columns))
+
+    def with_temperature(self, temperature: float) -> "Predictions":
+        return replace(self, logits=self.logits / temperature)
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        return softmax(self.logits, axis=1)
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        return self.logits.argmax(axis=1)
+
+    @cached_property
+    def confidence(self) -> np.ndarray:
+        return self.probabilities.max(axis=1)
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.labels == self.predicted
+
+    @property
+    def _columns(self) -> list[np.ndarray]:
+        return [getattr(self, field.name) for field in fields(self)]

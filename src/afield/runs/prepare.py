@@ -1,0 +1,114 @@
+"""The first stage of a run: check and split the data, and build the untrained model."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from afield.data.checks.screening import Screening
+from afield.data.images.preprocess import Preprocessing
+from afield.data.loading.reader import CatalogueReader
+from afield.data.splits.split import Split, split_data
+from afield.inference.model_file import ModelMetadata
+from afield.inference.scoring import Loader
+from afield.methods.contract import Method
+from afield.models.backbone import set_precision
+from afield.progress import Progress
+from afield.runs.build import build_backbone, build_method, check_batches
+from afield.runs.domains import choose_domains
+from afield.runs.execution import augmentation_of, compiles, precision_of
+from afield.runs.inputs import RunInputs
+from afield.runs.settings import Settings
+from afield.runtime.context import Runtime
+from afield.runtime.devices import choose_device, repeatable
+from afield.runtime.distributed import init_distributed
+from afield.training.schedule import Schedule, sampler_for, sized_for
+from afield.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run that is ready to train. In `settings`, what depends on the device is resolved."""
+
+    settings: Settings
+    screening: Screening
+    split: Split
+    loader: Loader
+    method: Method
+    metadata: ModelMetadata
+    schedule: Schedule
+    stylization: str
+    precision: str
+    compiled: bool
+    sized_for_gpu: bool
+
+
+@contextmanager
+def start_runtime(train: TrainSettings, progress: bool = True) -> Iterator[Runtime]:
+    """The runtime that the stages need: its device chosen, its processes joined, kernels fixed."""
+    with (
+        init_distributed(choose_device(train.device)) as (distributed, device),
+        repeatable(device, train.exact, train.threads),
+    ):
+        yield Runtime(
+            device, Progress(progress and distributed.is_main), distributed, train.workers
+        )
+
+
+def prepare(
+    inputs: RunInputs, settings: Settings, runtime: Runtime, sized_for_gpu: bool | None = None
+) -> Prepared:
+    """`sized_for_gpu` overrules the device in the choice of batch size and length."""
+    device, data = runtime.device, settings.data
+    sized_for_gpu = device.type == "cuda" if sized_for_gpu is None else sized_for_gpu
+    settings = replace(
+        settings,
+        train=sized_for(settings.train, sized_for_gpu),
+        augment=replace(settings.augment, place=augmentation_of(settings, device)),
+    )
+    sources, holdout = choose_domains(inputs.catalogue, settings.domains)
+    check_batches(settings, len(sources), runtime.distributed.size)
+    backbone, stylization = build_backbone(settings, inputs.module)
+
+    # Up to here no image has been read, so a wrong setting fails at once.
+    screening = inputs.screener.screen(data, [*sources, *holdout], runtime.progress.shown)
+    for problem in screening.problems if runtime.distributed.is_main else ():
+        log.warning("%s", problem.message)
+    split = split_data(screening, sources, holdout, data, settings.train.seed)
+    if settings.domains.in_domain_test:
+        split = _with_in_domain_test(split)
+    catalogue = screening.catalogue
+    metadata = ModelMetadata(catalogue.classes_of(sources), tuple(sources), data.intensity)
+
+    method = build_method(settings, backbone, metadata.classes, sources).to(device)
+    precision = precision_of(settings, method, device)
+    set_precision(method, precision)
+    preprocessing = Preprocessing(backbone.spec.image_size, data.intensity)
+    reader = CatalogueReader(catalogue, preprocessing, data.max_unreadable, data.cache_gb)
+    loader = Loader(reader, catalogue.labels_for(metadata.classes), runtime)
+    sampler = sampler_for(settings.train, split.train, loader.labels)
+    schedule = Schedule.of(settings.train, settings.average, sampler)
+    return Prepared(
+        settings=settings,
+        screening=screening,
+        split=split,
+        loader=loader,
+        method=method,
+        metadata=metadata,
+        schedule=schedule,
+        stylization=stylization,
+        precision=precision,
+        compiled=compiles(settings, method, device, schedule.steps),
+        sized_for_gpu=sized_for_gpu,
+    )
+
+
+def _with_in_domain_test(split: Split) -> Split:
+    """Indices run class by class, so every other one makes two like halves."""
+    return replace(
+        split,
+        validation={domain: indices[::2] for domain, indices in split.validation.items()},
+        test=split.test | {domain: indices[1::2] for domain, indices in split.validation.items()},
+    )

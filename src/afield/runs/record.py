@@ -1,0 +1,149 @@
+"""What a run writes about itself: config.json when it starts, and its report when it ends."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from afield.data.open import absolute_location
+from afield.inference.classifier import Classifier
+from afield.inference.evaluation import Evaluation
+from afield.metrics.calibration import binned_error
+from afield.metrics.predictions import Predictions
+from afield.run_folder import RunFolder, locked
+from afield.runs.command import repeating_command
+from afield.runs.findings import gather_findings
+from afield.runs.fit import Fitted
+from afield.runs.inputs import RunInputs
+from afield.runs.prepare import Prepared
+from afield.runs.provenance import environment, input_digests
+from afield.runs.resume import require_same
+from afield.runs.settings import Settings
+from afield.version import __version__
+from afield.views.run_report import RunView, write_run_report
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The saved model's results on the held-out domains, and the files that could not be read."""
+
+    holdout: dict[str, Predictions]
+    reserved_accuracy: dict[str, float]
+    unreadable: set[str]
+
+
+def describe(
+    inputs: RunInputs, settings: Settings, prepared: Prepared, folder: RunFolder
+) -> dict[str, Any]:
+    """The contents of config.json. `settings` are as the user gave them, for any device."""
+    split, spec, runtime = prepared.split, prepared.method.backbone.spec, prepared.loader.runtime
+    parts = {"train": split.train, "validation": split.validation, "test": split.test}
+    location = None if isinstance(inputs.data, Mapping) else os.fspath(inputs.data)
+    again = f"{folder.path.resolve().name}-again"
+    ways = {"compiled": prepared.compiled, "augmentation": prepared.settings.augment.place}
+    return {
+        "afield_version": __version__,
+        "command": repeating_command("train", inputs.data, settings, "--out", again),
+        "recipe": settings.recipe,
+        "edition": settings.edition,
+        "settings": settings.to_json(),
+        "derived": {
+            "backbone": spec.name,
+            "pretraining": spec.pretraining,
+            "image_size": spec.image_size,
+            "method": settings.method_name,
+            "stylize": prepared.stylization,
+            "averaging": settings.average.kind,
+            "steps": prepared.schedule.steps,
+            "eval_every": prepared.schedule.eval_every,
+            "batch_size": prepared.settings.train.batch_size,
+            "sized_for_gpu": prepared.sized_for_gpu,
+        },
+        "environment": environment(
+            runtime.device, prepared.precision, runtime.distributed.size, **ways
+        ),
+        "inputs": input_digests(settings, inputs.module),
+        "data": {
+            "location": location,
+            "absolute_location": location and absolute_location(location),
+            "domains": list(inputs.catalogue.domains),
+            "sources": list(split.train),
+            "holdout": list(split.reserved),
+            "images": {
+                name: {domain: len(indices) for domain, indices in part.items()}
+                for name, part in parts.items()
+            },
+            "fingerprints": prepared.screening.fingerprints,
+        },
+    }
+
+
+@contextmanager
+def claimed(
+    folder: RunFolder,
+    config: dict[str, Any],
+    settings: Settings,
+    prepared: Prepared,
+    overwrite: bool,
+) -> Iterator[bool]:
+    """Lock the folder, and start or resume the run. False if another process has finished it."""
+
+    def claim() -> bool:
+        held.enter_context(locked(folder.path))
+        if folder.config.exists() and not overwrite:
+            require_same(folder, settings, config["data"]["fingerprints"], config["inputs"])
+            folder.remove_partial_files()
+        else:
+            folder.start(config)
+        first = folder.read_config().get("environment", {})
+        for name, now in config["environment"].items():
+            if first.get(name, now) != now:
+                log.warning(
+                    f"The run began with {name} {first[name]} and goes on with {now}, so its last "
+                    "digits may differ from an unbroken run's."
+                )
+        return not folder.is_finished
+
+    with ExitStack() as held:
+        yield prepared.loader.runtime.distributed.on_main(claim)
+
+
+def report(
+    folder: RunFolder,
+    config: dict[str, Any],
+    prepared: Prepared,
+    fitted: Fitted,
+    model: Classifier,
+    validation: dict[str, Predictions],
+    scores: Scores,
+    began: float,
+) -> None:
+    """Write findings.json, report.html and, last, summary.json."""
+    reader = prepared.loader.reader
+    findings = gather_findings(model, reader, validation, scores.holdout)
+    holdout = Evaluation.of(scores.holdout, reader.catalogue, model.classes).to_json()
+    source_bins = findings.reliability.get("sources")
+    summary = {
+        "classes": model.classes,
+        "sources": model.sources,
+        "validation_accuracy": fitted.validation.accuracy,
+        "source_accuracy": fitted.validation.accuracies,
+        "selected_step": fitted.step,
+        "kept_share": fitted.kept_share,
+        **{f"holdout_{name}": value for name, value in holdout.items()},
+        "reserved_accuracy": scores.reserved_accuracy,
+        "temperature": model.temperature,
+        "source_calibration_error": source_bins and binned_error(source_bins),
+        **config["derived"],
+        "unreadable": sorted(scores.unreadable),
+        "problems": [asdict(problem) for problem in prepared.screening.problems],
+        "seconds": round(time.monotonic() - began + fitted.earlier_seconds, 2),
+    }
+    findings.write(folder.findings)
+    write_run_report(folder.report, RunView(summary, config, fitted.records, findings))
+    folder.finish(summary)
