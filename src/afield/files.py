@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,16 @@ from afield.errors import AfieldError, cannot_write
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+
+_WESTERN = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_NON_LATIN = ("cp932", "gb18030", "cp1251")
+_NON_ASCII_WORD = re.compile(rb"(?<![@-\xff])[@-~]*+[\x80-\xff][@-\xff]*")
+# Without a word like these, chardet would often take Windows-1252's "café" for Cyrillic.
+_NON_LATIN_WORD = re.compile(
+    rb"[\x80-\xff]{4}|(?<!\S)[\xa8-\xff]{3} "
+    rb"|(?!\x91\S\x92|\x93\S\x94)[\x81-\x9f]\S[\x81-\x9f]"  # Shift-JIS, but not a quoted letter.
+    rb"|\A(?:(?:[\xa0-\xff]{2}|[\x80-\x9f]\S) )++\Z"  # Nothing but single CJK characters.
+)
 
 
 @contextmanager
@@ -50,7 +61,7 @@ def text_to_replace(output: Path) -> str:
                 head = file.read(4096)
     if b"\0" in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise AfieldError(f"--output {output} exists and is no text file. Name another file.")
-    return decode_text(head)
+    return head.decode(detect_encoding(head), "replace")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -64,22 +75,26 @@ def write_json(path: Path, document: Any, indent: int | None = 2) -> None:
     write_text(path, json.dumps(document, indent=indent, ensure_ascii=False) + "\n")
 
 
-def decode_text(raw: bytes) -> str:
-    """Decode UTF-8 or UTF-16, with a byte-order mark or without, or else Windows-1252."""
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    head = raw[:400]
-    if head.count(0) > len(head) // 4:
-        little_endian = head[1::2].count(0) > head[::2].count(0)
-        return raw.decode("utf-16-le" if little_endian else "utf-16-be", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+def detect_encoding(raw: bytes) -> str:
+    """The encoding of a text file that a user saved, according to chardet."""
+    import chardet
+
+    # chardet scores only its first 16 kB, so it gets the distinct non-ASCII words. UTF-16 is
+    # told by its NUL bytes and goes whole.
+    if b"\0" not in raw[:400].rstrip(b"\0"):
+        utf8 = raw.decode("utf-8", "ignore")
+        if len(utf8) - len(utf8.encode("ascii", "ignore")) > len(raw) - len(utf8.encode()):
+            raw = utf8.encode()  # More UTF-8 characters than stray bytes: leave those out.
+        raw = b"".join(dict.fromkeys(word[0] + b" " for word in _NON_ASCII_WORD.finditer(raw)))
+    candidates = _WESTERN + _NON_LATIN if _NON_LATIN_WORD.search(raw) else _WESTERN
+    return chardet.detect(raw, include_encodings=candidates)["encoding"] or "utf-8"
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """Read a text file in any common encoding, refusing one larger than `max_bytes`."""
+def read_text(path: Path, max_bytes: int, encoding: str | None = "utf-8-sig") -> str:
+    """Read a text file of at most `max_bytes`. With `encoding=None` it is detected.
+
+    Undecodable bytes become lone surrogates, so that they spoil only the value they are in.
+    """
     try:
         with path.open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > max_bytes
@@ -91,7 +106,10 @@ def read_text(path: Path, max_bytes: int) -> str:
             f"{path} is larger than the limit of {max_bytes / 2**20:g} MiB for such a file. "
             "Check that it is the file you meant."
         )
-    return decode_text(raw)
+    try:
+        return raw.decode(encoding := encoding or detect_encoding(raw), "surrogateescape")
+    except UnicodeError as error:
+        raise AfieldError(f"{path} is not valid {encoding}: {error}. Save it as UTF-8.") from error
 
 
 def read_json_object(path: Path, max_bytes: int = 64 * 2**20) -> dict[str, Any]:

@@ -172,6 +172,75 @@ def test_spellings_of_a_domain_are_merged(root):
     assert (catalogue.domains, kinds_of(catalogue)) == (("A b",), ["merged_domain"])
 
 
+def labelled(labels, ascii_rows=0):
+    """A manifest that ends in these labels, with no final newline."""
+    rows = [[PATHS[0], label] for label in ["dog"] * ascii_rows + labels]
+    return text([HEADER[:2], *rows]).rstrip()
+
+
+WESTERN = [
+    "café",
+    "año",
+    "Äpfel",
+    "à",
+    "Öl",
+    "éléphant",
+    "maçã",
+    "Þór",
+    "20\xa0°C",
+    "10×10",
+    "l’eau",
+]
+ENCODED = [
+    *(("cp1252", [label]) for label in WESTERN),
+    ("cp1252", ["„groß“", "“A”", "Århus"]),
+    *(
+        (encoding, ["crème", "猫", "кошка"])
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+    ),
+    ("utf-16-le", ["cat"]),
+    ("shift_jis", ["猫", "犬"]),
+    ("shift_jis", ["良品", "キズ", "汚れ"]),
+    ("gbk", ["猫", "狗"]),
+    ("gbk", ["正常", "划痕", "不合格"]),
+    ("cp1251", ["кошка", "собака"]),
+    ("cp1251", ["кот", "пёс"]),
+]
+
+
+@pytest.mark.parametrize(("encoding", "labels"), ENCODED)
+def test_the_encoding_is_detected(root, encoding, labels):
+    assert set(read(root, labelled(labels).encode(encoding)).classes) == set(labels)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "label"),
+    [("utf-8", "café"), ("cp1252", "café"), ("shift_jis", "りんご"), ("cp1251", "кошка")],
+)
+def test_the_first_non_ascii_byte_may_come_late(root, encoding, label):
+    content = labelled([label], ascii_rows=15_000).encode(encoding)
+    assert len(content) > 300_000 and read(root, content).classes == tuple(sorted([label, "dog"]))
+
+
+def test_a_stray_byte_in_utf_8_spoils_only_its_cell(root):
+    content = text([["path", "label", "note"], *[[PATHS[0], "crème", "ok"]] * 3]).encode()
+    assert read(root, content.replace(b"ok", b"\xe9", 1)).classes == ("crème",)
+    with pytest.raises(AfieldError, match=r"manifest.txt, row 2: .* undecodable .*data\.encoding"):
+        read(root, content.replace(b"me", b"me\xff", 1))
+
+
+def test_the_encoding_can_be_named(root):
+    content = labelled(["żółw", "koń"]).encode("cp1250")
+    assert read(root, content, encoding="cp1250").classes == ("koń", "żółw")
+    with pytest.raises(AfieldError, match=r"manifest.txt, row 2: the label .* undecodable"):
+        read(root, content, encoding="utf-8")
+    with pytest.raises(AfieldError, match=r"manifest.txt is not valid utf-16: .*truncated"):
+        read(root, labelled(["dog"]).encode("utf-16") + b"\n", encoding="utf-16")
+    for unknown in ("klingon", "base64"):
+        with pytest.raises(AfieldError, match=f"Unknown data.encoding '{unknown}'"):
+            read(root, content, encoding=unknown)
+
+
 GOOD = f"{PATHS[0]},x,a\n"
 WRONG = [
     ("", "is empty"),

@@ -12,6 +12,7 @@ READING_SETTINGS = (
     "layout",
     "exact_names",
     "root",
+    "encoding",
     "sheet",
     "path_column",
     "label_column",
@@ -68,6 +69,9 @@ class DataSettings:
         "Folder that a manifest's paths start from. Without it, the manifest's own.",
         affects_result=False,
     )
+    encoding: str | None = setting(
+        None, "Text encoding of a manifest, such as utf-8 or cp1250. Default: detected."
+    )
     sheet: str | None = setting(None, "The sheet to read in an xlsx manifest.")
     path_column: str | None = setting(None, "The manifest's column of image paths.")
     label_column: str | None = setting(None, "The manifest's column of classes.")
@@ -81,6 +85,12 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         parse_intensity(self.intensity)
+        try:
+            "".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise AfieldError(
+                f"Unknown data.encoding {self.encoding!r}. Use a Python codec name, such as cp1250."
+            ) from None
 
 
 def data_settings(assignments: Assignments, purpose: str) -> DataSettings:

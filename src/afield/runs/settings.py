@@ -206,7 +206,7 @@ def full_key(key: str) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_TOML_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+    text = read_text(path, MAX_TOML_BYTES, encoding=None).replace("\r\n", "\n").replace("\r", "\n")
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

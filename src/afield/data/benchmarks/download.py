@@ -130,7 +130,9 @@ def _duplicates(benchmark: Benchmark, lists: list[Path]) -> set[str]:
                 "If you have it, pass it as one more --archive."
             ) from error
     return {
-        line.strip() for path in lists for line in read_text(path, _MAX_LIST_BYTES).splitlines()
+        line.strip()
+        for path in lists
+        for line in read_text(path, _MAX_LIST_BYTES, None).splitlines()
     }
 
 

@@ -102,6 +102,6 @@ def _list_file(stem: str, folder: str | None) -> Path:
 
 def _read_list(path: Path) -> list[tuple[str, str]]:
     """The class and the file's stem from each line `domain/class/file label`."""
-    lines = read_text(path, _MAX_LIST_BYTES).replace("\\", "/").splitlines()
+    lines = read_text(path, _MAX_LIST_BYTES, encoding=None).replace("\\", "/").splitlines()
     files = [PurePosixPath(line.rsplit(maxsplit=1)[0].strip()) for line in lines if line.strip()]
     return [(name_key(file.parent.name), file.stem) for file in files]

@@ -118,6 +118,10 @@ def _cell(path: Path, row: Row, role: str, position: int) -> str:
         if any(character in text for character in "\0\r\n"):
             cause = f"the {role} is a list, a record or several lines. Give one plain value."
             raise row_error(path, row.number, cause)
+        # A file's name need not be valid text.
+        if role != "path" and re.search(r"[\udc80-\udcff]", text):
+            cause = f"the {role} {text!r} has undecodable bytes. Retype it, or set data.encoding."
+            raise row_error(path, row.number, cause)
     if not text and role in ("path", "label", "domain"):
         raise row_error(path, row.number, f"the {role} is empty. Fill it in, or remove the row.")
     return text if role == "path" else tidy(text)

@@ -38,7 +38,7 @@ _CODE_FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)
 
 def read_text_table(path: Path, settings: DataSettings) -> Manifest:
     """Read a manifest in text, whatever its name says about its format."""
-    text = read_text(path, MAX_BYTES).replace("\ufeff", "").rstrip("\x1a\0")
+    text = read_text(path, MAX_BYTES, settings.encoding).replace("\ufeff", "").rstrip("\x1a\0")
     check_size(path, rows=max(text.count("\n"), text.count("\r")) - 1)
     if (position := text.find("\0")) >= 0:
         cause = "there is a NUL byte, so this is not plain text. Save it as CSV, xlsx or Parquet."
