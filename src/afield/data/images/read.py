@@ -5,12 +5,12 @@ import logging
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from afield.data.images.arrays import image_from_array, is_array
 from afield.data.images.decode import Decoded, decode
@@ -18,16 +18,6 @@ from afield.data.images.intensity import DEFAULT_INTENSITY, parse_intensity, to_
 from afield.errors import AfieldError, first_line
 
 logger = logging.getLogger(__name__)
-
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class UnreadableImageError(AfieldError):
@@ -118,7 +108,7 @@ def _warn_once(message: str) -> None:
 
 
 def _to_upright_rgb(image: Image.Image, intensity: str) -> Image.Image:
-    turn = _turn_of(image)
+    source = image
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         pixels = np.asarray(image)
         grey = to_8_bits(pixels, intensity)
@@ -133,11 +123,7 @@ def _to_upright_rgb(image: Image.Image, intensity: str) -> Image.Image:
         result = image.convert("RGB")
     # Without its metadata the result is not turned again when it is read again.
     result.info = {}
-    return result if turn is None else result.transpose(turn)
-
-
-def _turn_of(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # Damaged metadata is no reason to lose the picture.
-        return None
+    with suppress(Exception):  # Damaged metadata is no reason to lose the picture.
+        result.getexif()[ExifTags.Base.Orientation] = source.getexif()[ExifTags.Base.Orientation]
+    ImageOps.exif_transpose(result, in_place=True)
+    return result
