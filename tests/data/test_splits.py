@@ -11,8 +11,6 @@ from afield.data.splits import official
 from afield.data.splits.split import domainbed_order
 from afield.errors import AfieldError
 
-SOURCE_PARTS = ("train", "validation", "unused")
-
 
 def sizes(split):
     return {part: [len(keys) for keys in domains.values()] for part, domains in split.items()}
@@ -97,7 +95,6 @@ def test_given_parts_are_honoured(tmp_path):
         assert sizes(split) == {
             "train": [10, 8],
             "validation": [10, 2],
-            "unused": [10, 10],
             "test": [10, 20],
             "reserved": [10, 0],
         }
@@ -127,7 +124,7 @@ def test_a_class_that_only_the_held_out_domain_has_is_reported(tmp_path, caplog)
 
 def test_vlcs_is_split_70_to_30(tmp_path):
     make_tree(tmp_path, grid(["LabelMe", "SUN09"], ["bird", "car"], 50))
-    expected = {"train": [63], "validation": [7], "unused": [30], "test": [30], "reserved": [70]}
+    expected = {"train": [63], "validation": [7], "test": [30], "reserved": [70]}
     assert sizes(split_of(tmp_path, ["SUN09"], split="official")) == expected
 
 
@@ -180,7 +177,8 @@ def test_the_real_pacs_lists(shared):
             assert keys and set(keys) <= set(
                 (lists / f"{domain}_{word}_kfold.txt").read_text().split()
             )
-    assert (sizes(split)["unused"], sizes(split)["test"]) == ([0, 0, 0], [210])
+    assert sizes(split)["test"] == [210]
+    assert sum(sizes(split)["train"] + sizes(split)["validation"]) == 3 * 210
 
 
 CONTENTS = 30
@@ -212,7 +210,7 @@ def test_splits_are_disjoint_complete_and_stable(pool, rows, kind, share, seed, 
     options = {"seed": seed, "split": kind, "validation": share}
     split = split_of(manifest(pool, rows), **options)
     for domain, train in split["train"].items():
-        everything = [key for part in SOURCE_PARTS for key in split[part][domain]]
+        everything = train + split["validation"][domain]
         assert sorted(everything) == sorted(row[0] for row in rows if row[2] == domain)
         assert train
     assert split_of(manifest(pool, random.sample(rows, len(rows))), **options) == split

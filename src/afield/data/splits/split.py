@@ -26,7 +26,7 @@ _VLCS_VALIDATION_SHARE = 0.1
 class Split:
     """Rising indices into a screening's catalogue, by domain.
 
-    A source is divided into `train`, `validation` and `unused` (its own test part, if it has one).
+    A source is divided into `train` and `validation`; its own test part, if any, is left out.
     A held-out domain is divided into `test` and `reserved`, which is not scored.
     """
 
@@ -34,7 +34,6 @@ class Split:
     validation: dict[str, np.ndarray]
     test: dict[str, np.ndarray]
     reserved: dict[str, np.ndarray]
-    unused: dict[str, np.ndarray]
 
 
 def split_data(
@@ -64,7 +63,6 @@ def split_data(
         validation=having(Part.VALIDATION, sources),
         test=having(Part.TEST, holdout),
         reserved=having(Part.NONE, holdout),
-        unused=having(Part.TEST, sources),
     )
     for domain, indices in split.train.items():
         if not len(indices):
