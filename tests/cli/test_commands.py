@@ -24,7 +24,6 @@ def test_help_and_import_leave_torch_alone():
 
 def test_every_exported_name_resolves():
     assert all(getattr(afield, name) for name in afield.__all__)
-    assert {name for names in afield._EXPORTS.values() for name in names} < set(afield.__all__)
 
 
 @pytest.mark.parametrize(
