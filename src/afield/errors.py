@@ -1,11 +1,11 @@
-"""The error that users are meant to read, and help in wording it."""
+"""`AfieldError`, and helpers for its messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class AfieldError(Exception):
-    """A wrong call or bad input. The message names the cause and the cure."""
+    """A wrong call or bad input. The message names the cause and the fix."""
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:
@@ -36,7 +36,7 @@ def missing_extra(purpose: str, package: str, extra: str) -> AfieldError:
 
 
 def cannot_write(path: object, error: OSError) -> AfieldError:
-    """The error for a file that the disk refuses."""
+    """The error for a file that cannot be written."""
     return AfieldError(
         f"Cannot write {path}: {error.strerror or error}. "
         "Check the path, its permissions and the free space."
@@ -44,7 +44,7 @@ def cannot_write(path: object, error: OSError) -> AfieldError:
 
 
 def require_known_format(path: object, version: int, newest: int) -> None:
-    """Refuse what a later release has stored."""
+    """Raise if a file has a newer format version than this release reads."""
     if version > newest:
         raise AfieldError(f"{path} was written by a newer afield. Upgrade to open it.")
 

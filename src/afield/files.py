@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files so that a crash leaves no half of one."""
+"""Reading text files, and writing files atomically."""
 
 import codecs
 import json

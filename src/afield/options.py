@@ -44,7 +44,7 @@ def setting(
     search_name: str | None = None,
     affects_result: bool = True,
 ) -> Any:
-    """A field of a settings dataclass, with its line of help and its range.
+    """Declare a field of a settings dataclass, with its default, help text and valid range.
 
     `search` draws a value for a random search, from a generator seeded by the field's name, or by
     `search_name` where DomainBed calls it otherwise. A setting with `affects_result=False` may

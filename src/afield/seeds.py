@@ -17,5 +17,5 @@ def domainbed_seed(*parts: int | str) -> int:
 
 
 def stream(*parts: int | str) -> np.random.Generator:
-    """A generator of its own for the purpose that `parts` name."""
+    """An independent random generator, seeded by `parts`."""
     return np.random.default_rng(derive_seed(*parts))

@@ -14,13 +14,13 @@ _MOST_CLASSES_SHOWN = 10
 def adapt(
     run: flags.RunFolder,
     images: flags.Images,
-    out: Annotated[Path, typer.Option(metavar="RUN2", help="The folder for the adapted run.")],
+    out: Annotated[Path, typer.Option(metavar="RUN2", help="Output folder for the adapted run.")],
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """Adjust a model to a new domain, without labels."""
+    """Adapt a model to a new domain with unlabelled images."""
     options = flags.given(locals())
     options["device"] = device or "auto"
     from afield.runs.adapt import adapt

@@ -20,7 +20,7 @@ def check(
     assignments: SetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what is in the data, and what is wrong with it."""
+    """Count the images by domain and class, and report problems in the data."""
     from afield.data.checks.check import check as check_data
 
     report = check_data(data, set=assignments)

@@ -19,18 +19,18 @@ from afield.cli.output import (
 
 def crossval(
     data: flags.Data,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for all the runs.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Output folder for all the runs.")],
     folds: Annotated[
         int | None,
-        typer.Option(metavar="K", help="Hold domains out in K groups. Default: singly, up to 10."),
+        typer.Option(metavar="K", help="Number of folds. Default: one per domain, up to 10."),
     ] = None,
-    final: Annotated[bool, typer.Option(help="End by training a model on all the data.")] = True,
+    final: Annotated[bool, typer.Option(help="Also train a final model on all domains.")] = True,
     adapt: Annotated[
         bool, typer.Option("--adapt", help="Add a column: the accuracy after `afield adapt`.")
     ] = False,
     holdout: Annotated[
         list[str] | None,
-        typer.Option(metavar="DOMAIN", help="Give only this domain a turn. May be repeated."),
+        typer.Option(metavar="DOMAIN", help="Hold out only this domain. May be repeated."),
     ] = None,
     source: flags.Source = None,
     recipe: flags.Recipe = None,
@@ -49,7 +49,7 @@ def crossval(
     overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """Hold out each domain in turn, then train on all of them.
+    """Leave-one-domain-out cross-validation, then a final model on all domains.
 
     The same command resumes.
     """

@@ -11,7 +11,7 @@ from afield.cli.output import JsonFlag, percent, print_json, print_table, quoted
 
 def demo(
     out: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where the images and both runs go.")
+        Path, typer.Option(metavar="DIR", help="Output folder for the images and both runs.")
     ] = Path("afield-demo"),
     steps: flags.Steps = None,
     seed: flags.Seed = None,
@@ -19,7 +19,7 @@ def demo(
     overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """The main job on built-in data, with no download."""
+    """Train and evaluate on built-in data, with no download."""
     options = {name: value for name, value in flags.given(locals()).items() if value is not None}
     from afield.runs.demo import HELD_OUT_STYLE, demo
 

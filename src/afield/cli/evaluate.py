@@ -21,7 +21,7 @@ def evaluate(
     set: SetOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """Accuracy on labelled images, by domain and class."""
+    """Report accuracy on labelled images, by domain and class."""
     from afield.inference.classifier import load
     from afield.inference.evaluation import evaluate
 

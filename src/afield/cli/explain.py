@@ -18,21 +18,22 @@ def explain(
     images: flags.Images,
     out: flags.Pictures,
     compare: Annotated[
-        Path | None, typer.Option(metavar="RUN2", help="Set this run's maps beside the first's.")
+        Path | None, typer.Option(metavar="RUN2", help="A second run, shown side by side.")
     ] = None,
     block: Annotated[
-        int | None, typer.Option(metavar="N", help="This block's attention, from 1. Default: last.")
+        int | None,
+        typer.Option(metavar="N", help="Attention block, counted from 1. Default: last."),
     ] = None,
     point: Annotated[
-        str | None, typer.Option(metavar="X,Y", help="Draw this pixel's relation map as well.")
+        str | None, typer.Option(metavar="X,Y", help="Also show what this pixel attends to.")
     ] = None,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     json: JsonFlag = False,
 ) -> None:
-    """Draw where a model looks: attention, relation and class activation maps.
+    """Draw attention maps, or Grad-CAM class activation maps, over images.
 
-    A second run may also stand before the images.
+    A second run to compare with may also be given before the images.
     """
     if compare is None and len(images) > 1 and _is_run(images[0]):
         compare, *images = images

@@ -18,40 +18,41 @@ Data = Annotated[
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder or model file.")]
 Images = Annotated[
-    list[Path], typer.Argument(metavar="IMAGES...", help="Files, or folders to search.")
+    list[Path], typer.Argument(metavar="IMAGES...", help="Image files, or folders of images.")
 ]
-Pictures = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the pictures.")]
+Pictures = Annotated[Path, typer.Option(metavar="DIR", help="Output folder for the pictures.")]
 Source = Annotated[
     list[str] | None, _flag("--source", "DOMAIN", "Train on this domain only. May be repeated.")
 ]
 Recipe = Annotated[
-    str | None, _flag("--recipe", "NAME", "A set of settings: see `afield list recipes`.")
+    str | None, _flag("--recipe", "NAME", "Preset of hyperparameters: see `afield list recipes`.")
 ]
 Backbone = Annotated[
-    str | None, _flag("--backbone", "NAME", "The network: see `afield list backbones`.")
+    str | None, _flag("--backbone", "NAME", "Backbone network: see `afield list backbones`.")
 ]
-Weights = Annotated[str | None, _flag("--weights", "FILE", "Start from this file or run.")]
+Weights = Annotated[str | None, _flag("--weights", "FILE", "Initial weights: a file or run.")]
 Method = Annotated[
     str | None, _flag("--method", "NAME", "See `afield list methods`; or FILE.py:Class.")
 ]
 OwnMethod = Annotated[
-    str | None, _flag("--method", "FILE.py:CLASS", "Your own method, if it predicts its own way.")
+    str | None, _flag("--method", "FILE.py:CLASS", "Custom method, if it overrides inference.")
 ]
 Stylize = Annotated[
     str | None, _flag("--stylize", "NAME", "none, tfs, atfs, low, all, regions or mixstyle.")
 ]
-Steps = Annotated[int | None, _flag("--steps", "N", "Length of the run.")]
-Seed = Annotated[int | None, _flag("--seed", "N", "Decides the split and every draw.")]
-ImageSize = Annotated[int | None, _flag("--image-size", "PIXELS", "Side of the model's input.")]
+Steps = Annotated[int | None, _flag("--steps", "N", "Number of training steps.")]
+Seed = Annotated[int | None, _flag("--seed", "N", "Random seed, also of the data split.")]
+ImageSize = Annotated[int | None, _flag("--image-size", "PIXELS", "Input height and width.")]
 BatchSize = Annotated[
-    int | None, _flag("--batch-size", "N", "Images per source (per step, if the recipe pools).")
+    int | None,
+    _flag("--batch-size", "N", "Batch size per source domain (in total, with pooled sampling)."),
 ]
 EvalEvery = Annotated[int | None, _flag("--eval-every", "N", "Steps between validations.")]
 Device = Annotated[str | None, _flag("--device", "NAME", "auto, cpu, cuda, cuda:N or mps.")]
-Config = Annotated[Path | None, _flag("--config", "FILE.toml", "Settings from a file.")]
+Config = Annotated[Path | None, _flag("--config", "FILE.toml", "Read settings from a TOML file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is in --out.")]
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A command's arguments as keywords for its Python twin, which they mirror."""
+    """A command's arguments as keywords for the matching Python function."""
     return {name: value for name, value in arguments.items() if name != "json"}

@@ -23,7 +23,7 @@ def list_things(
     ] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Methods, backbones, recipes, benchmarks, plans and settings."""
+    """List methods, backbones, recipes, benchmarks, plans or settings."""
     if what is None or what in _KINDS:
         found = {kind: _names(kind) for kind in _KINDS if what in (None, kind)}
         if json:

@@ -43,11 +43,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: i
 
 
 def percent(fraction: float | None) -> str:
-    """A fraction as people read it."""
+    """Format a fraction as a percentage, or None as a dash."""
     return "-" if fraction is None else f"{100 * fraction:.1f}%"
 
 
 def quoted(path: Path | str) -> str:
-    """A path as a shell would need it typed."""
+    """Quote a path for a shell."""
     text = os.fspath(path)
     return printable(shlex.quote(f"./{text}" if text.startswith("-") else text))

@@ -36,18 +36,18 @@ def predict(
         Path | None, typer.Option(metavar="FILE.csv", help="Write the CSV here, not to stdout.")
     ] = None,
     top: Annotated[
-        int | None, typer.Option(metavar="K", min=1, help="Give the K likeliest classes.")
+        int | None, typer.Option(metavar="K", min=1, help="Output the top K classes.")
     ] = None,
     novelty: Annotated[
-        bool, typer.Option("--novelty", help="Add how unlike the training data each image is.")
+        bool, typer.Option("--novelty", help="Add an out-of-distribution score for each image.")
     ] = False,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     json: JsonFlag = False,
 ) -> None:
-    """Label images: path, label and confidence.
+    """Predict a label and a confidence for each image.
 
-    An unreadable file is named on stderr, and the others go on.
+    Unreadable files are reported on stderr and skipped.
     """
     _check_paths(images, output)
     from afield.inference.classifier import load
@@ -67,7 +67,7 @@ def predict(
     rows: Iterable[dict[str, Any]] = (
         _row(each, top, novelty) for each in chain([first], predictions)
     )
-    # Rows on a terminal are their own progress.
+    # Rows printed to a terminal need no progress bar.
     progress, count = Progress(bool(output and not json) or not sys.stdout.isatty()), 0
     with ExitStack() as stack:
         if output is not None:

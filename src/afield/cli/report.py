@@ -45,7 +45,7 @@ def report(
     plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw plots here.")] = None,
     json: JsonFlag = False,
 ) -> None:
-    """Tables of a study: mean ± standard error over seeds."""
+    """Tabulate a study's results: mean ± standard error over seeds."""
     from afield.studies.report.report import report
 
     format = format or _FORMAT_OF_SUFFIX.get((output and output.suffix.lower()) or ".txt")

@@ -26,7 +26,7 @@ def restyle(
     method: flags.OwnMethod = None,
     json: JsonFlag = False,
 ) -> None:
-    """Show what stylized tokens look like, decoded.
+    """Visualize token stylization by decoding the tokens to images.
 
     The first call fits a decoder, in a minute or two, and keeps it in the run's folder.
     """

@@ -24,22 +24,22 @@ def sweep(
         bool, typer.Option("--dry-run", help="Check the plan; estimate its time and disk.")
     ] = False,
     smoke: Annotated[
-        bool, typer.Option("--smoke", help="Shrink it to generated images and tiny backbones.")
+        bool, typer.Option("--smoke", help="Smoke test on generated images and tiny backbones.")
     ] = False,
     shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Do every N-th run, from the I-th (1 to N).")
+        str | None, typer.Option(metavar="I/N", help="Run every N-th run, from the I-th (1 to N).")
     ] = None,
     jobs: Annotated[
-        int | None, typer.Option(metavar="N", help="Runs at once. Default: one for each GPU.")
+        int | None, typer.Option(metavar="N", help="Parallel runs. Default: one per GPU.")
     ] = None,
-    ray: Annotated[bool, typer.Option("--ray", help="Run on a Ray started here.")] = False,
+    ray: Annotated[bool, typer.Option("--ray", help="Run on a local Ray instance.")] = False,
     ray_address: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")
     ] = None,
     device: flags.Device = None,
     json: JsonFlag = False,
 ) -> None:
-    """Carry out a study of many runs.
+    """Run a sweep over methods, hyperparameters, domains and seeds.
 
     The same command again does only what is missing or has failed. The exit status is 1 if a run
     has failed.
@@ -59,7 +59,7 @@ def status(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder.")],
     json: JsonFlag = False,
 ) -> None:
-    """How many of a sweep's runs are done, running and failed."""
+    """Count a sweep's finished, running and failed runs."""
     from afield.studies.sweep.status import sweep_status
 
     _print_status(sweep_status(folder), json)

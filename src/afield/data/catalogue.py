@@ -130,7 +130,7 @@ class Catalogue:
         return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
 
     def without(self, indices: np.ndarray) -> "Catalogue":
-        """The catalogue less some images. `domains` and `classes` stay as they are."""
+        """A copy without the given images. `domains` and `classes` stay as they are."""
         return replace(self, rows=np.delete(self.rows, indices)) if len(indices) else self
 
 
@@ -141,7 +141,7 @@ def build_catalogue(
     *,
     exact_names: bool = False,
 ) -> Catalogue:
-    """Catalogue entries that come in any order. The list is sorted in place."""
+    """Build a catalogue from entries in any order. The list is sorted in place."""
     entries.sort(key=_image_folder_order)
     domains = sorted({entry.domain for entry in entries})
     spellings = sorted({entry.label for entry in entries})

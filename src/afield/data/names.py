@@ -1,4 +1,4 @@
-"""When two names mean the same thing, and the names of a split's parts."""
+"""Normalising and matching the names of classes, domains and splits."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _GAP_OUTSIDE_NUMBERS = re.compile(r"(?<!\d) | (?!\d)")
 
 
 class Part(IntEnum):
-    """The side of a split that the data itself assigns an image to."""
+    """The split (train, validation or test) that the data itself assigns an image to."""
 
     NONE = 0
     TRAIN = 1
@@ -32,7 +32,7 @@ _PARTS = {
 
 
 def name_key(name: str) -> str:
-    """What is left of a name without its case, Unicode form, spaces and underscores."""
+    """A key for comparing names that ignores case, Unicode form, spaces and underscores."""
     folded = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold())
     # A gap between digits counts: '1 12' and '11 2' are two names.
     return _GAP_OUTSIDE_NUMBERS.sub("", _GAP.sub(" ", folded)) or name

@@ -46,7 +46,7 @@ def open_data(data: DataSource, settings: DataSettings) -> Catalogue:
 
 
 def absolute_location(typed: str) -> str:
-    """Where the data is, for use from any folder."""
+    """The absolute path of a data folder, a manifest or a downloaded benchmark."""
     return str(_locate(typed).absolute())
 
 

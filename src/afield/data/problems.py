@@ -1,4 +1,4 @@
-"""What is wrong with data, short of an error."""
+"""Warnings about a data set."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -33,6 +33,6 @@ def condense(problems: Iterable[Problem], per_kind: int = 10) -> tuple[Problem, 
 
 
 def counted(number: int, noun: str) -> str:
-    """'1 image', '1,200 images', '2 classes'."""
+    """A number with its noun: '1 image', '1,200 images', '2 classes'."""
     plural = noun + ("es" if noun.endswith("s") else "s")
     return f"{number:,} {noun if number == 1 else plural}"

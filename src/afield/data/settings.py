@@ -32,10 +32,10 @@ class DataSettings:
         "as DomainBed does; or by a benchmark's official protocol.",
     )
     validation: float = setting(
-        0.2, "Share of each source domain kept for validation.", at_least=0, below=1
+        0.2, "Fraction of each source domain used for validation.", at_least=0, below=1
     )
     max_validation: int | None = setting(
-        None, "Most validation images per source in a stratified split.", at_least=1
+        None, "Max validation images per source in a stratified split.", at_least=1
     )
     lists: str | None = setting(
         None, "Folder of PACS's official lists. Without it they are downloaded."
@@ -46,27 +46,27 @@ class DataSettings:
     )
     max_unreadable: float = setting(
         0.05,
-        "Share of unreadable files above which a run stops.",
+        "Fraction of unreadable files above which a run stops.",
         at_least=0,
         at_most=1,
         affects_result=False,
     )
     cache_gb: float = setting(
         8,
-        "Most temporary disk space for images that are slow to decode, such as large photos.",
+        "Max size in GB of the temporary cache of images that are slow to decode.",
         at_least=0,
         at_most=10**6,
         affects_result=False,
     )
     layout: Literal["auto", "domains", "classes"] = setting(
-        "auto", "What the folders at the top of a data folder are."
+        "auto", "Whether the top-level folders are domains or classes."
     )
     exact_names: bool = setting(
         False, "Keep class names apart that differ only in case, spaces or Unicode form."
     )
     root: str | None = setting(
         None,
-        "Folder that a manifest's paths start from. Without it, the manifest's own.",
+        "Base folder of a manifest's relative paths. Default: the manifest's folder.",
         affects_result=False,
     )
     encoding: str | None = setting(
@@ -94,7 +94,7 @@ class DataSettings:
 
 
 def data_settings(assignments: Assignments, purpose: str) -> DataSettings:
-    """The settings of a command that takes no others. `purpose` names it in an error."""
+    """Parse `--set` for a command that takes only `data.*`. `purpose` names it in errors."""
     values = parse_assignments(assignments)
     if foreign := [key for key in values if not key.startswith("data.")]:
         raise AfieldError(f"Only data.* settings apply to {purpose}, not {listing(foreign)}.")

@@ -1,4 +1,4 @@
-"""The one downloader: resumable, checked and atomic."""
+"""HTTP downloads that are resumable, checksummed and atomic."""
 
 import hashlib
 import http.client
@@ -32,7 +32,7 @@ _PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
 
 
 class _TransferError(Exception):
-    """One attempt failed. `passing` says whether another may succeed."""
+    """One attempt failed. `passing` says whether a retry may succeed."""
 
     def __init__(self, cause: str, *, passing: bool) -> None:
         super().__init__(cause)
@@ -69,7 +69,7 @@ def fetch_file(
 
 @contextmanager
 def exclusive(lock_file: Path, target: Path) -> Iterator[None]:
-    """Wait until no other process is making `target`, and keep others waiting meanwhile."""
+    """Hold an inter-process lock on `target`, waiting for it if necessary."""
     lock_file.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(lock_file)
     try:

@@ -36,7 +36,7 @@ class Decoder:
 
 
 def fit_decoder(batches: Iterable[tuple[Sequence[Tensor], Tensor]]) -> Decoder:
-    """Ridge regression. A batch is each block's tokens, and their images from 0 to 1."""
+    """Fit a decoder by ridge regression. A batch is each block's tokens and their 0..1 images."""
     grams: dict[int, Tensor] = {}
     products: dict[int, Tensor] = {}
     for by_block, images in batches:

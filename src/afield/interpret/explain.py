@@ -98,7 +98,7 @@ def _shares(
 def _maps(
     model: Classifier, item: InputImage, block: int | None, point: tuple[float, float] | None
 ) -> list[tuple[Map, str, float]]:
-    # From the file where there is one, so that the answer is the very one of `predict`.
+    # From the file where there is one, so that the prediction equals `predict`'s.
     source = item.path if item.path and Path(item.path).is_file() else item.image
     (answer,) = model.predict(source)
     pixels = to_input([model.preprocessing(source)], model.module.backbone.spec, model.device)

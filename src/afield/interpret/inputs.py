@@ -1,4 +1,4 @@
-"""The images that a user asks pictures of, and the names of those pictures."""
+"""The input images of `explain` and `restyle`, and the names of their output files."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ _KINDS = ("attention", "relation", "activation", "compared", "restyled")
 
 @dataclass(frozen=True)
 class InputImage:
-    """`path` is None for an image that was given in memory."""
+    """An input image. `path` is None if it was given in memory."""
 
     image: Image.Image
     path: str | None
@@ -33,9 +33,9 @@ class InputImage:
 
 
 class InputImages:
-    """Pictures are named FOLDERS-STEM.KIND.png, with the folders that tell the images apart.
+    """The input images, and a unique output name FOLDERS-STEM.KIND.png for each.
 
-    They are numbered where names still clash, and are no input in turn.
+    FOLDERS tells the images apart, and clashing names are numbered. Outputs are not read as inputs.
     """
 
     def __init__(self, images: Any, out: Path, intensity: str) -> None:

@@ -1,4 +1,4 @@
-"""Where in an image a model looks, as a coarse grid over the whole image."""
+"""Attention maps and Grad-CAM, as coarse grids over the whole image."""
 
 import math
 from contextlib import ExitStack, suppress
@@ -23,7 +23,7 @@ class Map:
 
 
 def main_map(model: Method, image: Tensor, label: int, block: int | None = None) -> Map:
-    """The class token's attention where there is one, and else the evidence for `label`.
+    """The class token's attention where there is one, and else Grad-CAM for `label`.
 
     `image` is a batch of one. Blocks count from 1, or back from −1, which is the default.
     """
@@ -35,7 +35,7 @@ def main_map(model: Method, image: Tensor, label: int, block: int | None = None)
 def relation_map(
     model: Method, image: Tensor, point: tuple[float, float], block: int | None = None
 ) -> Map:
-    """What the token at `point` attends to. The point is in shares of the width and the height."""
+    """What the token at `point` attends to. The point is in fractions of the width and height."""
     return Map("relation", _attention(model, image, block, point))
 
 

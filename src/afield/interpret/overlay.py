@@ -13,14 +13,14 @@ _GAP = 6
 
 
 def spread(grid: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """A map from 0 to 1 at this width and height. Models see an image squeezed, never cropped."""
+    """Scale a map to 0..1 and resize it to the whole image, which models see uncropped."""
     grid = np.nan_to_num(grid).astype(np.float32)
     scaled = (grid - grid.min()) / (np.ptp(grid) or 1)
     return np.asarray(Image.fromarray(scaled).resize(size, Image.Resampling.BILINEAR)).clip(0, 1)
 
 
 def overlay(image: Image.Image, grid: np.ndarray) -> Image.Image:
-    """Blue where the map is lowest, and red where it is highest."""
+    """Draw a heat map over an image: blue where it is lowest, red where it is highest."""
     from matplotlib import colormaps
 
     heat = spread(grid, image.size)
@@ -30,7 +30,7 @@ def overlay(image: Image.Image, grid: np.ndarray) -> Image.Image:
 
 
 def mark_point(picture: Image.Image, point: tuple[float, float]) -> Image.Image:
-    """A ring around a point that is given in shares of the width and the height."""
+    """A ring around a point that is given in fractions of the width and the height."""
     centre = point[0] * picture.width, point[1] * picture.height
     radius, draw = max(3, max(picture.size) // 40), ImageDraw.Draw(picture)
     draw.circle(centre, radius + 1, outline="black", width=radius // 3 + 3)

@@ -22,7 +22,7 @@ def style_sheet(
     image: tuple[Image.Image, Tensor],
     partner: tuple[Image.Image, Tensor],
 ) -> Image.Image:
-    """`image` and `partner` are each a picture and the model's input for it."""
+    """Draw the sheet. `image` and `partner` are each a picture and its model input."""
     rng = stream("restyle")
     counts = range(1, min(reader.depth, _MOST_RANDOM_BLOCKS) + 1) if reader.depth > 1 else ()
     drawn = [tuple(sorted(rng.permutation(reader.depth)[:count].tolist())) for count in counts]

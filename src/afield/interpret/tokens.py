@@ -1,4 +1,4 @@
-"""A trained transformer's tokens, plain or stylized by a chosen partner, for looking at."""
+"""Extracting a trained transformer's tokens, plain or stylized, for visualization."""
 
 import math
 from collections.abc import Sequence

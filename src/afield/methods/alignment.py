@@ -11,7 +11,7 @@ from afield.options import setting
 
 
 class Alignment(Method):
-    """Subclasses give the `distance` between two domains' features."""
+    """Base class for feature alignment. Subclasses define the `distance` between two domains."""
 
     @dataclass(frozen=True)
     class Settings:

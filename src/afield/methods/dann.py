@@ -42,7 +42,7 @@ class DANN(Method):
         )
         lr_g: float | None = setting(
             None,
-            "Backbone's rate; unset, optim's",
+            "Backbone learning rate; default optim.lr",
             at_least=0,
             search=lambda r: 10 ** r.uniform(-5, -3.5),
         )
@@ -100,7 +100,7 @@ class DANN(Method):
         return loss
 
     def evidence(self, features: Tensor, labels: Tensor) -> Tensor:
-        """What the discriminator sees."""
+        """The discriminator's input."""
         return features
 
     def reduce(self, losses: Tensor, labels: Tensor) -> Tensor:

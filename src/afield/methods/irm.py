@@ -23,7 +23,7 @@ class IRM(Method):
             100.0, "Weight of the penalty, λ", at_least=0, search=lambda r: 10 ** r.uniform(-1, 5)
         )
         irm_penalty_anneal_iters: int = setting(
-            500, "Steps at weight 1, T", at_least=0, search=lambda r: int(10 ** r.uniform(0, 4))
+            500, "Warm-up steps, T", at_least=0, search=lambda r: int(10 ** r.uniform(0, 4))
         )
 
     needs = Needs(batch_size=2, by_domain=True)

@@ -22,7 +22,7 @@ class Mixup(Method):
     @dataclass(frozen=True)
     class Settings:
         mixup_alpha: float = setting(
-            0.2, "Blends come from Beta(α, α)", above=0, search=lambda r: 10 ** r.uniform(-1, 1)
+            0.2, "Mixing weight ~ Beta(α, α)", above=0, search=lambda r: 10 ** r.uniform(-1, 1)
         )
 
     needs = Needs(sources=2, by_domain=True)

@@ -20,7 +20,7 @@ class MLDG(Method):
     @dataclass(frozen=True)
     class Settings:
         mldg_beta: float = setting(
-            1.0, "Weight of the meta-test, β", at_least=0, search=lambda r: 10 ** r.uniform(-1, 1)
+            1.0, "Meta-test loss weight, β", at_least=0, search=lambda r: 10 ** r.uniform(-1, 1)
         )
 
     needs = Needs(sources=2, by_domain=True)

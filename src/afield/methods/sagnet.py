@@ -26,7 +26,7 @@ class SagNet(Method):
     @dataclass(frozen=True)
     class Settings:
         sag_w_adv: float = setting(
-            0.1, "Weight of the third pass, w", at_least=0, search=lambda r: 10 ** r.uniform(-2, 1)
+            0.1, "Adversarial loss weight, w", at_least=0, search=lambda r: 10 ** r.uniform(-2, 1)
         )
 
     def setup(self) -> None:

@@ -20,7 +20,7 @@ class VREx(Method):
             10.0, "Weight of the variance, λ", at_least=0, search=lambda r: 10 ** r.uniform(-1, 5)
         )
         vrex_penalty_anneal_iters: int = setting(
-            500, "Steps at weight 1, T", at_least=0, search=lambda r: int(10 ** r.uniform(0, 4))
+            500, "Warm-up steps, T", at_least=0, search=lambda r: int(10 ** r.uniform(0, 4))
         )
 
     needs = Needs(by_domain=True)

@@ -1,1 +1,1 @@
-"""Backbones behind one contract, and their pretrained weights."""
+"""Backbones behind one interface, and their pretrained weights."""

@@ -1,4 +1,4 @@
-"""The one contract that methods see: normalised images in, one float32 feature per image out."""
+"""The backbone interface: normalised images in, one float32 feature vector per image out."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -108,12 +108,12 @@ class Backbone(nn.Module):
         stem.weight, stem.in_channels = nn.Parameter(wider), 4
 
     def drop_patches(self, share: float) -> None:
-        """Leave out a share of a plain ViT's patches in training. Other networks need them all."""
+        """Set a plain ViT's patch dropout rate. Other networks keep all their patches."""
         if share and isinstance(self.network, VisionTransformer):
             self.network.patch_drop = PatchDropout(share, self.network.num_prefix_tokens)
 
     def compute_in(self, dtype: torch.dtype | None) -> None:
-        """Use a lower precision, or None for float32, on the device that the weights are on.
+        """Set the autocast dtype, or None for float32, on the device that the weights are on.
 
         On a CPU in bfloat16, two plain products take half the time of fused attention or less.
         """
@@ -129,7 +129,7 @@ class Backbone(nn.Module):
                 attention.fused_attn = False
 
     def freeze_batch_norm(self) -> None:
-        """Keep learnt statistics as they are. Layers that have none yet go on learning them."""
+        """Freeze batch-norm running statistics, except in layers that have none yet."""
         self._frozen_norms = [
             module
             for module in self.network.modules()

@@ -34,7 +34,7 @@ def create_model(
     image_size: int | None = None,
     convtran: Mapping[str, Any] | None = None,
 ) -> nn.Module:
-    """Any backbone as a module from normalised images to logits, under its published tensor names.
+    """Build any backbone as a module from normalised images to logits, with its published names.
 
     Args:
         name: What `--backbone` takes.
@@ -138,7 +138,7 @@ def _start_from_file(network: nn.Module, spec: BackboneSpec, location: str) -> _
 
 
 def _freeze_all_but_attention(network: nn.Module) -> None:
-    """A network without attention is left whole, since its norms alone would learn little."""
+    """Train only attention and norm layers. A network without attention stays fully trainable."""
     modules = list(network.modules())
     attentions = [module for module in modules if "Attention" in type(module).__name__]
     if attentions:

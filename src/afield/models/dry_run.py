@@ -1,4 +1,4 @@
-"""Learning a network's output shape by running it."""
+"""Finding a network's output shape with a dummy forward pass."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from afield.errors import AfieldError, first_line
 
 
 def dry_run(network: nn.Module, function: Callable[[Tensor], Tensor], image_size: int) -> Tensor:
-    """What `function` makes of one blank image, with `network` in evaluation mode meanwhile."""
+    """The output of `function` for one blank image, with `network` in evaluation mode."""
     was_training = network.training
     device = next(network.parameters(), torch.empty(0)).device
     try:

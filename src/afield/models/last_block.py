@@ -1,4 +1,4 @@
-"""Sparing the work of a last block whose patch tokens nothing reads."""
+"""Skipping the last block's computation for patch tokens that nothing reads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Putting weights into a network: all of them, or an error that names those that do not fit."""
+"""Strict loading of weights into a network, with an error that names mismatched tensors."""
 
 import math
 import sys
@@ -50,7 +50,7 @@ def load_weights(network: nn.Module, weights: Weights, origin: str) -> nn.Module
 
 
 def _compare(network: nn.Module, weights: Weights) -> tuple[Weights, list[str]]:
-    """The tensors that fit, and the faults that cannot be excused."""
+    """The tensors that fit, and the mismatches that are errors."""
     shapes = {key: tensor.shape for key, tensor in network.state_dict().items()}
     classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or "head"
     names = [classifier] if isinstance(classifier, str) else classifier

@@ -24,14 +24,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PretrainedSpec:
-    """`published` gets the pretrained weights for an image size; None if it never had any."""
+    """A named backbone. `published` fetches its weights for an image size, if it has any."""
 
     spec: BackboneSpec
     published: Callable[[int], Weights] | None
     patch_size: int | None = None
 
     def image_size(self, settings: ModelSettings) -> int:
-        """The side of the input under `settings`, in whole patches."""
+        """The input size under `settings`, rounded to whole patches."""
         size, patch = settings.image_size or self.spec.image_size, self.patch_size
         if patch is None:
             return size
@@ -102,7 +102,7 @@ def _from_timm(name: str) -> PretrainedSpec:
         if not config.has_weights:
             raise AfieldError(
                 f"timm has no pretrained weights for {name}. Pass --weights FILE, "
-                "or --set model.pretrained=false to start at random."
+                "or --set model.pretrained=false for random initialisation."
             )
         try:
             return timm_network(image_size, config.num_classes, name, pretrained=True).state_dict()

@@ -10,7 +10,7 @@ from afield.home import cache_folder
 
 @dataclass(frozen=True)
 class PublishedFile:
-    """`sha256` is the start of the hash, as the file's name gives it. T2T's authors give none."""
+    """A weights file at a URL. `sha256` is the hash prefix in its name; T2T's have none."""
 
     url: str
     sha256: str | None = None
@@ -22,7 +22,7 @@ class PublishedFile:
             return fetch_file(self.url, target, sha256=self.sha256)
         except AfieldError as error:
             raise AfieldError(
-                f"The pretrained weights could not be had. {error} Download {self.url} by other "
+                f"Could not download the pretrained weights. {error} Get {self.url} by other "
                 "means and pass it as --weights FILE."
             ) from error
 

@@ -14,7 +14,7 @@ _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 class Repository:
-    """Files that are in the Hub's cache are used without asking the network."""
+    """A local folder or a Hub repository. Cached files are used without network access."""
 
     def __init__(self, location: str) -> None:
         self.location = location

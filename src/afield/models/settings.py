@@ -12,32 +12,30 @@ MAX_IMAGE_SIZE = 2048
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """What computes the features."""
+    """The backbone and which of its parameters train."""
 
     backbone: str = setting(
-        DEFAULT_BACKBONE, "A name from `afield list`, timm or the Hub; a folder"
+        DEFAULT_BACKBONE, "A name from `afield list backbones`, timm or the Hub, or a folder"
     )
-    weights: str | None = setting(None, "A file or run to start from, not the published weights")
-    pretrained: bool = setting(True, "Start from the published weights; false starts at random")
+    weights: str | None = setting(None, "Initial weights: a file or a run")
+    pretrained: bool = setting(True, "Use pretrained weights; false initialises randomly")
     image_size: int | None = setting(
         None,
-        "Side of the input in pixels; unset, the backbone's",
+        "Input height and width in pixels; default the backbone's",
         at_least=8,
         at_most=MAX_IMAGE_SIZE,
     )
     patch_grid: int | None = setting(
-        None, "With image_size unset, a ViT sees at most this many patches a side", at_least=2
+        None, "Max patches per side of a ViT's input, if image_size is unset", at_least=2
     )
     pool: Literal["native", "token+mean"] = setting(
-        "native", "token+mean joins the mean patch to a ViT's class token"
+        "native", "Pooling; token+mean concatenates a ViT's class token and mean patch token"
     )
-    drop_patches: float = setting(
-        0.0, "Share of a plain ViT's patches left out in training", at_least=0, below=1
-    )
+    drop_patches: float = setting(0.0, "Patch dropout rate of a plain ViT", at_least=0, below=1)
     dropout: float = setting(0.0, "Dropout on the pooled feature", at_least=0, below=1)
-    freeze_batch_norm: bool = setting(True, "Keep pretrained batch-norm statistics as they are")
+    freeze_batch_norm: bool = setting(True, "Freeze pretrained batch-norm statistics")
     tune: Literal["all", "attention", "head"] = setting(
-        "all", "What trains; attention means a pretrained transformer's attention and norms"
+        "all", "Layers to fine-tune; attention means a pretrained transformer's attention and norms"
     )
 
 
@@ -49,10 +47,10 @@ class ConvTranSettings:
     heads: int = setting(2, "Attention heads", at_least=1)
     mlp_width: int = setting(1024, "Width of the MLP's hidden layer", at_least=1, at_most=65536)
     positions: Literal["learned", "sinusoidal"] = setting("learned", "The position embedding")
-    mask: int | None = setting(None, "Each place sees only its k × k neighbourhood", at_least=1)
+    mask: int | None = setting(None, "Size k of a local k × k attention window", at_least=1)
     dropout: float = setting(0.1, "Dropout in the encoder", at_least=0, below=1)
     start: Literal["random", "pooling"] = setting(
-        "random", "pooling starts a fresh encoder as the average of the trunk's places"
+        "random", "Encoder initialisation; pooling makes it global average pooling"
     )
 
     def __post_init__(self) -> None:

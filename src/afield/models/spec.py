@@ -1,4 +1,4 @@
-"""A backbone described as plain data: all that is needed to build it again with no network."""
+"""A backbone described as plain data, enough to rebuild it offline."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -23,7 +23,7 @@ def attach_stylization(backbone: Backbone, settings: StyleSettings) -> str:
     elif name != "none":
         try:
             layers = settings.layers
-            if settings.name == "auto":  # Nobody asked for more blocks than there are.
+            if settings.name == "auto":  # Under auto, clamp without a warning.
                 layers = min(layers, eligible_blocks(len(find_layout(backbone.network).blocks)))
             stylize(
                 backbone.network,

@@ -30,7 +30,7 @@ _PLAIN_DATA: list[Any] = [
 
 
 def weights_location(typed: str) -> Path:
-    """What `--weights` names. A cross-validation stands for its final model."""
+    """The path that `--weights` names. A cross-validation resolves to its final model."""
     path = Path(typed).expanduser()
     return path / "final" if folder_kind(path) == "cross-validation" else path
 

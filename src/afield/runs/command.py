@@ -13,7 +13,7 @@ _FLAG_OF = {key: f"--{name.replace('_', '-')}" for name, key in FLAGS.items()}
 
 
 def repeating_command(verb: str, data: DataSource, settings: Settings, *more: str) -> str | None:
-    """It names the recipe and what departs from it. None if only Python can say it."""
+    """The command that reproduces a run: its recipe and overrides. None if it needs Python."""
     method = settings.method_class
     typed_in_python = not built_in_name(method) and settings.method_name == method.__name__
     if (
@@ -43,7 +43,7 @@ def repeating_command(verb: str, data: DataSource, settings: Settings, *more: st
 
 
 def _values(settings: Settings) -> dict[str, Any]:
-    """All but where and how often this machine does things."""
+    """The settings to reproduce: those that affect the result, and all of `data.*`."""
     return {
         key: value
         for key, field, value in settings.entries()

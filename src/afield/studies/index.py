@@ -1,4 +1,4 @@
-"""sweep.json: which run stands where in a study's tables."""
+"""sweep.json: the index from a study's table cells to its runs."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -21,7 +21,7 @@ class RunSlot:
     """A run's place in a table. One run may have several.
 
     `validates_on` names the second held-out domain of a run that only serves leave-one-out
-    selection, and `searched` holds what sets this candidate apart.
+    selection, and `searched` holds this candidate's hyperparameters.
     """
 
     run: str
@@ -36,9 +36,10 @@ class RunSlot:
 
 @dataclass(frozen=True)
 class SweepIndex:
-    """`domains` lists each data set's domains, and `fingerprints` their contents.
+    """The contents of sweep.json.
 
-    `edition` is that of the recipes, wherever the plan names none.
+    `domains` lists each data set's domains, and `fingerprints` their contents. `edition` is the
+    recipe edition, wherever the plan names none.
     """
 
     places: list[RunSlot]

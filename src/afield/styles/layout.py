@@ -23,7 +23,7 @@ _PREFIX_TOKENS = {
 
 @dataclass(frozen=True)
 class TransformerLayout:
-    """A transformer's blocks in order. `probes` has one per block, or `obstacle` says why not."""
+    """A transformer's blocks in order, each with a probe unless `unsupported_reason` is set."""
 
     owner: nn.Module
     blocks: list[nn.Module]

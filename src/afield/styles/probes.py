@@ -1,4 +1,4 @@
-"""Scoring tokens by attention from a block's own queries and keys, which leaves it fused."""
+"""Attention scores of tokens, computed from queries and keys so that attention stays fused."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ class Probe:
 
 
 class ClassTokenProbe(Probe):
-    """A token's score is the attention that the class token pays it.
+    """Scores each token by the attention that the class token pays it.
 
     The two modules put out queries and keys, either as batch × heads × tokens × width (timm) or
     as batch × tokens × channels (transformers).
@@ -77,7 +77,7 @@ class ClassTokenProbe(Probe):
 
 
 class SwinProbe(Probe):
-    """Swin has no class token: a token's score is the attention it receives in its window."""
+    """Scores each token by the attention it receives in its window, as Swin has no class token."""
 
     def __init__(self, block: Any) -> None:
         super().__init__()

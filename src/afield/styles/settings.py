@@ -19,16 +19,16 @@ SELECT_OF_STYLE: dict[str, Select] = {
 
 @dataclass(frozen=True)
 class StyleSettings:
-    """What perturbs the features in training."""
+    """Feature stylization during training."""
 
     name: StyleName = setting(
         "none", "auto is atfs where the backbone allows; if-set is auto once a style.* key is given"
     )
     layers: int = setting(3, "Blocks stylized in each step, the paper's n", at_least=0)
-    rate: float = setting(0.5, "Share of tokens replaced, the paper's d", at_least=0, at_most=1)
-    beta: float = setting(0.1, "Mixing weights come from Beta(beta, beta)", above=0)
+    rate: float = setting(0.5, "Fraction of tokens stylized, the paper's d", at_least=0, at_most=1)
+    beta: float = setting(0.1, "Mixing weights are drawn from Beta(beta, beta)", above=0)
     fixed: bool = setting(False, "Stylize the first blocks instead of random ones")
     probability: float = setting(
-        0.5, "MixStyle: chance that a stage is stylized", at_least=0, at_most=1
+        0.5, "MixStyle: probability that a stage is stylized", at_least=0, at_most=1
     )
     stages: int = setting(3, "MixStyle: how many stages, from the first", at_least=1, at_most=3)

@@ -23,7 +23,7 @@ _whole_batch: ContextVar[int] = ContextVar("whole batch", default=0)
 
 @contextmanager
 def slices_of(images: int) -> Iterator[None]:
-    """Within the block, each batch is a random slice of one with this many images."""
+    """Context in which each batch is a random micro-batch of one with this many images."""
     token = _whole_batch.set(images)
     try:
         yield
@@ -64,7 +64,7 @@ def mix_styles(tokens: Tensor, pairing: Pairing, mask: Tensor | None = None) -> 
         borrowed = 1 - pairing.own_weight.view(-1, 1, 1)
         gain = borrowed * (deviation[pairing.partner] / deviation - 1)
         shift = borrowed * (mean[pairing.partner] - mean)
-    # As a correction to x, so that α = 1 and being one's own partner change not a bit.
+    # As a correction to x, so that α = 1 and being one's own partner change nothing.
     correction = torch.addcmul(shift, centred, gain)
     return (x + correction if mask is None else x.addcmul(mask, correction)).to(tokens.dtype)
 

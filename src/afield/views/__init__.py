@@ -1,1 +1,1 @@
-"""What people look at: plots and HTML pages."""
+"""Plots, tables and HTML pages."""

@@ -1,4 +1,4 @@
-"""CSV cells that a spreadsheet shows as text instead of running them."""
+"""Escaping CSV cells against formula injection in spreadsheets."""
 
 import csv
 import io
@@ -10,7 +10,7 @@ _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 def could_run(text: str) -> bool:
-    """Whether a spreadsheet would take `text` for a formula. A negative number is none."""
+    """Whether a spreadsheet would take `text` for a formula. A negative number is not one."""
     risky = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
     return risky and not _NUMBER.fullmatch(text)
 
@@ -20,7 +20,7 @@ def text_cell(text: str) -> str:
 
 
 def path_cell(path: str) -> str:
-    """With ./ in front a path is no formula, and it still opens."""
+    """A path as a safe cell: ./ in front stops a formula, and the path still opens."""
     return f"./{path}" if could_run(path) else path
 
 

@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 
 
 def bars(heights: Mapping[str, Mapping[str, tuple[float, float]]], title: str) -> Figure:
-    """`heights` holds a mean and its error, by row and then column."""
+    """A bar chart. `heights` holds a mean and its error, by row and then column."""
     columns = list(dict.fromkeys(column for line in heights.values() for column in line))
     figure, axes = _axes(columns, len(heights), title)
     width, drawn = 0.8 / len(heights), []
@@ -22,7 +22,7 @@ def bars(heights: Mapping[str, Mapping[str, tuple[float, float]]], title: str) -
 
 
 def lines(curves: Mapping[str, Mapping[str, float]], setting: str, title: str) -> Figure:
-    """`curves` holds a mean accuracy by row and then by the setting's value."""
+    """A line plot. `curves` holds a mean accuracy by row and then by the setting's value."""
     values = list(dict.fromkeys(value for curve in curves.values() for value in curve))
     figure, axes = _axes(values, len(curves), title)
     axes.set_xlabel(_plain(setting))
@@ -53,5 +53,5 @@ def _with_legend(figure: Figure, drawn: Sequence[Any], labels: Sequence[str]) ->
 
 
 def _plain(text: str) -> str:
-    """Between dollar signs matplotlib would read a formula."""
+    """Escape dollar signs, between which matplotlib would read a formula."""
     return (text if len(text) <= 40 else f"{text[:39]}…").replace("$", r"\$")

@@ -1,4 +1,4 @@
-"""Tables of text in each output format. Whatever users named stays text."""
+"""Rendering tables in each output format, with user-supplied names escaped."""
 
 import io
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Table:
-    """The first column holds labels, and the others figures."""
+    """A table of text. The first column holds labels, and the others figures."""
 
     title: str
     header: list[str]
@@ -19,7 +19,7 @@ class Table:
 
 
 def printable(text: object) -> str:
-    """Text with its control characters spelt out, so that it cannot drive a terminal."""
+    """Text with its control characters escaped, so that it is safe to print to a terminal."""
     spaced = (" " if unicodedata.category(c) == "Zs" else c for c in str(text))
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in spaced)
 

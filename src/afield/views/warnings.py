@@ -1,11 +1,11 @@
-"""Saying in plain words when an accuracy is not what it seems."""
+"""Warnings about a misleading accuracy: a majority-class baseline, or collapsed predictions."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from afield.metrics.intervals import wilson_interval
 
-# The share of the other classes' images that get one answer, from which it is a collapse.
+# Predictions have collapsed when this fraction of the other classes' images get one label.
 _COLLAPSED = 2 / 3
 
 

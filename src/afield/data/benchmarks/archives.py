@@ -33,7 +33,7 @@ class Member(NamedTuple):
 
 
 class Allowance:
-    """Counts what archives unpack to, and refuses them past the limits."""
+    """A running total of unpacked files and bytes, which raises past the limits."""
 
     def __init__(self, max_gib: float) -> None:
         self.max_gib = max_gib
@@ -57,7 +57,7 @@ class Allowance:
 
 
 def members(archive: Path, allowance: Allowance) -> Iterator[Member]:
-    """The files in a zip, tar or Parquet file. Links and devices are passed over."""
+    """The files in a zip, tar or Parquet file. Links and devices are skipped."""
     with _damage_as_error(archive), archive.open("rb") as file:
         start = file.read(HEADER_BYTES)
         file.seek(0)

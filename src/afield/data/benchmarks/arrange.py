@@ -13,7 +13,7 @@ from afield.errors import AfieldError, listing
 
 
 def arrange(benchmark: Benchmark, archives: Sequence[Path], left_out: set[str], root: Path) -> int:
-    """Fill the new folder `root`, but for the paths in `left_out`. Returns the number of images."""
+    """Extract the images, except `left_out`, into the new folder `root`. Returns their number."""
     domains = {name_key(domain): domain for domain in benchmark.domains}
     annotated = {}
     if benchmark.annotated:

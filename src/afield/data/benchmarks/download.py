@@ -90,7 +90,7 @@ def _is_free(root: Path, files: list[Path]) -> bool:
 
 
 def _remove_empty(work: Path, top: Path) -> None:
-    """Leave no trace of a failure, but for downloads that can be resumed."""
+    """Remove what a failed download left behind, except files that can be resumed."""
     with suppress(OSError):
         if not any(path.is_file() and path.stat().st_size for path in work.rglob("*")):
             shutil.rmtree(work, ignore_errors=True)
@@ -98,7 +98,7 @@ def _remove_empty(work: Path, top: Path) -> None:
 
 
 def _prepare(benchmark: Benchmark, files: list[Path], work: Path) -> Path:
-    """The whole benchmark in a folder below `work`, from `files` or the first living origin."""
+    """The whole benchmark in a folder below `work`, from `files` or the first working origin."""
     lists = [file for file in files if benchmark.duplicates and file.suffix == ".txt"]
     left_out = _duplicates(benchmark, lists)
     if archives := [file for file in files if file not in lists]:

@@ -48,7 +48,7 @@ class Benchmark:
 
 
 def _on_drive(name: str, identifier: str, md5: str) -> tuple[RemoteFile]:
-    # `confirm` passes over the page which says that a large file was not scanned for viruses.
+    # `confirm` skips the page which says that a large file was not scanned for viruses.
     url = f"https://drive.usercontent.google.com/download?id={identifier}&export=download&confirm=t"
     return (RemoteFile(name, url, md5),)
 
@@ -170,7 +170,7 @@ def find_benchmark(name: str) -> Benchmark | None:
 
 
 def remember_copy(benchmark: Benchmark, folder: Path) -> None:
-    """Note where a benchmark is, so that its name can stand for the folder."""
+    """Record where a benchmark is, so that its name can be used as DATA."""
     write_json(_note(benchmark), {"folder": str(folder.resolve())})
 
 

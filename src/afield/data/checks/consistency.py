@@ -10,7 +10,7 @@ from afield.data.problems import Problem, counted
 from afield.errors import listing
 
 RARE_BELOW = 5
-# A class gives away its domain when that domain has this share of it, all domains weighing alike.
+# A class is confounded with a domain that has this fraction of it, with domains weighted equally.
 _TELLTALE_SHARE = 0.9
 
 
@@ -27,7 +27,7 @@ def duplicate_problems(catalogue: Catalogue, digests: np.ndarray) -> Iterator[Pr
             yield Problem("conflicting_labels", names[0], message)
         if len(np.unique(catalogue.domain_ids[copies])) > 1:
             message = (
-                f"{same} in different domains, which flatters the score when one of them is "
+                f"{same} in different domains, which inflates the score when one of them is "
                 "held out. Keep it in one domain."
             )
             yield Problem("duplicate_across_domains", names[0], message)
@@ -39,7 +39,7 @@ def duplicate_problems(catalogue: Catalogue, digests: np.ndarray) -> Iterator[Pr
 def leak_problems(
     catalogue: Catalogue, digests: np.ndarray, inspected: np.ndarray
 ) -> Iterator[Problem]:
-    """Duplicates and groups that the data's own split tears apart, and groups across domains."""
+    """Duplicates and groups that leak across the data's own split or across domains."""
     groups = np.zeros_like(catalogue.groups)
     groups[inspected] = catalogue.groups[inspected]
     for values, relation in ((digests, "the same image"), (groups, "of one group")):
@@ -50,15 +50,15 @@ def leak_problems(
                 first, second = catalogue.name(trained[0]), catalogue.name(scored[0])
                 message = (
                     f"{first} and {second} are {relation}, but the given split trains on one and "
-                    "scores the other, which flatters the score. Move them to one side."
+                    "scores the other, which inflates the score. Move them to one side."
                 )
                 yield Problem("split_leak", second, message)
     for members in _sets_of_equals(groups):
         if catalogue.domain(members[0]) != catalogue.domain(members[-1]):
             first, second = catalogue.name(members[0]), catalogue.name(members[-1])
             message = (
-                f"{first} and {second} are of one group but of different domains, which flatters "
-                "the score when one is held out. If they are unrelated, name the groups apart."
+                f"{first} and {second} are of one group but of different domains, which inflates "
+                "the score when one is held out. If they are unrelated, rename the groups."
             )
             yield Problem("group_across_domains", second, message)
 

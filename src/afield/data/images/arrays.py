@@ -55,7 +55,7 @@ def _channels_last(pixels: np.ndarray, prefer_first: bool) -> np.ndarray:
 
 
 def _white(pixels: np.ndarray) -> int | None:
-    """The value of white where an array holds ordinary 8-bit pixels in a wider type."""
+    """The value of white, if the array holds ordinary 8-bit pixels in a wider type."""
     low, high = pixels.min(), pixels.max()
     if pixels.dtype.kind == "f" and low >= -_OVERSHOOT and high <= 1 + _OVERSHOOT:
         return 1

@@ -16,8 +16,10 @@ _SHARE_OF_FREE_DISK = 0.25
 
 
 class DecodedImages:
-    """It keeps every pixel, so what it holds changes only the time. The file has no name, and so
-    goes when the process does, however that ends."""
+    """A lossless cache of decoded images in an unnamed temporary file.
+
+    It affects only speed, and the file is freed however the process ends.
+    """
 
     def __init__(self, most_bytes: int) -> None:
         self._room = most_bytes

@@ -1,4 +1,4 @@
-"""From the bytes of a file to pixels, without touching Pillow's process-wide settings."""
+"""Decoding a file's bytes to pixels, without changing Pillow's process-wide settings."""
 
 import io
 import sys
@@ -119,9 +119,9 @@ def _raw_mode(image: ImageFile.ImageFile) -> str:
 def _decode_deep_colour(
     image: ImageFile.ImageFile, file: BinaryIO, kind: str, intensity: str
 ) -> Image.Image:
-    """Pillow keeps the high byte of 16-bit colour, which leaves 12-bit data almost black.
+    """Decode 16-bit colour, of which Pillow keeps only the high byte.
 
-    Decoding once more as if the byte order were the other one yields the low byte.
+    That leaves 12-bit data almost black. Decoding again with swapped byte order gives the low byte.
     """
     raw_mode = _raw_mode(image)
     high = np.array(image)

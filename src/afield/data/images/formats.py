@@ -1,4 +1,4 @@
-"""Telling an image's format from its first bytes."""
+"""Detecting an image's format from its first bytes."""
 
 import re
 
@@ -12,7 +12,7 @@ IMAGE_SUFFIXES = frozenset(
 # Camera raw files and slide scans start like a TIFF, but their first page is not the picture.
 LOOKALIKE_SUFFIXES = frozenset({"arw", "cr2", "dng", "nef", "nrw", "pef", "srw", "svs", "ndpi"})
 
-# The names are Pillow's, but for HEIF.
+# The names are Pillow's, except HEIF.
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -50,7 +50,7 @@ def looks_like_html(header: bytes) -> bool:
 
 
 def why_no_image(header: bytes) -> str:
-    """What a file of no known format is instead, as far as one can tell."""
+    """The reason, for an error message, why a file is not a supported image."""
     if not header:
         return "the file is empty"
     if looks_like_html(header):

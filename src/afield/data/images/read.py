@@ -1,4 +1,4 @@
-"""The one decoder behind training and prediction."""
+"""`read_image`: the image reader that training and prediction share."""
 
 import io
 import logging
@@ -31,7 +31,7 @@ def read_image(
     min_size: int | None = None,
     name: str | None = None,
 ) -> Image.Image:
-    """An upright 8-bit RGB image, with transparency on white.
+    """Decode an image to 8-bit RGB, with EXIF orientation applied and transparency on white.
 
     `source` is a path, bytes, a binary file, a PIL image, a NumPy array or a tensor.
     `intensity` is the rule for pixels of more than 8 bits: auto, full, stretch or LOW:HIGH.
@@ -121,7 +121,7 @@ def _to_upright_rgb(image: Image.Image, intensity: str) -> Image.Image:
         result.paste(layer, mask=layer)
     else:
         result = image.convert("RGB")
-    # Without its metadata the result is not turned again when it is read again.
+    # Without its metadata the result is not rotated again when it is read again.
     result.info = {}
     with suppress(Exception):  # Damaged metadata is no reason to lose the picture.
         result.getexif()[ExifTags.Base.Orientation] = source.getexif()[ExifTags.Base.Orientation]

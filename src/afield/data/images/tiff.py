@@ -21,7 +21,7 @@ def deep_page(file: BinaryIO) -> Any:
         page = tifffile.TiffFile(file).pages.first
         is_plain = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
         return page if is_plain and page.bitspersample > 8 else None
-    except Exception:  # Pillow gets its turn, and says what is wrong.
+    except Exception:  # Pillow is tried next, and reports the error.
         return None
 
 

@@ -64,7 +64,7 @@ def _labels(domain: str, dataset: Any, size: int, probes: list[int]) -> list[Any
             item = dataset[index]
         except Exception as error:
             raise AfieldError(
-                f"Cannot load {domain}[{index}]: {first_line(error)}. Mend or remove that item."
+                f"Cannot load {domain}[{index}]: {first_line(error)}. Fix or remove that item."
             ) from error
         if not isinstance(item, tuple | list) or len(item) < 2:
             raise AfieldError(
@@ -87,7 +87,7 @@ def _labels(domain: str, dataset: Any, size: int, probes: list[int]) -> list[Any
 
 
 def _plain(value: Any) -> Any:
-    """Python's own number or list for a tensor or an array."""
+    """Convert a tensor or an array to a Python number or list."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 

@@ -42,7 +42,7 @@ def find_class_roots(root: Folder, layout: str) -> list[ClassRoot]:
 
 
 def _unwrapped(folder: Folder) -> Folder:
-    """The first folder, going down, that has more in it than one other folder."""
+    """The first folder, going down, that holds more than a single subfolder."""
     while len(folder.children) == 1 and folder.children[0].is_nested:
         folder = folder.children[0]
     return folder

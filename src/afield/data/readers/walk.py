@@ -54,7 +54,7 @@ def find_images(paths: Iterable[PathLike]) -> Iterator[Path]:
 
 
 def walk(root: Path, report: Report) -> Iterator[tuple[Parts, str, bool]]:
-    """Yield (folder, file name, whether it is an image) below `root`, litter aside.
+    """Yield (folder, file name, whether it is an image) below `root`, except system files.
 
     Each folder is announced once, with an empty file name. Links are followed unless they loop.
     """
@@ -115,6 +115,6 @@ def _is_image(entry: os.DirEntry[str], report: Report) -> bool:
             return sniff_format(file.read(HEADER_BYTES)) is not None
     except OSError as error:
         if entry.is_symlink():
-            message = f"The link {path} leads nowhere: {error.strerror}. Mend or delete it."
+            message = f"The link {path} is broken: {error.strerror}. Fix or delete it."
             report(Problem("broken_link", entry.path, message))
         return False

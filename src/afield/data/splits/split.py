@@ -1,4 +1,4 @@
-"""Which images train, which validate and which are scored."""
+"""Splitting the domains into training, validation and test images."""
 
 import logging
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _VLCS_VALIDATION_SHARE = 0.1
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Rising indices into a screening's catalogue, by domain.
+    """Sorted indices into a screening's catalogue, by domain.
 
     A source is divided into `train` and `validation`; its own test part, if any, is left out.
     A held-out domain is divided into `test` and `reserved`, which is not scored.
@@ -43,7 +43,7 @@ def split_data(
     settings: DataSettings,
     seed: int,
 ) -> Split:
-    """Split screened domains. Nothing in a held-out domain bears on the sources' parts."""
+    """Split screened domains. Held-out domains never affect the sources' split."""
     catalogue = screening.catalogue
     if both := sorted(set(sources) & set(holdout)):
         raise AfieldError(f"{listing(both)} cannot be both a source and held out. Choose one.")
@@ -73,7 +73,7 @@ def split_data(
         if settings.validation and not len(split.validation[domain]):
             logger.warning(
                 "Domain '%s' has no validation images: each class keeps one for training, and "
-                "groups and duplicates are not parted. Add images, or use finer groups.",
+                "groups and duplicates stay together. Add images, or use finer groups.",
                 domain,
             )
     _warn_of_unseen_classes(catalogue, sources, split)

@@ -1,4 +1,4 @@
-"""Setting aside a share of each class, without parting images that belong together."""
+"""Stratified splitting by class that keeps groups and duplicates together."""
 
 from collections import Counter
 from collections.abc import Iterator

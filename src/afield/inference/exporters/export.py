@@ -15,7 +15,7 @@ from afield.run_folder import folder_kind
 
 @dataclass(frozen=True)
 class Export:
-    """What was written, and the largest difference from afield's own results that was found."""
+    """An exported file, and the largest difference found between its outputs and afield's."""
 
     path: str
     format: str
@@ -57,7 +57,7 @@ def export(
 
 
 def _require_free(folder: Path, overwrite: bool) -> None:
-    """A run's files have the same names as timm's."""
+    """Refuse a folder whose model would be overwritten. Runs use the same file names as timm."""
     if folder_kind(folder) or is_model_file(folder / FILE_NAMES[1]):
         raise AfieldError(f"{folder} is a run, whose model would be lost. Choose another --timm.")
     if not overwrite and any((folder / name).exists() for name in FILE_NAMES):

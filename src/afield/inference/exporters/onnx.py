@@ -60,7 +60,7 @@ def export_onnx(model: Classifier, path: Path) -> float:
 def _require_exportable(model: Classifier) -> None:
     if model.module.depends_on_batch:
         raise AfieldError(
-            f"{type(model.module).__name__} cannot be exported: its answer for an image depends on "
+            f"{type(model.module).__name__} cannot be exported: its output for an image depends on "
             "the other images of the batch. Use `afield predict`, or train with another --method."
         )
     if sum(tensor.nbytes for tensor in model.module.state_dict().values()) > _MAX_BYTES:
@@ -94,7 +94,7 @@ def _traced(model: Classifier) -> Any:
 
 @contextmanager
 def _hushed() -> Iterator[None]:
-    """The exporter warns of its own internals. The check of the result is what counts."""
+    """Silence the exporter's warnings about its internals. The result is verified separately."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

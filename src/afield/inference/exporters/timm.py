@@ -17,7 +17,7 @@ _TOLERANCE = 1e-3
 
 
 def export_timm(model: Classifier, folder: Path) -> float:
-    """Write it for timm.create_model("local-dir:FOLDER", pretrained=True), without a head.
+    """Write the backbone for timm.create_model("local-dir:FOLDER", pretrained=True).
 
     Returns how far timm's features differ from the backbone's, relative to their size.
     """

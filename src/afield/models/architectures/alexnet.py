@@ -1,11 +1,11 @@
-"""torchvision's AlexNet behind timm's contract."""
+"""torchvision's AlexNet with timm's interface."""
 
 from torch import Tensor, nn
 from torchvision.models import AlexNet as TorchvisionAlexNet
 
 
 class AlexNet(nn.Module):
-    """With `trunk_only` it is built without the fully connected layers, 95% of its weights."""
+    """AlexNet. `trunk_only` leaves out the fully connected layers, 95% of its weights."""
 
     def __init__(self, num_classes: int, trunk_only: bool = False) -> None:
         super().__init__()

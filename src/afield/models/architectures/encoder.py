@@ -45,7 +45,7 @@ class ClassTokenTransformer(nn.Module):
         self.blocks.apply(initialise_linear)
 
     def tokenise(self, images: Tensor) -> Tensor:
-        """batch × places × width."""
+        """The images' tokens: batch × positions × width."""
         raise NotImplementedError
 
     def encode(self, tokens: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class ClassTokenTransformer(nn.Module):
 
 
 def initialise_linear(module: nn.Module) -> None:
-    """The usual start for a ViT's linear layers."""
+    """The usual initialisation of a ViT's linear layers."""
     if isinstance(module, nn.Linear):
         nn.init.trunc_normal_(module.weight, std=0.02)
         if module.bias is not None:

@@ -24,11 +24,11 @@ class Cell:
     Attributes:
         holdout: The column's domain, or "average" where `is_average`.
         mean: Over seeds; None if no seed has a result.
-        error: DomainBed's: the population deviation over √runs. None for one seed.
+        error: DomainBed's standard error: population std / √runs. None for one seed.
         runs: The number of seeds.
         chosen: By seed, the `run` that the rule chose and its `searched` settings.
         missing: What the figure lacks, in words.
-        difference: The mean, over shared seeds, of this row less the baseline.
+        difference: The mean, over shared seeds, of this row minus the baseline.
         difference_interval: Student's 95% interval of that mean.
         published: The figure that the plan quotes from a paper.
     """
@@ -57,7 +57,7 @@ def target_of(study: Study, dataset: str, column: str, places: Sequence[RunSlot]
         record = next((study.records[p.run] for p in places if p.run in study.records), None)
         return Target(tuple(record.chosen.test) if record else others, ())
     planned = tuple({place.validates_on: None for place in places if place.validates_on})
-    # A sweep's layout lists every run that it needs; other folders only those that are there.
+    # A sweep's index lists every run that it needs; other folders only those that are there.
     return Target((column,), planned if index.fingerprints else others)
 
 

@@ -87,7 +87,7 @@ def _checkpoint(record: dict[str, Any]) -> Checkpoint:
 
 
 def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
-    """Runs that differ only in seed and domains make a row, labelled by what sets it apart."""
+    """Group runs that differ only in seed and domains into rows, labelled by their settings."""
     loose = []
     for folder in folders:
         try:

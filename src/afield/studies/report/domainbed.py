@@ -20,7 +20,7 @@ class _Identity(NamedTuple):
 
 
 def read_domainbed_runs(folders: Sequence[Path], skipped: list[str]) -> Study:
-    """A run with one test domain fills a cell; one with two serves leave-one-out selection."""
+    """Read DomainBed's runs. Those with two test domains serve leave-one-out selection."""
     study, seen = Study(SweepIndex([]), skipped=skipped), dict[_Identity, Path]()
     for folder in folders:
         if not (lines := read_lines(folder / "results.jsonl", _parse, skipped)):

@@ -25,7 +25,7 @@ class Checkpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class RunRecord:
-    """`chosen` is what source validation picked among `checkpoints`, which may be untracked."""
+    """A run's accuracies. `chosen` is the checkpoint that source validation selected."""
 
     chosen: Checkpoint
     checkpoints: list[Checkpoint]
@@ -35,7 +35,7 @@ class RunRecord:
 
 @dataclass
 class Study:
-    """Runs in their places. `absent` says why a placed run has no record."""
+    """A sweep's index and its runs' records. `absent` says why a run has no record."""
 
     index: SweepIndex
     records: dict[str, RunRecord] = field(default_factory=dict)

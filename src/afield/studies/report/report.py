@@ -30,7 +30,7 @@ _MOST_SKIPS_NAMED = 20
 
 @dataclass(frozen=True)
 class Report:
-    """`cells` are what `afield report --json` prints, and `skipped` names what was left out."""
+    """A study's results. `cells` are what `--json` prints; `skipped` names what was left out."""
 
     cells: list[Cell]
     skipped: list[str]
@@ -124,7 +124,7 @@ def _possible_rules(study: Study) -> list[str]:
 
 
 def _with_published(cells: list[Cell], study: Study, add_rows: bool) -> list[Cell]:
-    """The papers choose on source validation, so only those cells have a published figure."""
+    """Add the papers' figures, which exist only for selection by source validation."""
     quoted = {
         (dataset, row, "validation", column): value
         for row, datasets in study.index.published.items()

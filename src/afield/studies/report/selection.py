@@ -1,4 +1,4 @@
-"""DomainBed's three rules for choosing among a cell's checkpoints and candidates, for one seed."""
+"""DomainBed's three model selection rules, over a cell's checkpoints and hyperparameters."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from afield.studies.report.records import Checkpoint, RunRecord
 
 @dataclass
 class Candidate:
-    """One choice of settings: its run, and its runs that also hold out each source in turn."""
+    """One set of hyperparameters: its run, and its runs that also hold out each source in turn."""
 
     run: RunRecord | None = None
     without: dict[str, RunRecord | None] = field(default_factory=dict)
@@ -26,7 +26,7 @@ class Target:
         return fmean(accuracies[domain] for domain in self.domains)
 
 
-# A rule gives a candidate's merit and its test accuracy, or None if it cannot judge it.
+# A rule gives a candidate's selection score and test accuracy, or None if runs are missing.
 Verdict = tuple[float, float] | None
 Rule = Callable[[Candidate, Target], Verdict]
 

@@ -1,4 +1,4 @@
-"""The settings that compete within a row: a grid, and random draws seeded as DomainBed's are."""
+"""Hyperparameter search within a row: a grid, and random search seeded as in DomainBed."""
 
 from collections.abc import Mapping
 from dataclasses import fields

@@ -18,7 +18,7 @@ from afield.studies.sweep.plan import MAX_RUNS, Plan, Row
 
 @dataclass(frozen=True)
 class PlannedRun:
-    """Plain data, so that it can travel to another machine."""
+    """One run of a sweep, as plain data that can be sent to another machine."""
 
     name: str
     dataset: str
@@ -31,7 +31,7 @@ class PlannedRun:
 
 
 def shared_settings(plan: Plan, dataset: str) -> dict[str, Any]:
-    """Held-out accuracy is tracked unless the plan says otherwise: two selection rules need it."""
+    """The settings of every run. Held-out accuracy is tracked by default, for model selection."""
     tracked = {"train.track_holdout": plan.header.protocol == "holdout"}
     return merge_layers(tracked, plan.settings, plan.per_data.get(dataset, {}))
 
@@ -39,7 +39,7 @@ def shared_settings(plan: Plan, dataset: str) -> dict[str, Any]:
 def expand(
     plan: Plan, domains: Mapping[str, Sequence[str]]
 ) -> tuple[list[PlannedRun], list[RunSlot]]:
-    """The distinct runs, and their places. Seeds come last, so that a whole table is had early."""
+    """The distinct runs and their slots. Seeds vary last, so a full table is ready early."""
     columns = _columns(plan, domains)
     _check_size(plan, columns, domains)
     runs: dict[str, PlannedRun] = {}

@@ -28,13 +28,13 @@ class PlanHeader:
     """The plain keys at the top of a plan."""
 
     data: tuple[str, ...] = setting((), "Folders, manifests or benchmarks")
-    holdout: tuple[str, ...] = setting((), "The table's columns; unset, every domain")
+    holdout: tuple[str, ...] = setting((), "The table's columns; default every domain")
     protocol: Literal["holdout", "single-source", "within-domain"] = setting(
         "holdout", "Whether a column's domain is held out, the only source, or both source and test"
     )
     leave_one_out: bool = setting(False, "Add the runs that leave-one-domain-out selection needs")
     keep: Literal["all", "chosen"] = setting("all", "Which models stay on disk")
-    baseline: str | None = setting(None, "The row that others are compared with; unset, the first")
+    baseline: str | None = setting(None, "The row that others are compared with; default the first")
     title: str = setting("", "The tables' heading")
 
 
@@ -55,7 +55,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Plan:
-    """`datasets` maps a label to its data, and `published` is by row, data set and column."""
+    """A parsed plan. `datasets` maps labels to data; `published` is by row, data set, column."""
 
     header: PlanHeader
     datasets: Mapping[str, str]
@@ -137,7 +137,7 @@ def _datasets(data: tuple[str, ...], folder: Path) -> dict[str, str]:
 
 
 def _beside(folder: Path, typed: str) -> Path:
-    """A path from the plan's folder, or else from the current one if it is only there."""
+    """Resolve a path from the plan's folder, or from the current one if it exists only there."""
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 (Path's raises on an unknown user)
     found = path if os.path.lexists(path) and not os.path.lexists(folder / path) else folder / path
     return Path(os.path.abspath(found))  # noqa: PTH100 (a link keeps its name)
@@ -161,7 +161,7 @@ def _settings(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
-    """Absolute paths, so that every machine and every starting folder means the same run."""
+    """Make paths absolute, so that a run is the same on every machine and from every folder."""
     if isinstance(value, list):
         return [_anchored(key, each, folder) for each in value]
     if isinstance(value, str) and key == "method.name" and ".py:" in value:

@@ -10,7 +10,7 @@ from afield.studies.index import RunSlot, SweepIndex, run_folder
 class Pruner:
     """Deletes a model once a finished rival beats it in every cell where it competes.
 
-    Beaten stays beaten, so shards may prune at any time. Records are never deleted.
+    Later runs cannot reverse this, so shards may prune at any time. Records are never deleted.
     """
 
     def __init__(self, index: SweepIndex, sweep: Path) -> None:

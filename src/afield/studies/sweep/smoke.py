@@ -36,7 +36,7 @@ _SMALL = {
 
 
 def shrink(plan: Plan, folder: Path) -> Plan:
-    """Every row stays. One data set, two columns, two seeds and two candidates do."""
+    """The plan cut to one data set, two columns, two seeds and two candidates, with every row."""
     dataset, data = next(iter(plan.datasets.items()))
     benchmark = find_benchmark(data)
     domains = benchmark.domains if benchmark else tuple(dataset_info(plan, dataset, False).sizes)

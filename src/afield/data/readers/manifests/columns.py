@@ -15,7 +15,7 @@ NO_COLUMN = "-"
 HEADER_WITHIN = 50
 _REQUIRED = ("path", "label")
 
-# Per role, names from the most telling to the least. Those in one string are equally good.
+# Column names for each role, in order of priority. Those in one string rank equally.
 _TIERS = {
     "path": (
         "path",
@@ -84,7 +84,7 @@ def header_score(cells: list[str], settings: DataSettings) -> int:
 
 
 def find_table(path: Path, rows: Iterable[Row], settings: DataSettings) -> Manifest:
-    """Pass over any title. Without a header, the columns are path, label and perhaps domain."""
+    """The table below any title rows. Without a header, the columns are path, label[, domain]."""
     head, rest = first_rows(rows)
     if not head:
         raise AfieldError(f"{path} is empty. A manifest has the columns path, label and domain.")

@@ -1,4 +1,4 @@
-"""A manifest's domains: when they are spelt in several ways, and when it has no column for them."""
+"""Merging the spellings of a manifest's domains, and inferring domains from paths."""
 
 from collections import Counter
 from pathlib import Path
@@ -15,7 +15,7 @@ _AGREEMENT = 0.6
 
 
 def merge_domain_spellings(path: Path, entries: list[Entry]) -> tuple[list[Entry], list[Problem]]:
-    """Make one domain of 'Site A' and 'site a': else holding out one would train on the other."""
+    """Merge 'Site A' and 'site a', or holding out one would train on the other."""
     spellings: dict[str, list[str]] = {}
     counts = Counter(entry.domain for entry in entries)
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
@@ -36,7 +36,7 @@ def merge_domain_spellings(path: Path, entries: list[Entry]) -> tuple[list[Entry
 
 
 def domains_from_paths(path: Path, entries: list[Entry]) -> tuple[list[Entry], list[Problem]]:
-    """Take the domains from paths like `domain/class/image`, if the labels bear that out."""
+    """Take the domains from paths like `domain/class/image`, if the labels match the folders."""
     keys = [entry.key for entry in entries]
     start = len(common_folder(keys))
     class_roots = find_class_roots(tree_of_paths(key[start:] for key in keys), "auto")

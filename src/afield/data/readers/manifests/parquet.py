@@ -60,7 +60,7 @@ def _rows(path: Path, names: list[str], plain: list[str]) -> Iterator[Row]:
 
 
 def _texts(column: Any) -> list[str]:
-    """A value that is stored once is made once: else a small file could fill the memory."""
+    """Cell texts, each distinct value converted once so that a small file cannot fill memory."""
     if not hasattr(column, "dictionary"):
         return [cell_text(value) for value in column.to_pylist()]
     codes = column.indices.unique()

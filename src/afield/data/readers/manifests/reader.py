@@ -103,7 +103,7 @@ def _entries(
             cause = f"{cells['path']} is a URL. Download the images, and list their paths."
             raise row_error(path, row.number, cause)
         domain, label = sys.intern(cells.get("domain", only_domain)), sys.intern(cells["label"])
-        # Joining two groups by mistake costs little; parting one leaks. pandas writes 12 as 12.0.
+        # Merging two groups by mistake is cheap; splitting one leaks. pandas writes 12 as 12.0.
         group = cells.get("group", "").casefold().removesuffix(".0")
         yield Entry(domain, label, _key(cells["path"], store), part, group)
 

@@ -1,4 +1,4 @@
-"""What every kind of manifest is read into, and the limits on them all."""
+"""The table that every manifest format is read into, and its size limits."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -109,7 +109,7 @@ def _delimited_rows(path: Path, text: str, delimiter: str) -> Iterator[Row]:
             number += len(record)
             record.clear()
     except csv.Error as error:
-        cause = f"a quote is not closed, or a cell is too long ({error}). Mend that row."
+        cause = f"a quote is not closed, or a cell is too long ({error}). Fix that row."
         raise row_error(path, number, cause) from error
 
 
