@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 from support import COLOURS, write_shapes
 
+import afield
 from afield.runs import settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["training", "stylization", "methods", "adding-a-method", "backbones", "using-a-model"]
+PAGES += ["studies", "python-api"]
 SMALL = {"steps": 2, "batch_size": 2, "image_size": 32, "model.pretrained": False}
 
 
@@ -24,6 +26,11 @@ def test_every_link_leads_somewhere():
                 titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
                 assert anchor in slugs, f"{page.name}: {link}#{anchor}"
+
+
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs" / "python-api.md").read_text(encoding="utf-8")
+    assert set(afield.__all__) <= set(re.findall(r"^\| `(\w+)", page, re.MULTILINE))
 
 
 @pytest.fixture
@@ -51,7 +58,7 @@ def workplace(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_manual_runs(cli, workplace):
-    pages = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in (*PAGES, "studies"))]
+    pages = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in PAGES)]
     text = "".join(page.read_text() for page in pages)
     blocks = re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     files = {code: name[1] for _, code in blocks if (name := re.match(r"# (\w+\.\w+)\n", code))}
