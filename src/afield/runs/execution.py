@@ -13,7 +13,7 @@ from afield.training.fast.compiling import compilable_blocks, compiling_pays
 
 
 def _is_fast(settings: Settings) -> bool:
-    """Runs of edition 1 go on as that release would have done them."""
+    """Whether "auto" may choose the speed-ups, which edition 1 did not have."""
     return settings.edition > 1
 
 
@@ -28,7 +28,7 @@ def augmentation_of(settings: Settings, device: torch.device) -> Literal["host",
 
 
 def compiles(settings: Settings, method: Method, device: torch.device, steps: int) -> bool:
-    """Compiled blocks have no second derivative, which a user's method may want."""
+    """Whether to compile. Not a user's method by default: it may want second derivatives."""
     wanted = settings.train.compile == "on"
     if settings.train.compile == "auto" and built_in_name(settings.method_class):
         wanted = (

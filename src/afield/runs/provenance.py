@@ -21,7 +21,7 @@ _LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scikit-learn")
 def environment(
     device: torch.device, precision: str, processes: int, **ways: Any
 ) -> dict[str, Any]:
-    """All that can change the last bits of a result."""
+    """The versions and hardware that can change the last bits of a result."""
     return {
         "python": platform.python_version(),
         **{name: version(name) for name in _LIBRARIES},

@@ -16,7 +16,7 @@ _FIXED_KEYS = ("classes", "sources", "validation_accuracy", "holdout_accuracy", 
 
 @dataclass(frozen=True)
 class Run:
-    """It can stand wherever the folder's path can. `summary` is all of summary.json."""
+    """A finished run, usable as the path of its folder. `summary` is all of summary.json."""
 
     path: Path
     classes: list[str]

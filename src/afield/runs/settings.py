@@ -88,6 +88,8 @@ _KEYS = [f"{title}.{field.name}" for title, kind in SECTIONS.items() for field i
 
 @dataclass(frozen=True)
 class Settings:
+    """Every section of a run's settings, resolved."""
+
     recipe: str
     edition: int
     domains: DomainSettings
@@ -117,7 +119,7 @@ class Settings:
                 yield f"{section}.{field.name}", field, getattr(values, field.name)
 
     def non_default(self) -> dict[str, Any]:
-        """The deciding values that are not defaults. New settings leave these as they were."""
+        """The result-affecting values that are not defaults. New settings leave these as they were."""
         defaults = {key: field.default for key, field, _ in self.entries()}
         return {
             key: value
@@ -156,7 +158,7 @@ def resolve_settings(
     method_class = find_method(method)
     values = _yielding(from_recipe, merge_layers(method_class.prefers, chosen))
     if values.get("average.kind") == "swad" and "train.eval_every" not in chosen:
-        values["train.eval_every"] = None  # SWAD has a pace of its own: see Timetable.
+        values["train.eval_every"] = None  # SWAD has a pace of its own: see Schedule.
     if values.get("style.name") == "if-set" and len(_section_of(values, "style")) > 1:
         values["style.name"] = "auto"
     values.pop("method.name", None)

@@ -23,7 +23,7 @@ from afield.training.head import fit_head
 from afield.training.history import DivergedError, History
 from afield.training.loader import training_batches
 from afield.training.optimizers import Optimizers, attention_for, fresh_parameters
-from afield.training.rewind import Start, kept_share, part_way
+from afield.training.rewind import Start, interpolate, kept_share
 from afield.training.schedule import Schedule, sampler_for
 from afield.training.selection import BestCheckpoint, Selection, Validation
 from afield.training.settings import (
@@ -93,7 +93,7 @@ class Trainer:
             else BestCheckpoint(method, train.select, average, self.schedule.steps)
         )
         self.history = History(stretch=self.schedule.curve_stretch)
-        self.start: Start | None = None  # Kept only if the run may be rewound.
+        self.start: Start | None = None  # Kept only if the run may use WiSE-FT.
         self.kept_share: float | None = None
         self.done = 0
         self.began = self._saved_at = time.monotonic()
@@ -208,11 +208,11 @@ class Trainer:
         self.kept_share = kept_share(self.settings.rewind, before, after, images)
         self.progress.say(
             f"Validation on {images:,} images was {before:.1%} before training and {after:.1%} "
-            f"after. Keeping {self.kept_share:.0%} of the change to the weights."
+            f"after. WiSE-FT keeps {self.kept_share:.0%} of the change to the weights."
         )
         if self.kept_share == 1:
             return validation
-        weights = part_way(self.start.weights, changing(self.method), self.kept_share)
+        weights = interpolate(self.start.weights, changing(self.method), self.kept_share)
         self.method.load_state_dict(weights, strict=False)
         return self._validate(cached=True)
 

@@ -1,4 +1,4 @@
-"""Moving part of the way back to the starting weights.
+"""WiSE-FT (Wortsman et al., 2022), with the interpolation weight chosen on source validation.
 
 Fine-tuning learns the sources and forgets some of what pretraining knew of other domains. Where it
 gains little on source validation, the pretrained features suited the data, so little is kept.
@@ -22,8 +22,10 @@ class Start:
 
 
 def kept_share(settings: RewindSettings, before: float, after: float, images: int) -> float:
-    """Doubt counts for keeping: too much rewinding costs far more on unfamiliar data than too
-    little does on familiar data, and few images cannot show the gain to be small.
+    """The share of the tuned weights, from the validation accuracy `before` and `after` tuning.
+
+    One standard error is added to the gain, so that a small validation set favours the tuned
+    weights: keeping too little costs far more on unfamiliar data than too much does on familiar.
     """
     gain = after - before + math.sqrt(before * (1 - before) / images)
     return min(
@@ -31,7 +33,7 @@ def kept_share(settings: RewindSettings, before: float, after: float, images: in
     )
 
 
-def part_way(start: Tensors, end: Tensors, share: float) -> Tensors:
+def interpolate(start: Tensors, end: Tensors, share: float) -> Tensors:
     return {
         name: torch.lerp(start[name].to(tensor), tensor, share)
         for name, tensor in end.items()

@@ -9,9 +9,9 @@ from afield.options import setting
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """The length, batches and hardware of a run."""
+    """The length, batch size and hardware of a run."""
 
-    seed: int = setting(0, "Decides the split and every draw", at_least=0, below=2**32)
+    seed: int = setting(0, "Random seed, also of the data split", at_least=0, below=2**32)
     steps: int | None = setting(None, "Length of the run; overrides epochs", at_least=0)
     epochs: float = setting(1.0, "Length in passes over the sources, if steps is unset", above=0)
     min_steps: int | None = setting(None, "The epochs make at least this many steps", at_least=1)
@@ -29,11 +29,11 @@ class TrainSettings:
         "balanced", "Passes over each source, draws with replacement, or passes over all pooled"
     )
     balance_classes: bool = setting(
-        False, "Draw each source's rarer classes more often, up to ten times"
+        False, "Oversample each source's rarer classes, up to ten times"
     )
-    max_domains: int = setting(8, "Most sources in one step", at_least=1)
+    max_domains: int = setting(8, "Max sources in one step", at_least=1)
     slice_size: int | None = setting(
-        None, "On a CPU, ERM takes a step's images this many at a time", at_least=3
+        None, "Micro-batch size for gradient accumulation (ERM on a CPU)", at_least=3
     )
     eval_every: int | None = setting(None, "Steps between validations", at_least=1)
     evaluations: int = setting(10, "Number of validations, if eval_every is unset", at_least=1)
@@ -59,7 +59,7 @@ class TrainSettings:
         None, "Threads that decode images", at_least=0, at_most=256, affects_result=False
     )
     checkpoint_seconds: float = setting(
-        300, "Most time between checkpoints", at_least=0, affects_result=False
+        300, "Max seconds between checkpoints", at_least=0, affects_result=False
     )
     tensorboard: bool = setting(False, "Log to RUN/tensorboard", affects_result=False)
 
@@ -71,7 +71,7 @@ class OptimSettings:
     name: Literal["adamw", "adam", "sgd"] = setting("adamw", "adam and sgd couple the decay")
     lr: float = setting(5e-5, "Learning rate", at_least=0)
     fresh_lr: float | None = setting(
-        None, "Learning rate of what starts at random; unset, the same as lr", at_least=0
+        None, "Learning rate of randomly initialised layers; unset, lr", at_least=0
     )
     weight_decay: float = setting(0.0, "Weight decay", at_least=0)
     decay_vectors: bool = setting(True, "Decay biases and norm scales too")
@@ -79,8 +79,8 @@ class OptimSettings:
     schedule: Literal["constant", "cosine", "step"] = setting(
         "constant", "step cuts the rate tenfold at 80% of the run"
     )
-    warmup: float = setting(0.0, "Share of the run over which the rate rises", at_least=0, below=1)
-    clip: float | None = setting(None, "Greatest norm of a gradient", above=0)
+    warmup: float = setting(0.0, "Share of the run for linear warmup", at_least=0, below=1)
+    clip: float | None = setting(None, "Max gradient norm", above=0)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class AverageSettings:
 
     kind: Literal["none", "uniform", "ema", "swad"] = setting("none", "How weights are averaged")
     start: float = setting(0.25, "uniform, ema: share of the run left out", at_least=0, below=1)
-    decay: float = setting(0.99, "ema: weight of the past", at_least=0, below=1)
+    decay: float = setting(0.99, "ema: decay", at_least=0, below=1)
     optimum_patience: int = setting(3, "swad: validations that confirm the start (Ns)", at_least=1)
     overfit_patience: int = setting(6, "swad: bad validations that end the run (Ne)", at_least=1)
     tolerance: float = setting(0.3, "swad: rise of the loss that counts as bad (r)", at_least=0)
@@ -100,23 +100,23 @@ class AverageSettings:
 
 @dataclass(frozen=True)
 class HeadSettings:
-    """How the classifier starts."""
+    """Linear probing before fine-tuning (LP-FT)."""
 
-    fit: bool = setting(False, "Fit the head on frozen pretrained features before the first step")
+    fit: bool = setting(False, "LP-FT: fit the head on frozen features before the first step")
     images: int = setting(1000, "Images for that fit; at least ten per class are used", at_least=1)
     penalty: float = setting(1e-3, "Its L2 penalty, on features of total variance 1", above=0)
 
 
 @dataclass(frozen=True)
 class RewindSettings:
-    """How much of the way from a fitted head's start to the trained weights is kept."""
+    """WiSE-FT: interpolation between the weights before and after fine-tuning."""
 
     least_kept: float = setting(
-        1.0, "Least share of the change that is kept; 1 keeps all", at_least=0, at_most=1
+        1.0, "WiSE-FT: least share of the tuned weights; 1 turns it off", at_least=0, at_most=1
     )
     full_gain: float = setting(
-        0.1, "The gain in validation accuracy at which all is kept", above=0, at_most=1
+        0.1, "WiSE-FT: validation gain at which the share is 1", above=0, at_most=1
     )
     few_images: int = setting(
-        0, "With n validation images, at least this number over n is kept", at_least=0
+        0, "WiSE-FT: with n validation images, the share is at least this over n", at_least=0
     )

@@ -1,4 +1,4 @@
-"""A step in slices that fit a CPU's cache. Their gradients add up to the whole batch's."""
+"""Gradient accumulation over micro-batches that fit a CPU's cache."""
 
 import math
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from afield.styles.statistics import slices_of
 
 
 def micro_batch_updates(method: Method, batch: Batch, slice_size: int | None) -> Iterator[Update]:
-    """The method's updates: in slices of at most `slice_size` images, where that changes nothing.
+    """The method's updates, in micro-batches of at most `slice_size`, where that changes nothing.
 
-    Slices are drawn at random, so an image's partner in stylization may be any of the batch.
+    They are drawn at random, so an image's partner in stylization may be any of the batch.
     """
     images = len(batch.labels)
-    if not slice_size or images <= slice_size or not _may_slice(method, batch):
+    if not slice_size or images <= slice_size or not _may_accumulate(method, batch):
         yield from method.updates(batch)
         return
     parts = np.array_split(batch.rng.permutation(images), math.ceil(images / slice_size))
@@ -33,7 +33,7 @@ def micro_batch_updates(method: Method, batch: Batch, slice_size: int | None) ->
         )
 
 
-def _may_slice(method: Method, batch: Batch) -> bool:
+def _may_accumulate(method: Method, batch: Batch) -> bool:
     norms = (each for each in method.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm))
     return batch.images.is_cpu and method.is_separable() and not any(n.training for n in norms)
 
