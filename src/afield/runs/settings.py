@@ -119,7 +119,7 @@ class Settings:
                 yield f"{section}.{field.name}", field, getattr(values, field.name)
 
     def non_default(self) -> dict[str, Any]:
-        """The result-affecting values that are not defaults. New settings leave these as they were."""
+        """The result-affecting values that are not defaults. A new setting adds none."""
         defaults = {key: field.default for key, field, _ in self.entries()}
         return {
             key: value

@@ -22,7 +22,7 @@ class DivergedError(AfieldError):
 
 @dataclass
 class History:
-    """A run's records. They hold no timings, so that a resumed run's are those of an unbroken one."""
+    """A run's records. They hold no timings, so that resuming leaves them the same."""
 
     records: list[dict[str, Any]] = field(default_factory=list)
     totals: dict[str, tuple[float, int]] = field(default_factory=dict)
