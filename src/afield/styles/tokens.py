@@ -72,7 +72,8 @@ def stylization_of(model: nn.Module) -> "Stylization | None":
 class Stylization:
     """The handle that `stylize` returns. It is also a context manager."""
 
-    def __init__(self, layout: TransformerLayout, select: Select, settings: StyleSettings) -> None:
+    def __init__(self, anatomy: TransformerLayout, select: Select, settings: StyleSettings) -> None:
+        layout = anatomy  # The argument's name is public.
         eligible = eligible_blocks(len(layout.blocks))
         self.layers = min(settings.layers, eligible)
         if self.layers < settings.layers:
