@@ -36,7 +36,7 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / LOCK_NAME, timeout=0.5)  # `is_locked` holds it for a moment.
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        held = lock.acquire()
     except Timeout:
         raise FolderInUseError(
             f"{folder} is in use by another process. Wait for it to end, or choose another --out."
@@ -45,10 +45,8 @@ def locked(folder: Path) -> Iterator[None]:
         raise AfieldError(
             f"Cannot write to {folder}: {error.strerror}. Choose another --out."
         ) from error
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def is_locked(folder: Path) -> bool:

@@ -1,9 +1,8 @@
 """`afield check`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
+from afield.cli import flags
 from afield.cli.output import JsonFlag, SetOption, print_json, print_table, printable
 from afield.errors import AfieldError
 
@@ -13,13 +12,7 @@ if TYPE_CHECKING:
 _MAX_COLUMNS = 8
 
 
-def check(
-    data: Annotated[
-        str, typer.Argument(help="A folder domain/class/image, a manifest, or a benchmark's name.")
-    ],
-    assignments: SetOption = None,
-    as_json: JsonFlag = False,
-) -> None:
+def check(data: flags.Data, assignments: SetOption = None, as_json: JsonFlag = False) -> None:
     """Count the images by domain and class, and report problems in the data."""
     from afield.data.checks.check import check as check_data
 

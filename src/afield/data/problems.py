@@ -1,6 +1,6 @@
 """Warnings about a data set."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -16,19 +16,16 @@ class Problem:
 
 def condense(problems: Iterable[Problem], per_kind: int = 10) -> tuple[Problem, ...]:
     """The first few problems of each kind, and a count of the others."""
-    by_kind: dict[str, list[Problem]] = {}
-    counts: Counter[str] = Counter()
+    by_kind: dict[str, list[Problem]] = defaultdict(list)
     for problem in problems:
-        counts[problem.kind] += 1
-        if counts[problem.kind] <= per_kind:
-            by_kind.setdefault(problem.kind, []).append(problem)
-    for kind, shown in by_kind.items():
-        if counts[kind] > per_kind:
+        by_kind[problem.kind].append(problem)
+    for kind, found in by_kind.items():
+        if len(found) > per_kind:
             message = (
-                f"{counts[kind] - per_kind:,} more of the kind '{kind}', {counts[kind]:,} in all. "
+                f"{len(found) - per_kind:,} more of the kind '{kind}', {len(found):,} in all. "
                 "`afield check DATA --json` lists every one."
             )
-            shown.append(Problem(kind, "", message))
+            found[per_kind:] = [Problem(kind, "", message)]
     return tuple(problem for shown in by_kind.values() for problem in shown)
 
 

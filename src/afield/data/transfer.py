@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 MAX_DOWNLOAD_BYTES = 32 * 2**30
 FIRST_PAUSE_SECONDS = 1.0
 _TIMEOUT_SECONDS = 30
+_MOST_FAILURES = 4
 _BLOCK = 2**18
 _PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
 
@@ -40,17 +41,12 @@ class _TransferError(Exception):
 
 
 def fetch_file(
-    url: str,
-    target: Path,
-    *,
-    sha256: str | None = None,
-    md5: str | None = None,
-    attempts: int = 4,
+    url: str, target: Path, *, sha256: str | None = None, md5: str | None = None
 ) -> Path:
     """Download `url` to `target`, unless that is already there with the right checksum.
 
     A checksum may be the start of the hex digest. An interrupted download goes on where it
-    stopped, in this call or a later one. Only attempts that bring nothing new count as `attempts`.
+    stopped, in this call or a later one. Only attempts that bring nothing new count as failures.
     """
     partial = target.with_name(f".{target.name}.download")
     try:
@@ -58,7 +54,7 @@ def fetch_file(
             return target
         with exclusive(target.with_name(f".{target.name}.lock"), target):
             if not _is_complete(target, sha256, md5):
-                _download(url, partial, target.name, sha256, md5, attempts)
+                _download(url, partial, target.name, sha256, md5)
                 partial.replace(target)
     except _TransferError as error:
         raise AfieldError(f"Cannot download {url}: {error}.") from error
@@ -73,14 +69,12 @@ def exclusive(lock_file: Path, target: Path) -> Iterator[None]:
     lock_file.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(lock_file)
     try:
-        lock.acquire(timeout=1)
+        held = lock.acquire(timeout=1)
     except Timeout:
         logger.warning("Waiting for another process that is downloading %s.", target)
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def checksum_fault(path: Path, sha256: str | None, md5: str | None) -> str | None:
@@ -104,9 +98,7 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _download(
-    url: str, partial: Path, title: str, sha256: str | None, md5: str | None, attempts: int
-) -> None:
+def _download(url: str, partial: Path, title: str, sha256: str | None, md5: str | None) -> None:
     failures, furthest = 0, _size(partial)
     while True:
         try:
@@ -119,7 +111,7 @@ def _download(
         except _TransferError as error:
             failures = 0 if _size(partial) > furthest else failures + 1
             furthest = max(furthest, _size(partial))
-            if not error.passing or failures >= attempts:
+            if not error.passing or failures >= _MOST_FAILURES:
                 raise
             logger.warning("Downloading %s: %s. Trying again.", title, error)
             time.sleep(FIRST_PAUSE_SECONDS * 2 ** max(failures - 1, 0))

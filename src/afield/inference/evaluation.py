@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -52,29 +52,9 @@ class Evaluation:
     def of(
         cls, answers: Mapping[str, Predictions], catalogue: Catalogue, classes: Sequence[str]
     ) -> "Evaluation":
-        truth = {domain: catalogue.label_ids[each.indices] for domain, each in answers.items()}
-        recalls = {name: scores.class_accuracy(each, truth[name]) for name, each in answers.items()}
-        return cls(
-            accuracy={domain: scores.accuracy(each) for domain, each in answers.items()},
-            balanced_accuracy={
-                domain: scores.balanced_accuracy(each, truth[domain])
-                for domain, each in answers.items()
-            },
-            class_accuracy={
-                domain: {catalogue.classes[label]: recall for label, recall in each.items()}
-                for domain, each in recalls.items()
-            },
-            images={domain: len(each) for domain, each in truth.items()},
-            calibration_error={
-                domain: scores.calibration_error(each) for domain, each in answers.items()
-            },
-            commonest_class={
-                domain: _commonest(each, catalogue.classes) for domain, each in truth.items()
-            },
-            commonest_answer={
-                domain: _commonest_answer(each, classes) for domain, each in answers.items()
-            },
-        )
+        rows = {domain: _scores(each, catalogue, classes) for domain, each in answers.items()}
+        names = [field.name for field in fields(cls)]
+        return cls(**{name: {domain: row[name] for domain, row in rows.items()} for name in names})
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -152,6 +132,21 @@ def _check_classes(
         )
     if len(unknown):
         log.warning(f"The model lacks {names}, so {len(unknown):,} image(s) count as wrong.")
+
+
+def _scores(answers: Predictions, catalogue: Catalogue, classes: Sequence[str]) -> dict[str, Any]:
+    """One domain's value of each field of `Evaluation`."""
+    truth = catalogue.label_ids[answers.indices]
+    recalls = scores.class_accuracy(answers, truth)
+    return {
+        "accuracy": scores.accuracy(answers),
+        "balanced_accuracy": scores.balanced_accuracy(answers, truth),
+        "class_accuracy": {catalogue.classes[label]: each for label, each in recalls.items()},
+        "images": len(truth),
+        "calibration_error": scores.calibration_error(answers),
+        "commonest_class": _commonest(truth, catalogue.classes),
+        "commonest_answer": _commonest_answer(answers, classes),
+    }
 
 
 def _commonest(labels: np.ndarray, names: Sequence[str]) -> dict[str, Any]:

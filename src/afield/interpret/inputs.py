@@ -18,6 +18,7 @@ from afield.inference.prediction import expand_images
 log = logging.getLogger(__name__)
 
 _KINDS = ("attention", "relation", "activation", "compared", "restyled")
+_ENDINGS = tuple(f".{kind}.png" for kind in _KINDS)
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,8 @@ class InputImages:
             raise AfieldError(f"There is no readable image in {self._given_names()}.")
 
     def _is_own(self, source: Any) -> bool:
-        if not isinstance(source, Path) or not source.name.endswith(
-            tuple(f".{kind}.png" for kind in _KINDS)
-        ):
-            return False
-        return source.parent.resolve() == self.out.resolve()
+        is_output = isinstance(source, Path) and source.name.endswith(_ENDINGS)
+        return is_output and source.parent.resolve() == self.out.resolve()
 
     def _given_names(self) -> str:
         given = self.given if isinstance(self.given, list | tuple) else [self.given]

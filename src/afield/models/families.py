@@ -49,10 +49,6 @@ def timm_network(image_size: int, num_classes: int, name: str, pretrained: bool 
         ) from error
 
 
-def _timm(image_size: int, num_classes: int, name: str) -> nn.Module:
-    return timm_network(image_size, num_classes, name)
-
-
 def _vit(
     image_size: int,
     num_classes: int,
@@ -92,18 +88,6 @@ def _vit(
     return network
 
 
-def _t2t(image_size: int, num_classes: int, performer: bool) -> nn.Module:
-    return T2TViT(performer, image_size, num_classes)
-
-
-def _ibn(image_size: int, num_classes: int, depth: int) -> nn.Module:
-    return resnet_ibn_b(depth, num_classes)
-
-
-def _alexnet(image_size: int, num_classes: int, trunk_only: bool = False) -> nn.Module:
-    return AlexNet(num_classes, trunk_only)
-
-
 def _convtran(
     image_size: int, num_classes: int, trunk: dict[str, Any], encoder: dict[str, Any]
 ) -> nn.Module:
@@ -111,11 +95,12 @@ def _convtran(
     return ConvTran(network, ConvTranSettings(**encoder), image_size, num_classes)
 
 
+# Each takes the image size, the number of classes, and its architecture's arguments by name.
 BUILDERS: dict[str, Callable[..., nn.Module]] = {
-    "timm": _timm,
+    "timm": lambda size, classes, name: timm_network(size, classes, name),
     "vit": _vit,
-    "t2t": _t2t,
-    "ibn": _ibn,
-    "alexnet": _alexnet,
+    "t2t": lambda size, classes, performer: T2TViT(performer, size, classes),
+    "ibn": lambda size, classes, depth: resnet_ibn_b(depth, classes),
+    "alexnet": lambda size, classes, trunk_only=False: AlexNet(classes, trunk_only),
     "convtran": _convtran,
 }

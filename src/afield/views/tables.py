@@ -1,11 +1,10 @@
-"""Rendering tables in each output format, with user-supplied names escaped."""
+"""Rendering tables in each text format, with user-supplied names escaped."""
 
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in spaced)
 
 
-def terminal(tables: Sequence[Table], pictures: Sequence[Any] = ()) -> str:
+def terminal(tables: Sequence[Table]) -> str:
     from rich.cells import cell_len
 
     out = io.StringIO()
@@ -43,7 +42,7 @@ def terminal(tables: Sequence[Table], pictures: Sequence[Any] = ()) -> str:
     return out.getvalue()
 
 
-def markdown(tables: Sequence[Table], pictures: Sequence[Any] = ()) -> str:
+def markdown(tables: Sequence[Table]) -> str:
     def escape(text: str) -> str:
         # An underscore inside a word is no emphasis, so art_painting stays legible.
         return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
@@ -75,7 +74,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
-def latex(tables: Sequence[Table], pictures: Sequence[Any] = ()) -> str:
+def latex(tables: Sequence[Table]) -> str:
     def escape(text: str) -> str:
         return "".join(_LATEX.get(c, c) for c in printable(unicodedata.normalize("NFC", text)))
 
@@ -97,15 +96,4 @@ def latex(tables: Sequence[Table], pictures: Sequence[Any] = ()) -> str:
     return "\n".join(lines)
 
 
-def html(tables: Sequence[Table], pictures: Sequence[Any] = ()) -> str:
-    from afield.views.pages import data_url, render_page
-
-    return render_page("study.html", tables=tables, pictures=list(map(data_url, pictures)))
-
-
-FORMATS: dict[str, Callable[[Sequence[Table], Sequence[Any]], str]] = {
-    "terminal": terminal,
-    "markdown": markdown,
-    "latex": latex,
-    "html": html,
-}
+FORMATS = {"terminal": terminal, "markdown": markdown, "latex": latex}

@@ -71,7 +71,7 @@ def members(archive: Path, allowance: Allowance) -> Iterator[Member]:
             read = _parquet_members
         with Progress().task(f"Unpacking {archive.name}", None) as advance:
             for name, read_member in read(archive, file, allowance):
-                yield Member(_safe_parts(archive, name), partial(_guarded, archive, read_member))
+                yield Member(_safe_parts(archive, name), _damage_as_error(archive)(read_member))
                 advance(1)
 
 
@@ -87,11 +87,6 @@ def _damage_as_error(archive: Path) -> Iterator[None]:
             f"Cannot unpack {archive}: {first_line(error).rstrip(':')}. "
             "It must be a whole zip, tar or Parquet file; download it again."
         ) from error
-
-
-def _guarded(archive: Path, read: Callable[[], bytes]) -> bytes:
-    with _damage_as_error(archive):
-        return read()
 
 
 def _safe_parts(archive: Path, name: str) -> tuple[str, ...]:

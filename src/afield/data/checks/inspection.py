@@ -98,9 +98,7 @@ def _inspect(
         size = stated_size(file)
         decode = decode or not _ends_properly(file)
         file.seek(0)
-        digest = hashlib.sha256()
-        while block := file.read(2**18):
-            digest.update(block)
+        digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
     return digest.digest(), size, decode and load_image(source, name, intensity, 1).truncated
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 from typing import Any
@@ -145,8 +145,7 @@ def _average(dataset: str, line: Sequence[Cell], expected: int) -> Cell:
     return replace(_with_figures(blank, by_seed), mean=fmean(means), missing=missing)
 
 
-def _against(baseline: str, cells: Iterable[Cell]) -> list[Cell]:
-    cells = list(cells)
+def _against(baseline: str, cells: Sequence[Cell]) -> list[Cell]:
     base = {(c.dataset, c.holdout, c.is_average): c.by_seed for c in cells if c.row == baseline}
 
     def compared(cell: Cell) -> Cell:

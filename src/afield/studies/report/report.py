@@ -16,6 +16,7 @@ from afield.studies.report.collect import collect
 from afield.studies.report.records import Study
 from afield.studies.report.selection import RULES
 from afield.studies.report.tables import heading, tables_of
+from afield.views.pages import data_url, render_page
 from afield.views.spreadsheet import as_csv
 from afield.views.tables import FORMATS as TABLE_FORMATS
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FORMATS = (*TABLE_FORMATS, "csv", "json")
+FORMATS = (*TABLE_FORMATS, "html", "csv", "json")
 _MOST_SKIPS_NAMED = 20
 
 
@@ -49,8 +50,10 @@ class Report:
         if format == "csv":
             return as_csv([_flat(cell) for cell in self.to_json()])
         tables = tables_of(self.cells, self.study, self.published)
-        pictures = [figure for _, figure in self._figures()] if format == "html" else []
-        return TABLE_FORMATS[format](tables, pictures)
+        if format == "html":
+            pictures = [data_url(figure) for _, figure in self._figures()]
+            return render_page("study.html", tables=tables, pictures=pictures)
+        return TABLE_FORMATS[format](tables)
 
     def save_plots(self, folder: PathLike) -> list[Path]:
         """For each data set, bars by column, and accuracy against each setting of a grid."""

@@ -164,17 +164,14 @@ def _anchored(key: str, value: Any, folder: Path) -> Any:
     """Make paths absolute, so that a run is the same on every machine and from every folder."""
     if isinstance(value, list):
         return [_anchored(key, each, folder) for each in value]
-    if isinstance(value, str) and key == "method.name" and ".py:" in value:
+    if not isinstance(value, str):
+        return value
+    if key == "method.name" and ".py:" in value:
         file, _, name = value.rpartition(":")
         return f"{_beside(folder, file)}:{name}"
-    if (
-        isinstance(value, str)
-        and key in _PATH_SETTINGS
-        and (path := _beside(folder, value)).exists()
-    ):
-        return (
-            value if key == "model.backbone" and not (path / "config.json").exists() else str(path)
-        )
+    if key in _PATH_SETTINGS and (path := _beside(folder, value)).exists():
+        is_name = key == "model.backbone" and not (path / "config.json").exists()
+        return value if is_name else str(path)
     return value
 
 
