@@ -121,3 +121,12 @@ def test_the_runs_own_data_is_read_as_the_run_read_it(cli, shapes, tmp_path):
     scores = cli("evaluate", run.path, tmp_path / "own.csv", "--domain", "GREY", "--json").json
     assert scores["class_accuracy"] == run.summary["holdout_class_accuracy"]
     assert "data.label_column=consensus" in cli("evaluate", run.path, tmp_path / "other.csv").err
+
+
+def test_a_loaded_model_keeps_nothing_of_its_file(trained, shapes, tmp_path):
+    path = Path(shutil.copy(trained.path / "model.safetensors", tmp_path))
+    model = afield.load(path)
+    before = model.predict(shapes / "grey/dot")
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert model.predict(shapes / "grey/dot") == before

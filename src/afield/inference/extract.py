@@ -2,11 +2,10 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby, islice
-from typing import TypeVar
 
 import numpy as np
 import timm
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from afield.inference.cache import FeatureCache, cache_limit
+from afield.inference.predictor import Batches, Tag
 from afield.methods.contract import Method
 from afield.models.create import OWN_MODULE
 from afield.models.spec import BackboneSpec
@@ -21,9 +21,6 @@ from afield.runtime.onednn import fast_linear, uses_onednn
 from afield.runtime.tensors import to_device, to_fractions
 from afield.seeds import stream
 from afield.version import __version__
-
-Tag = TypeVar("Tag")
-Batches = Iterable[tuple[Tag, Sequence[np.ndarray]]]
 
 # Larger batches' tensors leave the caches, and the allocator maps them afresh for each layer.
 _PIXELS_ON_CPU = 8 * 224**2

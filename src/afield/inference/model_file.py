@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
-from afield.inference.novelty import FeatureStatistics
+from afield.inference.metadata import ARRAYS_PREFIX
+from afield.inference.metadata import ModelMetadata as ModelMetadata
 from afield.methods.contract import Method, Task
 from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
 from afield.models.create import rebuild_backbone
 from afield.models.spec import BackboneSpec
-from afield.models.weight_files import under_prefix
 from afield.options import build_section
 from afield.run_folder import FINAL_NAME, MODEL_NAME, RunFolder, folder_kind
 from afield.version import __version__
@@ -27,25 +27,6 @@ from afield.version import __version__
 FORMAT_VERSION = 1
 # One entry, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "afield"
-_REFERENCE = "_reference."
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    """What a model file says beside its architecture.
-
-    Attributes:
-        temperature: What the logits are divided by.
-        reference: The statistics of the sources' features.
-        logit_shift: What `adapt` has taken from the head's bias, if the model is adapted.
-    """
-
-    classes: tuple[str, ...]
-    sources: tuple[str, ...]
-    intensity: str
-    temperature: float = 1.0
-    reference: FeatureStatistics | None = None
-    logit_shift: tuple[float, ...] | None = None
 
 
 def save_model(path: Path, method: Method, card: ModelMetadata) -> None:
@@ -62,12 +43,11 @@ def save_model(path: Path, method: Method, card: ModelMetadata) -> None:
         name: tensor.to("cpu", copy=True).contiguous()
         for name, tensor in _inference_tensors(method, plain).items()
     }
-    if card.reference is not None:
-        tensors |= {_REFERENCE + name: each for name, each in card.reference.to_tensors().items()}
+    tensors |= {ARRAYS_PREFIX + name: torch.tensor(each) for name, each in card.to_arrays().items()}
     description = {
         "format_version": FORMAT_VERSION,
         "afield_version": __version__,
-        **{name: value for name, value in vars(card).items() if name != "reference"},
+        **card.to_json(),
         "backbone": asdict(method.backbone.spec),
         "method": None if plain else own_way,
     }
@@ -86,8 +66,9 @@ def load_model(
     path = find_model_file(location)
     description, tensors = _read(path)
     try:
-        card = _card(description, under_prefix(tensors, _REFERENCE))
-        tensors = {name: each for name, each in tensors.items() if not name.startswith(_REFERENCE)}
+        stored = [name for name in tensors if name.startswith(ARRAYS_PREFIX)]
+        arrays = {name.removeprefix(ARRAYS_PREFIX): tensors.pop(name).numpy() for name in stored}
+        card = ModelMetadata.from_stored(description, arrays)
         with torch.random.fork_rng(devices=[]):
             model = _rebuild(description, len(card.classes), backbone, method)
     except (KeyError, TypeError, ValueError) as error:
@@ -105,18 +86,6 @@ def load_model(
         )
     model.load_state_dict(tensors, strict=False)
     return model.eval(), card
-
-
-def _card(description: dict[str, Any], reference: dict[str, Tensor]) -> ModelMetadata:
-    shift = description["logit_shift"]
-    return ModelMetadata(
-        tuple(description["classes"]),
-        tuple(description["sources"]),
-        description["intensity"],
-        description["temperature"],
-        FeatureStatistics.from_tensors(reference) if reference else None,
-        shift and tuple(shift),
-    )
 
 
 def _rebuild(
@@ -153,6 +122,8 @@ def find_model_file(location: PathLike) -> Path:
     """The model file that is, or that is in, `location`."""
     location = Path(location).expanduser()
     path = location / MODEL_NAME if location.is_dir() else location
+    if path.suffix.lower() == ".onnx":
+        raise AfieldError(f"This needs a run, not an ONNX file. Name the run that {path} is from.")
     if path.is_file():
         return path
     if (kind := folder_kind(location)) == "cross-validation":
@@ -185,16 +156,18 @@ def is_model_file(path: Path) -> bool:
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "np") as file:
             text = (file.metadata() or {}).get(_METADATA_KEY)
-            if text is None:
-                raise AfieldError(
-                    f"{path} holds weights but is not an afield model. To train from it, "
-                    "pass it as --weights."
-                )
-            description = json.loads(text)
-            require_known_format(path, description["format_version"], FORMAT_VERSION)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if text is None:
+            raise AfieldError(
+                f"{path} holds weights but is not an afield model. To train from it, "
+                "pass it as --weights."
+            )
+        description = json.loads(text)
+        require_known_format(path, description["format_version"], FORMAT_VERSION)
+        # From a copy: `get_tensor` maps the file, which may change under a loaded model, and it
+        # turns Ctrl-C into a ValueError.
+        tensors = safetensors.torch.load(path.read_bytes())
     except OSError as error:
         raise AfieldError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
@@ -215,5 +188,5 @@ def checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 def _damaged(path: Path, cause: str) -> AfieldError:
     return AfieldError(
         f"The model file {path} is damaged or is no model file ({cause}). "
-        "Copy it again from where it came, or train again."
+        "Copy it again from where it came, or train again with --overwrite."
     )

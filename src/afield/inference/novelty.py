@@ -1,11 +1,10 @@
 """What a model remembers of its sources' features: class statistics, and no image's own."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
 _MOST_AXES = 64
 _IMAGES_PER_AXIS = 4
@@ -96,20 +95,20 @@ class FeatureStatistics:
         """The distance to the nearest class (Lee et al., 2018), as a multiple of the usual one."""
         return self.directions.distance(_unit(features)) / self.usual_distance
 
-    def to_tensors(self) -> dict[str, Tensor]:
-        return {"usual_distance": torch.tensor([self.usual_distance])} | {
-            f"{part}.{field.name}": torch.from_numpy(getattr(getattr(self, part), field.name))
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return {"usual_distance": np.array([self.usual_distance], np.float32)} | {
+            f"{part}.{field.name}": getattr(getattr(self, part), field.name)
             for part in ("features", "directions")
             for field in fields(Gaussians)
         }
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> "FeatureStatistics":
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "FeatureStatistics":
         features, directions = (
-            Gaussians(*(tensors[f"{part}.{field.name}"].numpy() for field in fields(Gaussians)))
+            Gaussians(*(arrays[f"{part}.{field.name}"] for field in fields(Gaussians)))
             for part in ("features", "directions")
         )
-        return cls(features, directions, float(tensors["usual_distance"]))
+        return cls(features, directions, arrays["usual_distance"].item())
 
 
 def _unit(features: np.ndarray) -> np.ndarray:

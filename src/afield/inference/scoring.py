@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from afield.data.loading.augment import AugmentSettings
 from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
 from afield.inference.extract import extract, scoring_order
+from afield.inference.predictor import Predictor
 from afield.methods.contract import Method
 from afield.metrics.predictions import Predictions
 from afield.runtime.context import Runtime
@@ -55,7 +57,7 @@ class Loader:
 
 
 def predict_split(
-    model: Method,
+    model: Method | Predictor,
     loader: Loader,
     parts: Mapping[str, np.ndarray],
     title: str,
@@ -74,15 +76,18 @@ def predict_split(
     """
     results, distributed = {}, loader.runtime.distributed
     width = None if features else 0
+    ordered, forward = (
+        (model.scoring_order, model.extract)
+        if isinstance(model, Predictor)
+        else (partial(scoring_order, model), partial(extract, model))
+    )
     with loader.runtime.progress.task(title, sum(map(len, parts.values()))) as advance:
         for domain, indices in parts.items():
-            order, size = scoring_order(model, len(indices))
+            order, size = ordered(len(indices))
             batches = list(chunks(indices[order].tolist(), size))
             pixels = loader.pixels(batches[distributed.rank :: distributed.size], augment)
             own = []
-            for read, logits, rows in extract(
-                model, pixels, features=bool(features), cached=cached
-            ):
+            for read, logits, rows in forward(pixels, features=bool(features), cached=cached):
                 kept = features(rows) if callable(features) else rows[:, :width].copy()
                 own.append(Predictions(np.array(read), loader.labels[read], logits, kept))
                 advance(len(read) * distributed.size)
