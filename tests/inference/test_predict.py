@@ -3,6 +3,7 @@ import io
 import itertools
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from PIL import Image
 from support import train_tiny, weights_of
 
 import afield
+from afield.inference.model_file import save_model
+from afield.metrics.decision import DecisionRule
 
 
 def test_train_evaluate_and_predict_agree(cli, trained, shapes):
@@ -130,3 +133,17 @@ def test_a_loaded_model_keeps_nothing_of_its_file(trained, shapes, tmp_path):
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
     assert model.predict(shapes / "grey/dot") == before
+
+
+def test_the_stored_rule_decides(cli, trained, shapes, tmp_path):
+    model, path = afield.load(trained), tmp_path / "model.safetensors"
+    head = np.arange(6, dtype=np.float32).reshape(3, 2)
+    rule = DecisionRule({"dot": 0.0}, min_confidence=0.5)
+    save_model(path, model.module, replace(model.card, rule=rule, source_head=head))
+    assert (afield.load(path).card.source_head == head).all()
+    rows = list(csv.DictReader(io.StringIO(cli("predict", path, shapes / "red", "--top", 2).out)))
+    assert {row["label"] for row in rows} == {"dot"}
+    assert [row["review"] for row in rows] == ["true"] * 20 + ["false"] * 10
+    assert (rows[0]["label_2"], float(rows[0]["confidence"]) < 0.5) == ("bar", True)
+    with safetensors.safe_open(path, "np") as file:
+        assert json.loads(file.metadata()["afield"])["format_version"] == 2

@@ -61,11 +61,11 @@ def predict(
         skipped += 1
         log.warning("%s It is skipped.", error)
 
-    predictions = model.stream(images, on_unreadable=skip)
+    predictions = model.stream(images, on_unreadable=skip, novelty=novelty)
     if (first := next(predictions, None)) is None:
         raise AfieldError(f"There is no readable image in {listing(images)}.")
     rows: Iterable[dict[str, Any]] = (
-        _row(each, top, novelty) for each in chain([first], predictions)
+        _row(each, top, novelty, model.rule is not None) for each in chain([first], predictions)
     )
     # Rows printed to a terminal need no progress bar.
     progress, count = Progress(bool(output and not json) or not sys.stdout.isatty()), 0
@@ -86,8 +86,10 @@ def predict(
     print(f"Labelled {count:,} image(s){left_out}.", file=sys.stderr)
 
 
-def _row(prediction: "Prediction", top: int | None, novelty: bool) -> dict[str, Any]:
+def _row(prediction: "Prediction", top: int | None, novelty: bool, review: bool) -> dict[str, Any]:
     row: dict[str, Any] = {key: getattr(prediction, key) for key in ("path", "label", "confidence")}
+    if review:
+        row["review"] = prediction.review
     if top:
         row["top"] = [{"label": name, "confidence": share} for name, share in prediction.top(top)]
     return row | ({"novelty": prediction.novelty} if novelty else {})
@@ -109,10 +111,13 @@ def _written_as_csv(rows: Iterable[dict[str, Any]], file: TextIO) -> Iterator[di
     writer = csv.writer(file, lineterminator="\n")
     for number, row in enumerate(rows):
         cells = {"path": path_cell(row["path"])}
-        for rank, guess in enumerate(row.get("top", [row]), start=1):
+        others = [each for each in row.get("top", []) if each["label"] != row["label"]]
+        for rank, guess in enumerate([row, *others][: len(row.get("top", [row]))], start=1):
             suffix = f"_{rank}" if rank > 1 else ""
             cells[f"label{suffix}"] = text_cell(guess["label"])
             cells[f"confidence{suffix}"] = f"{guess['confidence']:.6f}"
+        if "review" in row:
+            cells["review"] = str(row["review"]).lower()
         if "novelty" in row:
             cells["novelty"] = "" if row["novelty"] is None else f"{row['novelty']:.4f}"
         if number == 0:

@@ -8,9 +8,9 @@ import numpy as np
 
 from afield.data.images.preprocess import Preprocessing
 from afield.inference.novelty import FeatureStatistics
+from afield.metrics.decision import DecisionRule
 
-# Stored arrays are named below this prefix, which no module's weights have.
-ARRAYS_PREFIX = "_reference."
+_ARRAYS = ("reference", "source_head")
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,10 @@ class ModelMetadata:
         temperature: What the logits are divided by.
         reference: The statistics of the sources' features.
         logit_shift: What `adapt` has taken from the head's bias, if the model is adapted.
+        rule: The decision rule that `calibrate` chose. Without one, the likeliest class wins.
+        appearance: Quantiles of the source images' brightness, colour, sharpness and size.
+        adaptation: What `adapt` did.
+        source_head: The head before `adapt`: classes × (width + 1), with the bias last.
     """
 
     classes: tuple[str, ...]
@@ -29,28 +33,45 @@ class ModelMetadata:
     temperature: float = 1.0
     reference: FeatureStatistics | None = None
     logit_shift: tuple[float, ...] | None = None
+    rule: DecisionRule | None = None
+    appearance: dict[str, Any] | None = None
+    adaptation: dict[str, Any] | None = None
+    source_head: np.ndarray | None = None
+
+    @property
+    def format_version(self) -> int:
+        """The oldest format that holds it, so that no reader ignores a part that matters."""
+        return 1 if self.rule is None and self.source_head is None else 2
 
     def preprocessing(self, image_size: int) -> Preprocessing:
         return Preprocessing(image_size, self.intensity)
 
     def to_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "reference"}
+        document = vars(self) | {"rule": self.rule and self.rule.to_json()}
+        return {name: value for name, value in document.items() if name not in _ARRAYS}
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The parts that are too large for JSON."""
-        return {} if self.reference is None else self.reference.to_arrays()
+        arrays = {} if self.reference is None else self.reference.to_arrays()
+        if self.source_head is not None:
+            arrays["source_head"] = np.ascontiguousarray(self.source_head, np.float32)
+        return arrays
 
     @classmethod
     def from_stored(
         cls, document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
     ) -> "ModelMetadata":
         """The inverse of `to_json` and `to_arrays`. Older files lack the newer keys."""
-        shift = document["logit_shift"]
+        shift, rule = document["logit_shift"], document.get("rule")
         return cls(
             tuple(document["classes"]),
             tuple(document["sources"]),
             document["intensity"],
             document["temperature"],
-            FeatureStatistics.from_arrays(arrays) if arrays else None,
+            FeatureStatistics.from_arrays(arrays) if "usual_distance" in arrays else None,
             shift and tuple(shift),
+            rule and DecisionRule.from_json(rule),
+            document.get("appearance"),
+            document.get("adaptation"),
+            arrays.get("source_head"),
         )

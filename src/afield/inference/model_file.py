@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
-from afield.inference.metadata import ARRAYS_PREFIX
 from afield.inference.metadata import ModelMetadata as ModelMetadata
 from afield.methods.contract import Method, Task
 from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
@@ -24,9 +23,10 @@ from afield.options import build_section
 from afield.run_folder import FINAL_NAME, MODEL_NAME, RunFolder, folder_kind
 from afield.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # One entry, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "afield"
+_ARRAYS = "_reference."  # Starts the names of the metadata's arrays.
 
 
 def save_model(path: Path, method: Method, card: ModelMetadata) -> None:
@@ -43,9 +43,9 @@ def save_model(path: Path, method: Method, card: ModelMetadata) -> None:
         name: tensor.to("cpu", copy=True).contiguous()
         for name, tensor in _inference_tensors(method, plain).items()
     }
-    tensors |= {ARRAYS_PREFIX + name: torch.tensor(each) for name, each in card.to_arrays().items()}
+    tensors |= {_ARRAYS + name: torch.tensor(each) for name, each in card.to_arrays().items()}
     description = {
-        "format_version": FORMAT_VERSION,
+        "format_version": card.format_version,
         "afield_version": __version__,
         **card.to_json(),
         "backbone": asdict(method.backbone.spec),
@@ -66,8 +66,8 @@ def load_model(
     path = find_model_file(location)
     description, tensors = _read(path)
     try:
-        stored = [name for name in tensors if name.startswith(ARRAYS_PREFIX)]
-        arrays = {name.removeprefix(ARRAYS_PREFIX): tensors.pop(name).numpy() for name in stored}
+        stored = [name for name in tensors if name.startswith(_ARRAYS)]
+        arrays = {name.removeprefix(_ARRAYS): tensors.pop(name).numpy() for name in stored}
         card = ModelMetadata.from_stored(description, arrays)
         with torch.random.fork_rng(devices=[]):
             model = _rebuild(description, len(card.classes), backbone, method)

@@ -16,6 +16,7 @@ class Prediction:
         confidence: The label's probability, calibrated on source validation.
         path: None for an image that was given in memory.
         novelty: How unlike the training data the image is. 5% of source images are above 1.
+        review: Whether the model's decision rule leaves the image to a person.
         columns: The image's row, if a table listed it.
     """
 
@@ -24,6 +25,7 @@ class Prediction:
     probabilities: Mapping[str, float] = field(repr=False)
     path: str | None = None
     novelty: float | None = None
+    review: bool = False
     columns: Mapping[str, Any] | None = field(default=None, repr=False, kw_only=True)
 
     def top(self, k: int) -> list[tuple[str, float]]:

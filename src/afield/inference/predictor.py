@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import tee
 from pathlib import Path
@@ -17,6 +17,7 @@ from afield.data.loading.threads import chunks, default_threads, map_batches, or
 from afield.inference.inputs import expand_images, list_images
 from afield.inference.metadata import ModelMetadata
 from afield.inference.prediction import Prediction, PredictionList
+from afield.metrics.decision import DecisionRule
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Predictor(ABC):
         classes: The class names, in the order of the logits.
         sources: The domains that it was trained on.
         temperature: What the logits are divided by, to give the probabilities.
+        rule: The decision rule that `afield.calibrate` has stored, if any.
         adapted: Whether `afield.adapt` has fitted it to a new domain.
         depends_on_batch: Whether an image's answer depends on the others in its batch.
         path: The file that it was loaded from.
@@ -56,8 +58,8 @@ class Predictor(ABC):
     ) -> None:
         self.card, self.path, self.num_features = card, path, num_features
         self.classes, self.sources = list(card.classes), list(card.sources)
-        self.temperature = card.temperature
-        self.adapted = card.logit_shift is not None
+        self.temperature, self.rule = card.temperature, card.rule
+        self.adapted = card.logit_shift is not None or card.adaptation is not None
         self.preprocessing = card.preprocessing(image_size)
 
     @abstractmethod
@@ -89,20 +91,23 @@ class Predictor(ABC):
             else:
                 yield self.decide(outcome, novelty=novelty, columns=source.columns)
 
-    def decide(self, output: Output, *, novelty: bool = True, **more: Any) -> Prediction:
+    def decide(
+        self, output: Output, *, novelty: bool = True, columns: Mapping[str, Any] | None = None
+    ) -> Prediction:
         """The prediction for the network's output. Every way of predicting ends here."""
         scaled = output.logits.astype(np.float64) / self.temperature
         weights = np.exp(scaled - scaled.max())
-        shares = (weights / weights.sum()).tolist()
-        best = int(np.argmax(shares))
+        shares = weights / weights.sum()
+        (best,), (review,) = (self.rule or DecisionRule()).apply(shares[None], self.classes)
         reference = self.card.reference if novelty else None
         return Prediction(
             self.classes[best],
-            shares[best],
-            dict(zip(self.classes, shares, strict=True)),
+            float(shares[best]),
+            dict(zip(self.classes, shares.tolist(), strict=True)),
             output.path,
             None if reference is None else float(reference.novelty(output.features)),
-            **more,
+            bool(review),
+            columns=columns,
         )
 
     def embed(self, images: Any) -> np.ndarray:
