@@ -1,11 +1,26 @@
 """`AfieldError`, and helpers for its messages."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+
+# An environment variable, so that a command's worker processes inherit it.
+_COMMAND_LINE = "AFIELD_COMMAND_LINE"
 
 
 class AfieldError(Exception):
     """A wrong call or bad input. The message names the cause and the fix."""
+
+
+@contextmanager
+def command_line() -> Iterator[None]:
+    """Within this block, errors name flags and not the keywords of Python's functions."""
+    os.environ[_COMMAND_LINE] = "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_COMMAND_LINE, None)
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:

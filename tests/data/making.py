@@ -29,6 +29,22 @@ def encoded(image, format="PNG", **options):
     return buffer.getvalue()
 
 
+def dicom(values, syntax=None, **elements):
+    """A DICOM file of 12-bit grey frames, or of 8-bit colour."""
+    import pydicom
+
+    dataset = pydicom.Dataset()
+    dataset.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    kind = ("RGB", 8) if values.dtype == np.uint8 else ("MONOCHROME2", 12)
+    dataset.set_pixel_data(values, *kind)
+    dataset.update(elements)
+    if syntax:
+        dataset.compress(getattr(pydicom.uid, syntax))
+    buffer = io.BytesIO()
+    dataset.save_as(buffer, enforce_file_format=True)
+    return buffer.getvalue()
+
+
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)

@@ -128,7 +128,7 @@ def test_litter_is_passed_over_in_silence(tmp_path):
 def test_whatever_is_left_out_is_reported(tmp_path):
     root = laid_out(tmp_path, "{d}/{c}/{i}.png")
     make_tree(root, ["overview.png", "photo/stray.png"])
-    write(root / "photo/dog/scan.dcm", bytes(200))
+    write(root / "photo/dog/scan.nii", bytes(200))
     (root / "sketch/horse").mkdir()
     catalogue = catalogue_of(root)
     assert counts_of(catalogue) == EXPECTED

@@ -45,6 +45,11 @@ def open_data(data: DataSource, settings: DataSettings) -> Catalogue:
     return read_folder(path, settings)
 
 
+def location_of(data: DataSource) -> str | None:
+    """DATA as it would be typed on the command line. None for data that is held in memory."""
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else None
+
+
 def absolute_location(typed: str) -> str:
     """The absolute path of a data folder, a manifest or a downloaded benchmark."""
     return str(_locate(typed).absolute())

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from afield.data.images.channels import parse_channels
 from afield.data.images.intensity import DEFAULT_INTENSITY, parse_intensity
 from afield.errors import AfieldError, listing
 from afield.options import Assignments, build_section, parse_assignments, setting
@@ -43,6 +44,9 @@ class DataSettings:
     intensity: str = setting(
         DEFAULT_INTENSITY,
         "How images of more than 8 bits become 8-bit: auto, full, stretch, or LOW:HIGH.",
+    )
+    channels: tuple[int, ...] = setting(
+        (), "The channels or bands to use as red, green and blue, counted from 1; one is grey."
     )
     max_unreadable: float = setting(
         0.05,
@@ -85,6 +89,7 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         parse_intensity(self.intensity)
+        parse_channels(self.channels)
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):

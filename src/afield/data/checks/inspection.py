@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -12,6 +13,7 @@ import numpy as np
 from afield.data.catalogue import Catalogue
 from afield.data.images.decode import JPEG_END, stated_size
 from afield.data.images.formats import HEADER_BYTES, sniff_format
+from afield.data.images.losses import what_is_lost
 from afield.data.images.read import (
     UnreadableImageError,
     load_image,
@@ -19,8 +21,9 @@ from afield.data.images.read import (
     truncation_message,
     unreadable_as_error,
 )
-from afield.data.problems import Problem
+from afield.data.problems import Problem, counted
 from afield.data.readers.datasets import RANDOM_TRANSFORM
+from afield.data.settings import DataSettings
 from afield.data.stores import FileStore
 from afield.progress import Progress
 
@@ -38,11 +41,17 @@ class Inspection:
 
 
 def inspect_images(
-    catalogue: Catalogue, domain: str, intensity: str, progress: Progress, *, decode_all: bool
+    catalogue: Catalogue,
+    domain: str,
+    settings: DataSettings,
+    progress: Progress,
+    *,
+    decode_all: bool,
 ) -> Inspection:
     """Hash images and read their headers. Only suspects are decoded, unless `decode_all`."""
     indices, digests = catalogue.indices(domain), np.zeros(len(catalogue), np.uint64)
     changing = {found.path for found in catalogue.problems if found.kind == RANDOM_TRANSFORM}
+    losses: list[tuple[int, str, str]] = []
 
     def inspect(chunk: np.ndarray) -> list[Problem]:
         problems: list[Problem] = []
@@ -50,7 +59,7 @@ def inspect_images(
             name = catalogue.name(index)
             try:
                 source = catalogue.source(index)
-                digest, size, truncated = _inspect(source, name, intensity, decode_all)
+                digest, size, truncated = _inspect(source, name, settings, decode_all)
             except UnreadableImageError as error:
                 message = f"{error} It is left out; replace it or remove it."
                 problems.append(Problem("unreadable", name, message))
@@ -58,6 +67,8 @@ def inspect_images(
             if catalogue.domain(index) in changing:
                 digest = hashlib.sha256(name.encode(errors="replace")).digest()
             digests[index] = int.from_bytes(digest[:8], "big") | 1
+            if decode_all or index == chunk[0]:
+                losses.extend((index, *loss) for loss in what_is_lost(source, settings.channels))
             if truncated:
                 problems.append(Problem("truncated", name, truncation_message(name)))
             if min(size) < TINY_SIDE:
@@ -80,15 +91,30 @@ def inspect_images(
                 advance(len(chunk))
     finally:
         pool.shutdown(cancel_futures=True)
+    problems += _loss_problems(catalogue, sorted(losses), is_complete=decode_all)
     return Inspection(digests[indices], problems)
 
 
+def _loss_problems(
+    catalogue: Catalogue, losses: list[tuple[int, str, str]], is_complete: bool
+) -> Iterator[Problem]:
+    """One problem for each kind of loss, since a domain's files are usually alike."""
+    for kind in dict.fromkeys(kind for _, kind, _ in losses):
+        (index, _, cause), *others = (loss for loss in losses if loss[1] == kind)
+        name, more = catalogue.name(index), ""
+        if others:
+            number = counted(len(others), "more image") if is_complete else "more images"
+            more = f" The same goes for {number} of '{catalogue.domain(index)}'."
+        yield Problem(kind, name, f"{name}: {cause}{more}")
+
+
 def _inspect(
-    source: object, name: str, intensity: str, decode: bool
+    source: object, name: str, settings: DataSettings, decode: bool
 ) -> tuple[bytes, tuple[int, int], bool]:
     """The digest, the size, and whether the image is a truncated JPEG."""
+    intensity, channels = settings.intensity, settings.channels
     if not isinstance(source, str | os.PathLike):
-        image, truncated = load_image(source, name, intensity, None)
+        image, truncated = load_image(source, name, intensity, None, channels)
         return (
             hashlib.sha256(b"%d " % image.width + image.tobytes()).digest(),
             image.size,
@@ -96,10 +122,10 @@ def _inspect(
         )
     with unreadable_as_error(name), open_binary(source) as file:
         size = stated_size(file)
-        decode = decode or not _ends_properly(file)
+        decode = decode or max(channels, default=0) > 3 or not _ends_properly(file)
         file.seek(0)
-        digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
-    return digest.digest(), size, decode and load_image(source, name, intensity, 1).truncated
+        digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
+    return digest.digest(), size, decode and load_image(source, name, intensity, 1, channels)[1]
 
 
 def _ends_properly(file: BinaryIO) -> bool:

@@ -42,7 +42,7 @@ class Screener:
 
     listed: Catalogue
     decode_all: bool = False
-    _inspections: dict[tuple[str, str], Inspection] = field(default_factory=dict)
+    _inspections: dict[tuple[str, str, tuple[int, ...]], Inspection] = field(default_factory=dict)
 
     def screen(
         self, settings: DataSettings, domains: Sequence[str], progress: bool = True
@@ -60,7 +60,7 @@ class Screener:
         listed, problems = self.listed, list(self.listed.problems)
         digests = np.zeros(len(listed), np.uint64)
         for domain in sorted(set(domains)):
-            inspection = self._inspect(domain, settings.intensity, Progress(progress))
+            inspection = self._inspect(domain, settings, Progress(progress))
             digests[listed.indices(domain)] = inspection.digests
             problems += inspection.problems
         fingerprints = {domain: _fingerprint(listed, domain, digests) for domain in domains}
@@ -74,12 +74,13 @@ class Screener:
         problems += untrained_classes(catalogue, readable)
         return Screening(catalogue, tuple(problems), fingerprints, digests, listed, unreadable)
 
-    def _inspect(self, domain: str, intensity: str, progress: Progress) -> Inspection:
-        if (domain, intensity) not in self._inspections:
-            self._inspections[domain, intensity] = inspect_images(
-                self.listed, domain, intensity, progress, decode_all=self.decode_all
+    def _inspect(self, domain: str, settings: DataSettings, progress: Progress) -> Inspection:
+        key = domain, settings.intensity, settings.channels
+        if key not in self._inspections:
+            self._inspections[key] = inspect_images(
+                self.listed, domain, settings, progress, decode_all=self.decode_all
             )
-        return self._inspections[domain, intensity]
+        return self._inspections[key]
 
 
 def why_unusable(screening: Screening, settings: DataSettings) -> str | None:

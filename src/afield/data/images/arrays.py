@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from afield.data.images.channels import Channels, as_rgb, chosen_positions
 from afield.data.images.intensity import parse_intensity, to_8_bits
 
 # Bicubic resizing overshoots 0..1 a little; normalising by mean and deviation stays below 20.
@@ -21,13 +22,18 @@ def is_array(source: object) -> bool:
     return hasattr(source, "shape") and hasattr(source, "__array__")
 
 
-def image_from_array(source: Any, intensity: str) -> Image.Image:
-    """An image from height x width pixels, with up to four channels first or last."""
+def image_from_array(source: Any, intensity: str, channels: Channels = ()) -> Image.Image:
+    """An image from height x width pixels, with channels first or last: up to four, or chosen."""
     is_tensor = hasattr(source, "detach")
     if is_tensor:
         source = source.detach().cpu()
         source = source.float() if source.is_floating_point() else source
-    pixels = _channels_last(np.asarray(source), prefer_first=is_tensor)
+    pixels = np.asarray(source)
+    most = max(4, min(pixels.shape[::2], default=0)) if channels else 4
+    pixels = _channels_last(pixels, most, prefer_first=is_tensor)
+    if channels:
+        pixels = as_rgb(pixels) if pixels.shape[2] == 1 else pixels
+        pixels = as_rgb(pixels[..., chosen_positions(pixels.shape[2], channels)])
     if pixels.dtype != np.uint8:
         colours = 1 if pixels.shape[2] < 3 else 3
         alpha = to_8_bits(pixels[..., colours:], f"0:{_white(pixels) or pixels.max() or 1}")
@@ -35,7 +41,7 @@ def image_from_array(source: Any, intensity: str) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
 
-def _channels_last(pixels: np.ndarray, prefer_first: bool) -> np.ndarray:
+def _channels_last(pixels: np.ndarray, most: int, prefer_first: bool) -> np.ndarray:
     if pixels.dtype.kind not in "buif":
         raise ValueError(f"its values are of type {pixels.dtype}, not numbers")
     if pixels.dtype.kind == "b":
@@ -43,14 +49,14 @@ def _channels_last(pixels: np.ndarray, prefer_first: bool) -> np.ndarray:
     if pixels.size and pixels.ndim == 2:
         return pixels[..., None]
     if pixels.size and pixels.ndim == 3:
-        first, last = pixels.shape[0] <= 4, pixels.shape[2] <= 4
+        first, last = pixels.shape[0] <= most, pixels.shape[2] <= most
         if first and (prefer_first or not last):
             return pixels.transpose(1, 2, 0)
         if last:
             return pixels
     raise ValueError(
         f"its shape is {pixels.shape}, and one image is height x width, "
-        "with up to 4 channels first or last"
+        "with up to 4 channels first or last; data.channels chooses among more"
     )
 
 

@@ -7,9 +7,11 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import numpy as np
 from PIL import Image, ImageFile
 
+from afield.data.images.channels import Channels
+from afield.data.images.dicom import decode_dicom, dicom_size
 from afield.data.images.formats import HEADER_BYTES, sniff_format, why_no_image
 from afield.data.images.intensity import to_8_bits
-from afield.data.images.tiff import decode_page, deep_page
+from afield.data.images.tiff import is_ordinary, open_stack, read_bands, to_image
 from afield.errors import missing_extra
 
 MAX_PIXELS = 210_000_000  # Phones reach 200 megapixels.
@@ -26,27 +28,35 @@ class Decoded(NamedTuple):
 
     image: Image.Image
     truncated: bool = False
+    has_chosen_channels: bool = False
 
 
 def stated_size(file: BinaryIO) -> tuple[int, int]:
     """Width and height as the header states them. Raises if the header is bad."""
-    kind = _format_of(file)
-    if kind == "TIFF" and (page := deep_page(file)) is not None:
-        return _check_size((page.imagewidth, page.imagelength))
+    kind = format_of(file)
+    if kind == "DICOM":
+        return _check_size(dicom_size(file))
+    if kind == "TIFF" and (stack := open_stack(file)) and not is_ordinary(stack):
+        return _check_size(stack.size)
     return _open_heif(file).size if kind == "HEIF" else _open(file, kind).size
 
 
-def decode(file: BinaryIO, intensity: str, min_size: int | None) -> Decoded:
-    """Decode the first frame or page of a seekable file. Raises whatever its decoder raises."""
-    kind = _format_of(file)
+def decode(
+    file: BinaryIO, intensity: str, min_size: int | None, channels: Channels = ()
+) -> Decoded:
+    """Decode the first picture of a seekable file. Raises whatever its decoder raises."""
+    kind = format_of(file)
     if kind == "HEIF":
         return Decoded(_open_heif(file).to_pillow())
     if kind == "JPEG":
         return _decode_jpeg(file, min_size)
-    if kind == "TIFF" and (page := deep_page(file)) is not None:
-        _check_size((page.imagewidth, page.imagelength))
-        if (decoded := decode_page(page, intensity)) is not None:
-            return Decoded(decoded)
+    if kind == "DICOM":
+        _check_size(dicom_size(file))
+        return Decoded(decode_dicom(file, intensity))
+    if kind == "TIFF" and (stack := open_stack(file, channels)) and not is_ordinary(stack):
+        _check_size(stack.size)
+        if (bands := read_bands(stack, file)) is not None:
+            return Decoded(to_image(stack, bands, intensity, channels), has_chosen_channels=True)
     image = _open(file, kind)
     if image.mode in ("RGB", "RGBA") and ";16" in _raw_mode(image) and kind in ("PNG", "TIFF"):
         return Decoded(_decode_deep_colour(image, file, kind, intensity))
@@ -54,7 +64,8 @@ def decode(file: BinaryIO, intensity: str, min_size: int | None) -> Decoded:
     return Decoded(image)
 
 
-def _format_of(file: BinaryIO) -> str:
+def format_of(file: BinaryIO) -> str:
+    """The name of a file's format. Raises if it is no image, or too large."""
     if file.seek(0, io.SEEK_END) > MAX_FILE_BYTES:
         raise ValueError(f"the file is larger than the limit of {MAX_FILE_BYTES // 2**30} GiB")
     file.seek(0)

@@ -2,25 +2,29 @@
 
 import re
 
-HEADER_BYTES = 64
+HEADER_BYTES = 132
 
+DICOM_SUFFIXES = frozenset({"dcm", "dicom", "ima"})
 # Files with these endings are meant to be images, so one that is not gets reported.
 IMAGE_SUFFIXES = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "heic", "heif", "hif"}
     | {"tif", "tiff", "bmp", "gif", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k"}
+    | DICOM_SUFFIXES
 )
 # Camera raw files and slide scans start like a TIFF, but their first page is not the picture.
 LOOKALIKE_SUFFIXES = frozenset({"arw", "cr2", "dng", "nef", "nrw", "pef", "srw", "svs", "ndpi"})
 
-# The names are Pillow's, except HEIF.
+# The names are Pillow's, except HEIF and DICOM.
 _SIGNATURES = {
+    # Its preamble may imitate a TIFF. Old files have none, and start with their first element.
+    "DICOM": rb".{128}DICM|\x02\0\0\0UL|\x08\0[\0\x05\x08\x16]\0(?:UL|CS|UI|.\0\0\0)",
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "WEBP": rb"RIFF....WEBP",
     "GIF": rb"GIF8[79]a",
     "TIFF": rb"II[*+]\x00|MM\x00[*+]",
     "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\x00\x00\x00",
-    "AVIF": rb"....ftyp(?:....)*?avi[fs]",
+    "AVIF": rb"....ftyp(?:....){0,13}?avi[fs]",
     "HEIF": rb"....ftyp(?:hei[cxms]|hev[cxms]|m[is]f1)",
     "PPM": rb"P[1-6]\s+(?:#|\d+\s+\d)",
     "JPEG2000": rb"\x00\x00\x00\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51",
@@ -57,4 +61,4 @@ def why_no_image(header: bytes) -> str:
         return "it is a web page saved under an image's name"
     if header.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; `git lfs pull` fetches the image"
-    return "it is no JPEG, PNG, WebP, AVIF, HEIF, TIFF, BMP, GIF, PNM or JPEG 2000 image"
+    return "it is no JPEG, PNG, WebP, AVIF, HEIF, TIFF, BMP, GIF, PNM, JPEG 2000 or DICOM image"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from afield.data.images.channels import Channels
 from afield.data.images.intensity import DEFAULT_INTENSITY
 from afield.data.images.read import read_image
 
@@ -16,10 +17,20 @@ class Preprocessing:
 
     size: int
     intensity: str = DEFAULT_INTENSITY
+    channels: Channels = ()
 
     def __call__(self, source: Any) -> np.ndarray:
-        image = read_image(source, intensity=self.intensity, min_size=self.decode_size)
-        return np.asarray(resize(image, self.size))
+        return np.asarray(resize(self.read(source), self.size))
+
+    def read(self, source: Any, name: str | None = None) -> Image.Image:
+        """The decoded image, before it is resized."""
+        return read_image(
+            source,
+            intensity=self.intensity,
+            min_size=self.decode_size,
+            name=name,
+            channels=self.channels,
+        )
 
     @property
     def decode_size(self) -> int:

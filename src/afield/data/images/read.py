@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, BinaryIO
@@ -13,11 +13,17 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from afield.data.images.arrays import image_from_array, is_array
+from afield.data.images.channels import Channels, as_rgb, chosen_positions, parse_channels
 from afield.data.images.decode import Decoded, decode
 from afield.data.images.intensity import DEFAULT_INTENSITY, parse_intensity, to_8_bits
 from afield.errors import AfieldError, first_line
 
 logger = logging.getLogger(__name__)
+
+# Pillow's default limit. It warns of, and at twice this refuses, a crop of more pixels.
+_MOST_PIXELS_TO_CROP = 89_478_485
+# Marks a result, so that reading it again does not choose among the chosen channels.
+_CHOSEN = "afield_channels"
 
 
 class UnreadableImageError(AfieldError):
@@ -30,33 +36,45 @@ def read_image(
     intensity: str = DEFAULT_INTENSITY,
     min_size: int | None = None,
     name: str | None = None,
+    channels: Sequence[int] = (),
 ) -> Image.Image:
     """Decode an image to 8-bit RGB, with EXIF orientation applied and transparency on white.
 
     `source` is a path, bytes, a binary file, a PIL image, a NumPy array or a tensor.
     `intensity` is the rule for pixels of more than 8 bits: auto, full, stretch or LOW:HIGH.
-    With `min_size`, a large JPEG is decoded at a reduced size whose sides are at least that long.
+    With `min_size`, a large image may come at a reduced size whose sides are at least that long.
     `name` is what messages call the image.
+    `channels` are those to use as red, green and blue, counted from 1. A single one is grey.
     """
     parse_intensity(intensity)
     name = name or _name_of(source)
-    image, truncated = load_image(source, name, intensity, min_size)
+    image, truncated = load_image(source, name, intensity, min_size, parse_channels(channels))
     if truncated:
         _warn_once(truncation_message(name))
     return image
 
 
-def load_image(source: Any, name: str, intensity: str, min_size: int | None) -> Decoded:
-    """`read_image` for callers that report truncation themselves."""
+def load_image(
+    source: Any, name: str, intensity: str, min_size: int | None, channels: Channels = ()
+) -> tuple[Image.Image, bool]:
+    """`read_image`, and whether the file is truncated, for callers that report that themselves."""
     with unreadable_as_error(name):
         if isinstance(source, Image.Image):
             source.load()
-            return Decoded(_to_upright_rgb(source, intensity))
-        if is_array(source):
-            return Decoded(_to_upright_rgb(image_from_array(source, intensity), intensity))
-        with open_binary(source) as file:
-            image, truncated = decode(file, intensity, min_size)
-            return Decoded(_to_upright_rgb(image, intensity), truncated)
+            decoded = Decoded(source, has_chosen_channels=source.info.get(_CHOSEN) == channels)
+        elif is_array(source):
+            decoded = Decoded(image_from_array(source, intensity, channels), False, True)
+        else:
+            with open_binary(source) as file:
+                decoded = decode(file, intensity, min_size, channels)
+        to_choose = () if decoded.has_chosen_channels else channels
+        image = _to_upright_rgb(decoded.image, intensity, to_choose)
+        is_huge = image.width * image.height > _MOST_PIXELS_TO_CROP
+        if min_size and is_huge and min(image.size) >= 2 * min_size:
+            image = image.reduce(2)
+    if channels:
+        image.info[_CHOSEN] = channels
+    return image, decoded.truncated
 
 
 def truncation_message(name: str) -> str:
@@ -107,7 +125,7 @@ def _warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
-def _to_upright_rgb(image: Image.Image, intensity: str) -> Image.Image:
+def _to_upright_rgb(image: Image.Image, intensity: str, channels: Channels) -> Image.Image:
     source = image
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         pixels = np.asarray(image)
@@ -115,7 +133,10 @@ def _to_upright_rgb(image: Image.Image, intensity: str) -> Image.Image:
         if "transparency" in image.info:
             grey[pixels == image.info["transparency"]] = 255
         image = Image.fromarray(grey)
-    if image.has_transparency_data:
+    if channels:
+        bands = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+        result = Image.fromarray(as_rgb(bands[..., chosen_positions(bands.shape[2], channels)]))
+    elif image.has_transparency_data:
         layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
         result = Image.new("RGB", image.size, "white")
         result.paste(layer, mask=layer)

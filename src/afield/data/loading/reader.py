@@ -10,7 +10,7 @@ from afield.data.images.cache import DecodedImages
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.augment import AugmentSettings, augment, reachable_box
-from afield.data.stores import DatasetStore
+from afield.data.stores import FileStore
 from afield.errors import AfieldError
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class CatalogueReader:
     @property
     def thread_safe(self) -> bool:
         """Nothing is known of a user's data set, so it is read from one thread."""
-        return not isinstance(self.catalogue.store, DatasetStore)
+        return isinstance(self.catalogue.store, FileStore)
 
     def plain(self, index: int) -> np.ndarray:
         return np.asarray(resize(self._read(index), self.preprocessing.size))
@@ -71,7 +71,7 @@ class CatalogueReader:
         self._decoded.close_to_new()
 
     def _read(self, index: int) -> Image.Image:
-        intensity, size = self.preprocessing.intensity, self.preprocessing.decode_size
+        catalogue = self.catalogue
         return self._decoded.read(
-            index, lambda: self.catalogue.read(index, intensity=intensity, min_size=size)
+            index, lambda: self.preprocessing.read(catalogue.source(index), catalogue.name(index))
         )

@@ -22,7 +22,7 @@ Report = Callable[[Problem], None]
 
 _LITTER = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
-    | {"lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
+    | {"lost+found", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "dicomdir"}
 )
 
 
