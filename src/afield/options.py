@@ -30,6 +30,8 @@ _WITHIN = {
     "below": operator.lt,
 }
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+# Lists of OLD=NEW, which Python and TOML may give as a mapping.
+_SETTINGS_OF_PAIRS = ("data.rename", "data.split_names")
 
 
 def setting(
@@ -135,9 +137,10 @@ def parse_assignments(assignments: Assignments) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     if isinstance(assignments, Mapping):
         for key, value in assignments.items():
-            if isinstance(value, Mapping):
-                inner = parse_assignments(value)
-                flat |= {f"{key}.{name}": item for name, item in inner.items()}
+            if isinstance(value, Mapping) and key in _SETTINGS_OF_PAIRS:
+                flat[key] = [f"{old}={new}" for old, new in value.items()]
+            elif isinstance(value, Mapping):
+                flat |= parse_assignments({f"{key}.{name}": item for name, item in value.items()})
             else:
                 flat[str(key)] = value
         return flat

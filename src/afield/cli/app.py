@@ -25,7 +25,7 @@ from afield.cli.report import report
 from afield.cli.restyle import restyle
 from afield.cli.sweep import status, sweep
 from afield.cli.train import train
-from afield.errors import AfieldError
+from afield.errors import AfieldError, command_line
 from afield.version import __version__
 
 app = typer.Typer(
@@ -81,6 +81,7 @@ class _Warnings(logging.Handler):
         print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
+@command_line()
 def main(arguments: list[str] | None = None) -> None:
     """Run the command line. Bad input ends in one message and exit status 2."""
     _prepare_streams()

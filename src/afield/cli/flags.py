@@ -13,7 +13,8 @@ def _flag(name: str, metavar: str, help: str) -> Any:
 Data = Annotated[
     str,
     typer.Argument(
-        metavar="DATA", help="A folder domain/class/image, a manifest, or a benchmark's name."
+        metavar="DATA",
+        help="A folder domain/class/image, manifests (a.csv,b.csv), or a benchmark's name.",
     ),
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder or model file.")]
