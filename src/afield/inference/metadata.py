@@ -25,6 +25,7 @@ class ModelMetadata:
         appearance: Quantiles of the source images' brightness, colour, sharpness and size.
         adaptation: What `adapt` did.
         source_head: The head before `adapt`: classes × (width + 1), with the bias last.
+        channels: The channels of an image that it takes, if `data.channels` chose them.
     """
 
     classes: tuple[str, ...]
@@ -37,14 +38,15 @@ class ModelMetadata:
     appearance: dict[str, Any] | None = None
     adaptation: dict[str, Any] | None = None
     source_head: np.ndarray | None = None
+    channels: tuple[int, ...] = ()
 
     @property
     def format_version(self) -> int:
         """The oldest format that holds it, so that no reader ignores a part that matters."""
-        return 1 if self.rule is None and self.source_head is None else 2
+        return 1 if self.rule is None and self.source_head is None and not self.channels else 2
 
     def preprocessing(self, image_size: int) -> Preprocessing:
-        return Preprocessing(image_size, self.intensity)
+        return Preprocessing(image_size, self.intensity, self.channels)
 
     def to_json(self) -> dict[str, Any]:
         document = vars(self) | {"rule": self.rule and self.rule.to_json()}
@@ -74,4 +76,5 @@ class ModelMetadata:
             document.get("appearance"),
             document.get("adaptation"),
             arrays.get("source_head"),
+            channels=tuple(document.get("channels", ())),
         )
