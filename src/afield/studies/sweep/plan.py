@@ -19,6 +19,7 @@ from afield.runs.settings import full_key, merge_layers, read_toml, with_domains
 MAX_RUNS = 200_000
 
 _TABLES = ("settings", "compare", "search", "rows", "per_data", "published", "seeds")
+_LISTS = ("data", "holdout", "only_rows")
 _PATH_SETTINGS = ("model.weights", "model.backbone", "data.lists", "data.root")
 _PLANS_OWN = {"train.seed": "seeds", "domains.holdout": "holdout"}
 
@@ -36,6 +37,9 @@ class PlanHeader:
     keep: Literal["all", "chosen"] = setting("all", "Which models stay on disk")
     baseline: str | None = setting(None, "The row that others are compared with; default the first")
     title: str = setting("", "The tables' heading")
+    math: bool = setting(False, "In LaTeX and Markdown, $...$ in a row's label is a formula")
+    extends: str | None = setting(None, "A shipped plan that this one adds to")
+    only_rows: tuple[str, ...] = setting((), "The labels of the rows to run; default all")
 
 
 @dataclass(frozen=True)
@@ -88,12 +92,12 @@ def read_plan(location: PathLike) -> Plan:
 
 
 def _plan(document: dict[str, Any], folder: Path) -> Plan:
-    document = {key.replace("-", "_"): value for key, value in document.items()}
+    document = _extended({key.replace("-", "_"): value for key, value in document.items()})
     for key in document.keys() - {*_TABLES, *PlanHeader.__annotations__}:
         error = unknown_name("key", key, [*PlanHeader.__annotations__, *_TABLES])
         raise AfieldError(f"{error} A run's settings go under [settings].")
     plain = {key: value for key, value in document.items() if key not in _TABLES}
-    plain |= {key: [plain[key]] for key in ("data", "holdout") if isinstance(plain.get(key), str)}
+    plain |= {key: [plain[key]] for key in _LISTS if isinstance(plain.get(key), str)}
     header = build_section(PlanHeader, "plan", plain)
     if not header.data:
         raise AfieldError('The plan names no data. Add a line such as: data = "pacs".')
@@ -105,6 +109,9 @@ def _plan(document: dict[str, Any], folder: Path) -> Plan:
     for name in per_data.keys() - datasets.keys():
         raise unknown_name("data set under [per_data]:", name, datasets)
     rows = _rows(document, folder)
+    for label in set(header.only_rows) - {row.label for row in rows}:
+        raise unknown_name("row in only_rows:", label, [row.label for row in rows])
+    rows = tuple(row for row in rows if row.label in header.only_rows or not header.only_rows)
     if header.baseline not in (None, *(row.label for row in rows)):
         raise unknown_name("baseline row", header.baseline, [row.label for row in rows])
     return Plan(
@@ -116,6 +123,41 @@ def _plan(document: dict[str, Any], folder: Path) -> Plan:
         rows=rows,
         published=_published(_table(document, "published")),
     )
+
+
+def _extended(own: dict[str, Any]) -> dict[str, Any]:
+    """The plan with what it takes from the one it extends. A row of the same label is changed."""
+    if (name := own.get("extends")) is None:
+        return own
+    if str(name) not in (shipped := shipped_plans()):
+        raise unknown_name("plan to extend:", name, shipped)
+    base = read_toml(shipped[name])
+    if "data" in own:  # What the base says of data sets that are left out does not apply.
+        data = _as_list(own["data"])
+        base["per_data"] = {k: v for k, v in base.get("per_data", {}).items() if k in data}
+    if "only_rows" in own and base.get("baseline") not in _as_list(own["only_rows"]):
+        base.pop("baseline", None)
+    plan = _merged(base, own)
+    if "rows" in own:
+        rows = {row.get("label"): row for row in _listed_rows(base)}
+        for number, row in enumerate(_listed_rows(own)):
+            label = str(row["label"]) if "label" in row else number
+            rows[label] = _merged(rows.get(label, {}), row)
+        plan["rows"] = list(rows.values())
+    return plan
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _merged(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """`own` comes last, so it also wins where it spells a setting in another way."""
+    merged = {key: value for key, value in base.items() if key not in own}
+    for key, value in own.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged
 
 
 def _table(document: Mapping[str, Any], key: str) -> dict[str, Any]:
@@ -194,11 +236,16 @@ def _search(table: Mapping[str, Any], folder: Path) -> Search:
     return Search({k: v for k, v in _settings(grid, folder).items() if k in grid}, draws)
 
 
-def _rows(document: Mapping[str, Any], folder: Path) -> tuple[Row, ...]:
-    """Each of [[rows]], or one blank row, with each combination under [compare]."""
+def _listed_rows(document: Mapping[str, Any]) -> list[dict[str, Any]]:
     listed = document.get("rows", [{}])
     if not isinstance(listed, list) or not listed or not all(isinstance(r, dict) for r in listed):
         raise AfieldError("rows must be tables, each headed [[rows]].")
+    return listed
+
+
+def _rows(document: Mapping[str, Any], folder: Path) -> tuple[Row, ...]:
+    """Each of [[rows]], or one blank row, with each combination under [compare]."""
+    listed = _listed_rows(document)
     compare = _choices(_table(document, "compare"), "compare")
     rows = []
     for entry, values in product(listed, product(*compare.values())):
