@@ -5,15 +5,16 @@ resuming. All of a method's state must be in parameters and buffers, and all of 
 come from `batch.rng` or torch's generator; it then resumes exactly.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.methods.gradients import with_gradients
 from afield.models.backbone import Backbone
 
 MAIN = "main"
@@ -21,13 +22,20 @@ MAIN = "main"
 
 @dataclass(frozen=True)
 class Task:
-    """What a method may know of its run."""
+    """What a method may know of its run.
+
+    Attributes:
+        steps: The length of the run.
+        num_images: The training images of all sources together.
+    """
 
     num_classes: int
     num_domains: int
     batch_size: int = 32
     lr: float = 5e-5
     weight_decay: float = 0.0
+    steps: int = 1
+    num_images: int = 1
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Needs:
         class_token: The backbone has a class token after every block.
         second_order: The loss holds gradients, taken with `create_graph=True`. Attention is then
             not fused, and the run is neither compiled nor in float16 unless asked.
+        activations: The backbone has stages or blocks that `methods.activations` can find.
+        max_sources: The most source domains of the run, for a method whose size grows with them.
     """
 
     sources: int = 1
@@ -48,6 +58,8 @@ class Needs:
     by_domain: bool = False
     class_token: bool = False
     second_order: bool = False
+    activations: bool = False
+    max_sources: int | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,8 @@ class Batch:
         sizes: How many images each domain of this step has. With many sources, a step has some.
         step: Counted from 0.
         rng: The method's own random stream for this step.
+        sources: The source that each domain of this step is. By default 0, 1 and so on.
+        ids: Which training image each is, from 0 to `task.num_images` − 1. By default 0.
     """
 
     images: Tensor
@@ -69,6 +83,14 @@ class Batch:
     sizes: tuple[int, ...]
     step: int
     rng: np.random.Generator
+    sources: tuple[int, ...] = ()
+    ids: Tensor = field(default_factory=Tensor)
+
+    def __post_init__(self) -> None:
+        if not self.sources:
+            object.__setattr__(self, "sources", tuple(range(len(self.sizes))))
+        if not len(self.ids):
+            object.__setattr__(self, "ids", torch.zeros_like(self.labels))
 
     def by_domain(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
         """For each domain of this step, its rows of each tensor."""
@@ -80,7 +102,7 @@ class Batch:
         return torch.stack([F.cross_entropy(own, labels) for own, labels in parts])
 
     def present_domains(self) -> Tensor:
-        """The source that each domain of this step is."""
+        """`sources` as a tensor on the device."""
         return torch.stack([domains[0] for (domains,) in self.by_domain(self.domains)])
 
 
@@ -102,15 +124,39 @@ class Update:
     accumulate: bool = False
     reset_optimizer: bool = False
 
+    @classmethod
+    def from_gradients(
+        cls, loss: Tensor, gradients: Mapping[Tensor, Tensor], **options: Any
+    ) -> "Update":
+        """An update that gives each parameter the stated gradient. `loss` is only recorded."""
+        return cls(with_gradients(loss, gradients), **options)
+
+
+class TrainingImages(Protocol):
+    """All training images of the sources, without augmentation."""
+
+    steps_per_epoch: int
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the readable images, and the row that `function` gives for each.
+
+        It is called on batches of normalised images, in evaluation mode and without gradients.
+        """
+
 
 @dataclass(frozen=True)
 class Group:
-    """Modules that share an optimizer. What is None comes from the `optim` settings."""
+    """Modules that share an optimizer. What is None comes from the `optim` settings.
+
+    Attributes:
+        plain_sgd: Take steps of SGD without momentum, whatever the run's optimizer.
+    """
 
     modules: Sequence[nn.Module]
     lr: float | None = None
     weight_decay: float | None = None
     betas: tuple[float, float] | None = None
+    plain_sgd: bool = False
 
 
 class Method(nn.Module):
@@ -128,6 +174,8 @@ class Method(nn.Module):
     depends_on_batch: ClassVar[bool] = False
     # Other settings that the method prefers. Config files and flags overrule them.
     prefers: ClassVar[Mapping[str, Any]] = {}
+    # The same, but only under the recipe "domainbed".
+    prefers_in_domainbed: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, backbone: Backbone, task: Task, settings: Any = None) -> None:
         super().__init__()
@@ -166,6 +214,17 @@ class Method(nn.Module):
     def is_separable(self) -> bool:
         """Whether a step is one update of a mean over images, so that micro-batches add up."""
         return False
+
+    def phases(self) -> Sequence[int]:
+        """The steps at which a new phase of training begins.
+
+        Each phase has the whole learning-rate schedule. Only the last one's weights are averaged,
+        and only they can be selected.
+        """
+        return ()
+
+    def before_step(self, step: int, images: TrainingImages) -> None:
+        """Prepare for a step, with all the training images at hand."""
 
     def groups(self) -> Mapping[str, Group]:
         """The parameter groups that updates name. They may overlap."""

@@ -8,13 +8,13 @@ CE − λ A. Each side has its own optimizer.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from afield.methods.contract import Batch, Group, Method, Needs, Update
+from afield.methods.layers import mlp
 from afield.options import setting
 
 
@@ -61,12 +61,7 @@ class DANN(Method):
     def setup(self) -> None:
         settings = self.settings
         widths = [self.backbone.num_features] + [settings.mlp_width] * (settings.mlp_depth - 1)
-        hidden = [
-            layer
-            for sizes in pairwise(widths)
-            for layer in (nn.Linear(*sizes), nn.Dropout(settings.mlp_dropout), nn.ReLU())
-        ]
-        self.discriminator = nn.Sequential(*hidden, nn.Linear(widths[-1], self.task.num_domains))
+        self.discriminator = mlp(*widths, self.task.num_domains, dropout=settings.mlp_dropout)
 
     def groups(self) -> Mapping[str, Group]:
         settings, own = self.settings, [self.backbone, self.head]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from afield.methods.contract import Batch, Method, Needs, Update
+from afield.methods.milestones import milestone, step_of
 from afield.options import setting
 
 
@@ -22,21 +23,23 @@ class IRM(Method):
         irm_lambda: float = setting(
             100.0, "Weight of the penalty, λ", at_least=0, search=lambda r: 10 ** r.uniform(-1, 5)
         )
-        irm_penalty_anneal_iters: int = setting(
-            500, "Warm-up steps, T", at_least=0, search=lambda r: int(10 ** r.uniform(0, 4))
+        irm_penalty_anneal_iters: int | None = milestone(
+            500, "Warm-up steps, T", search=lambda r: int(10 ** r.uniform(0, 4))
         )
 
     needs = Needs(batch_size=2, by_domain=True)
 
     def updates(self, batch: Batch) -> Iterator[Update]:
-        logits = self(batch.images)
+        yield self.irm_update(self(batch.images), batch)
+
+    def irm_update(self, logits: Tensor, batch: Batch) -> Update:
         risk = batch.losses_by_domain(logits).mean()
         penalties = [irm_penalty(*part) for part in batch.by_domain(logits, batch.labels)]
         penalty = torch.stack(penalties).mean()
-        switch = self.settings.irm_penalty_anneal_iters
+        switch = step_of(self, "irm_penalty_anneal_iters")
         loss = risk + (self.settings.irm_lambda if batch.step >= switch else 1.0) * penalty
         metrics = {"loss": loss, "risk": risk, "penalty": penalty}
-        yield Update(loss, metrics, reset_optimizer=batch.step == switch)
+        return Update(loss, metrics, reset_optimizer=batch.step == switch)
 
 
 def irm_penalty(logits: Tensor, labels: Tensor) -> Tensor:

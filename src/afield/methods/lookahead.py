@@ -1,35 +1,41 @@
 """First-order meta-learning: losses at the weights that one step would lead to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
 from afield.methods.contract import Task
+from afield.methods.gradients import gradients_of, with_gradients
 
+# What one step takes from a weight, given the weight and its gradient.
+Step = Callable[[Tensor, Tensor], Tensor]
 _ADAM_EPSILON = 1e-8
 
 
+def adam_step(task: Task) -> Step:
+    """The first step of a new Adam, at the run's rate and decay."""
+
+    def step(weight: Tensor, gradient: Tensor) -> Tensor:
+        pull = gradient + task.weight_decay * weight
+        return task.lr * pull / (pull.abs() + _ADAM_EPSILON)
+
+    return step
+
+
 class Lookahead:
-    """`modules` as they would be after one step of a new Adam on `loss`.
+    """`modules` as they would be after one `step` on `loss`.
 
     The step is a constant to autograd, so a gradient taken there lands on the real weights.
 
     Attributes:
-        stand_in: A scalar with the gradient of `loss`, which spares a second backward pass.
+        stand_in: `loss` with its gradient already computed, which spares a second backward pass.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], loss: Tensor, task: Task) -> None:
-        weights = [each for each in nn.ModuleList(modules).parameters() if each.requires_grad]
-        self.stand_in = loss.new_zeros(())
-        self._moved: dict[Tensor, Tensor] = {}
-        gradients = torch.autograd.grad(loss, weights, allow_unused=True)
-        for weight, gradient in zip(weights, gradients, strict=True):
-            if gradient is not None:
-                self.stand_in = self.stand_in + (weight * gradient).sum()
-                pull = gradient + task.weight_decay * weight.detach()
-                self._moved[weight] = weight - task.lr * pull / (pull.abs() + _ADAM_EPSILON)
+    def __init__(self, modules: Sequence[nn.Module], loss: Tensor, step: Step) -> None:
+        gradients = gradients_of(loss, *modules)
+        self.stand_in = with_gradients(loss, gradients)
+        self._moved = {w: w - step(w.detach(), gradient) for w, gradient in gradients.items()}
 
     def __call__(self, module: nn.Module, inputs: Tensor) -> Tensor:
         """`module(inputs)` at the moved weights."""

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
-from afield.methods.lookahead import Lookahead
+from afield.methods.gradients import scale_gradient
+from afield.methods.lookahead import Lookahead, adam_step
 
 
 class MDSDI(Method):
@@ -46,7 +47,7 @@ class MDSDI(Method):
     def updates(self, batch: Batch) -> Iterator[Update]:
         features = self.features(batch.images)
         invariant, specific = features.chunk(2, dim=1)
-        reversed_gradient = 2 * invariant.detach() - invariant
+        reversed_gradient = scale_gradient(invariant, -1)
         terms = {
             "risk": F.cross_entropy(self.head(features), batch.labels),
             "adversary": F.cross_entropy(self.discriminator(reversed_gradient), batch.domains),
@@ -65,7 +66,7 @@ class MDSDI(Method):
             images, invariant, labels = (torch.cat(column) for column in zip(*others, strict=True))
             logits = self.head(torch.cat([invariant, self.specific(images)], dim=1))
             train_loss = F.cross_entropy(logits, labels)
-            ahead = Lookahead([self.specific, self.head], train_loss, self.task)
+            ahead = Lookahead([self.specific, self.head], train_loss, adam_step(self.task))
             features = torch.cat([test_invariant, ahead(self.specific, test_images)], dim=1)
             test_loss = F.cross_entropy(ahead(self.head, features), test_labels)
             yield Update(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 
 from afield.methods.contract import Batch, Method, Needs, Update
-from afield.methods.lookahead import Lookahead
+from afield.methods.lookahead import Lookahead, adam_step
 from afield.methods.pairs import ring_pairs
 from afield.options import setting
 
@@ -29,7 +29,7 @@ class MLDG(Method):
         pairs = ring_pairs(batch.by_domain(batch.images, batch.labels), batch.rng)
         for number, ((images, labels), (test_images, test_labels)) in enumerate(pairs, start=1):
             train_loss = F.cross_entropy(self(images), labels)
-            ahead = Lookahead([self], train_loss, self.task)
+            ahead = Lookahead([self], train_loss, adam_step(self.task))
             test_loss = self.settings.mldg_beta * F.cross_entropy(
                 ahead(self, test_images), test_labels
             )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from afield.methods.contract import Batch, Method, Needs, Update
+from afield.methods.milestones import milestone, step_of
 from afield.options import setting
 
 
@@ -19,8 +20,8 @@ class VREx(Method):
         vrex_lambda: float = setting(
             10.0, "Weight of the variance, λ", at_least=0, search=lambda r: 10 ** r.uniform(-1, 5)
         )
-        vrex_penalty_anneal_iters: int = setting(
-            500, "Warm-up steps, T", at_least=0, search=lambda r: int(10 ** r.uniform(0, 4))
+        vrex_penalty_anneal_iters: int | None = milestone(
+            500, "Warm-up steps, T", search=lambda r: int(10 ** r.uniform(0, 4))
         )
 
     needs = Needs(by_domain=True)
@@ -28,7 +29,7 @@ class VREx(Method):
     def updates(self, batch: Batch) -> Iterator[Update]:
         losses = batch.losses_by_domain(self(batch.images))
         risk, penalty = losses.mean(), losses.var(correction=0)
-        switch = self.settings.vrex_penalty_anneal_iters
+        switch = step_of(self, "vrex_penalty_anneal_iters")
         loss = risk + (self.settings.vrex_lambda if batch.step >= switch else 1.0) * penalty
         metrics = {"loss": loss, "risk": risk, "penalty": penalty}
         yield Update(loss, metrics, reset_optimizer=batch.step == switch)

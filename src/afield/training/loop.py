@@ -13,6 +13,7 @@ import torch
 from afield.data.loading.augment import AugmentSettings
 from afield.inference.scoring import Loader, predict_split
 from afield.methods.contract import Batch, Method
+from afield.methods.milestones import warn_of_unreached
 from afield.metrics.scores import accuracy, log_loss
 from afield.seeds import derive_seed
 from afield.training.averaging import changing, snapshot
@@ -23,6 +24,7 @@ from afield.training.head import fit_head
 from afield.training.history import DivergedError, History
 from afield.training.loader import training_batches
 from afield.training.optimizers import Optimizers, attention_for, fresh_parameters
+from afield.training.phases import Phases
 from afield.training.rewind import Start, interpolate, kept_share
 from afield.training.schedule import Schedule, sampler_for
 from afield.training.selection import BestCheckpoint, Selection, Validation
@@ -33,6 +35,7 @@ from afield.training.settings import (
     RewindSettings,
     TrainSettings,
 )
+from afield.training.source_images import SourceImages
 from afield.training.swad import Swad
 
 # On an accelerator, losses are read back this seldom, and before anything is stored.
@@ -59,6 +62,10 @@ class Callbacks:
     recorded: Callable[[list[dict[str, Any]]], None] = lambda records: None
 
 
+def has_linear_head(method: Method) -> bool:
+    return isinstance(method.head, torch.nn.Linear) and method.head.bias is not None
+
+
 class Trainer:
     """Trains `method` on `training` and chooses on `validation`, both images by source domain.
 
@@ -82,15 +89,21 @@ class Trainer:
         train, average = settings.train, settings.average
         self.sampler = sampler_for(train, training, loader.labels)
         self.schedule = Schedule.of(train, average, self.sampler)
-        self.fits_head = settings.head.fit and (
-            method.backbone.spec.pretraining != "none" or not self.schedule.steps
+        self.phases = Phases.of(method, self.schedule.steps)
+        self.images = SourceImages(method, loader, self.sampler)
+        self.fits_head = (
+            settings.head.fit
+            and has_linear_head(method)
+            and (method.backbone.spec.pretraining != "none" or not self.schedule.steps)
         )
         fresh = fresh_parameters(method, self.fits_head)
         self.optimizers = Optimizers(method, settings.optim, fresh, self.distributed)
         self.selection: Selection = (
             Swad(method, average)
             if average.kind == "swad"
-            else BestCheckpoint(method, train.select, average, self.schedule.steps)
+            else BestCheckpoint(
+                method, train.select, average, self.schedule.steps, self.phases.last
+            )
         )
         self.history = History(stretch=self.schedule.curve_stretch)
         self.start: Start | None = None  # Kept only if the run may use WiSE-FT.
@@ -134,6 +147,9 @@ class Trainer:
             self.began -= self._resume()
             self.progress.say(f"Resuming at step {self.done} of {self.schedule.steps}.")
             return
+        warn_of_unreached(self.method, self.schedule.steps)
+        if self.settings.head.fit and not has_linear_head(self.method):
+            self.progress.say("The method's head is no linear layer with a bias: it is not fitted.")
         if self.fits_head:
             seed = self.settings.train.seed
             fit_head(self.method, self.loader, self.training, self.settings.head, seed)
@@ -150,7 +166,8 @@ class Trainer:
         torch.manual_seed(
             derive_seed(self.settings.train.seed, "step", batch.step, self.distributed.rank)
         )
-        self.optimizers.set_step(batch.step, self.schedule.steps)
+        self.method.before_step(batch.step, self.images)
+        self.optimizers.set_step(*self.phases.position(batch.step))
         with self.distributed.sharing_buffers(self.method), attention_for(self.method):
             for update in micro_batch_updates(self.method, batch, self.settings.train.slice_size):
                 self.history.note(batch.step, update)
@@ -158,13 +175,15 @@ class Trainer:
         self.done = batch.step + 1
         if self.loader.runtime.device.type == "cpu" or self.done % _STEPS_BETWEEN_READS == 0:
             self.history.read(self.distributed)
-        self.selection.after_step(self.done)
+        if self.phases.counts(self.done):
+            self.selection.after_step(self.done)
 
     def _evaluate(self, callbacks: Callbacks) -> None:
         self.history.read(self.distributed)
         with self.selection.candidate():
             validation = self._validate(cached=self.done == self.schedule.steps)
-            self.selection.observe(self.done, validation)
+            if self.phases.counts(self.done):
+                self.selection.observe(self.done, validation)
             self.history.record(self.done, validation, callbacks.measure())
         self._save()
         callbacks.recorded(self.history.records)

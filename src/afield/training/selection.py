@@ -57,9 +57,13 @@ class BestCheckpoint:
 
     ends_run = False
 
-    def __init__(self, model: nn.Module, rule: str, average: AverageSettings, steps: int) -> None:
+    def __init__(
+        self, model: nn.Module, rule: str, average: AverageSettings, steps: int, first: int = 0
+    ) -> None:
+        """`average.start` is a share of the steps from `first` to `steps`."""
         self.model, self.rule = model, rule
-        self.averages_after = steps if average.kind == "none" else int(average.start * steps)
+        left_out = first + int(average.start * (steps - first))
+        self.averages_after = steps if average.kind == "none" else left_out
         self.average = RunningMean(average.decay if average.kind == "ema" else 1.0)
         self.best: Tensors = {}
         self.best_step = 0

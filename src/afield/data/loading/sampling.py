@@ -38,6 +38,7 @@ class Sampler:
         labels: np.ndarray | None = None,
     ) -> None:
         self.images = sum(map(len, pools))
+        self._by_id = np.sort(np.concatenate(pools))
         if labels is not None:
             pools = [_evened_out(pool, labels[pool]) for pool in pools]
         self.pools, self.sampling, self.batch_size, self.seed = pools, sampling, batch_size, seed
@@ -49,6 +50,10 @@ class Sampler:
     def steps_for(self, epochs: float) -> int:
         """The steps that draw `epochs` times as many images as there are."""
         return int(np.ceil(epochs * self.images / self.images_per_step))
+
+    def ids_of(self, images: Sequence[int] | np.ndarray) -> np.ndarray:
+        """Each image's place among all the training images, from 0 to `images` − 1."""
+        return np.searchsorted(self._by_id, images)
 
     def draw(self, step: int) -> dict[int, np.ndarray]:
         """The step's images by source, sources in rising order."""
