@@ -1,7 +1,6 @@
 """A trained model's accuracy on labelled images, by domain and by class."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from afield.data.catalogue import Catalogue
 from afield.data.loading.reader import CatalogueReader
 from afield.data.names import match_domains
-from afield.data.open import DataSource, absolute_location, open_data
+from afield.data.open import DataSource, absolute_location, location_of, open_data
 from afield.data.settings import READING_SETTINGS, DataSettings, data_settings
 from afield.errors import AfieldError, listing
 from afield.files import PathLike, read_json_object
@@ -86,6 +85,8 @@ def evaluate(
     preprocessing = model.preprocessing
     if "data.intensity" in given:
         preprocessing = replace(preprocessing, intensity=settings.intensity)
+    if "data.channels" in given:
+        preprocessing = replace(preprocessing, channels=settings.channels)
     reader = CatalogueReader(catalogue, preprocessing, settings.max_unreadable)
     loader = Loader(reader, labels, Runtime(model.device, Progress(progress)))
     found = predict_split(model.module, loader, parts, "Evaluating")
@@ -99,7 +100,7 @@ def _way_of_reading(
     model: Classifier, data: DataSource, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The run's settings for reading its data, if `data` is that. Other data gets a warning."""
-    if model.path is None or isinstance(data, Mapping):
+    if model.path is None or (typed := location_of(data)) is None:
         return {}
     try:
         config = read_json_object(RunFolder(model.path.parent).config)
@@ -109,10 +110,10 @@ def _way_of_reading(
     own = {
         f"data.{name}": stored[name]
         for name in READING_SETTINGS
-        if stored.get(name) not in (None, getattr(DataSettings, name))
+        if stored.get(name) not in (None, [], getattr(DataSettings, name))
         and f"data.{name}" not in given
     }
-    if location and Path(location).resolve() == Path(absolute_location(os.fspath(data))).resolve():
+    if location and Path(location).resolve() == Path(absolute_location(typed)).resolve():
         return own
     if own:
         how = listing(f"{key}={value}" for key, value in own.items())

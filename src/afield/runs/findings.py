@@ -88,7 +88,7 @@ def _picture(model: Classifier, reader: CatalogueReader, index: int, label: int)
     """The image beside its map. A finished training is not lost to a picture that fails."""
     try:
         how = model.preprocessing
-        image = reader.catalogue.read(index, intensity=how.intensity, min_size=how.decode_size)
+        image = how.read(reader.catalogue.source(index))
         pixels = to_input([how(image)], model.module.backbone.spec, model.device)
     except AfieldError:
         return None
