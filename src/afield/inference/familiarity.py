@@ -14,7 +14,7 @@ import numpy as np
 from afield.inference.novelty import FeatureStatistics
 
 # With enough images any two batches differ, so agreement up to this much counts as none.
-_TOLERANCE = 0.03
+_TOLERANCE = 0.02
 _STANDARD_ERRORS = 3
 _MOST_IMAGES = 2000
 
