@@ -11,6 +11,7 @@ from afield.data.loading.augment import AugmentSettings
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, unknown_name
 from afield.files import PathLike, read_text
+from afield.methods.milestones import preferred_settings
 from afield.methods.registry import built_in_name, find_method
 from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.options import Assignments, build_section, parse_assignments, setting
@@ -156,7 +157,8 @@ def resolve_settings(
 
     method = chosen.get("method.name", from_recipe.get("method.name", "erm"))
     method_class = find_method(method)
-    values = _yielding(from_recipe, merge_layers(method_class.prefers, chosen))
+    preferred = preferred_settings(method_class, recipe, edition)
+    values = _yielding(from_recipe, merge_layers(preferred, chosen))
     if values.get("average.kind") == "swad" and "train.eval_every" not in chosen:
         values["train.eval_every"] = None  # SWAD has a pace of its own: see Schedule.
     if values.get("style.name") == "if-set" and len(_section_of(values, "style")) > 1:

@@ -65,6 +65,8 @@ def training_batches(
             sizes=tuple(len(list(run)) for _, run in groupby(sources)),
             step=step,
             rng=stream(sampler.seed, "method", step),
+            sources=tuple(source for source, _ in groupby(sources)),
+            ids=tensor(sampler.ids_of([sample.image for sample in samples])),
         )
 
 
