@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 
@@ -11,7 +12,9 @@ from PIL import Image
 from support import TINY_CNN, train_tiny
 
 import afield
+from afield.inference.exporters import int8, traced, vit
 from afield.inference.exporters import onnx as onnx_export
+from afield.inference.onnx_classifier import OnnxClassifier
 
 slow = pytest.mark.slow
 FAMILIES = [
@@ -34,6 +37,16 @@ def assert_same_answers(path, run, images):
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == model.classes
 
 
+def tracing_once():
+    graphs = []
+
+    def trace(*arguments):
+        graphs.append(graphs[0] if graphs else traced.trace(*arguments))
+        return copy.deepcopy(graphs[0])
+
+    return trace
+
+
 def enlarged(folder, size):
     return np.stack([Image.open(path).resize(size) for path in sorted(folder.rglob("[01].png"))])
 
@@ -51,22 +64,45 @@ def test_an_adapted_stylized_vit_runs_at_any_size(cli, trained, shapes, tmp_path
 
 
 @pytest.mark.parametrize(("backbone", "size"), FAMILIES)
-def test_every_backbone_family_exports(backbone, size, shapes, tmp_path):
+def test_every_backbone_family_exports(backbone, size, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_export, "trace", tracing_once())
     settings = {"model.pretrained": False, "data.max_validation": 3, "convtran.mask": 3}
     options = {"backbone": backbone, "image_size": size, "steps": 0, "set": settings}
     run = train_tiny(shapes / "red", tmp_path / "run", None, **options)
     afield.export(run, tmp_path / "model.onnx")
     assert_same_answers(tmp_path / "model.onnx", run, enlarged(shapes / "red", (200, 130)))
+
+    model, images = afield.load(run), enlarged(shapes / "red", (size, size))
+    small = OnnxClassifier(onnx_export.to_onnx(model, int8=True, images=images))
+    expected, found = model.embed(images), small.embed(images)
+    assert 0 < np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected)
+    np.testing.assert_allclose(small.embed(images[:1]), found[:1], rtol=1e-3, atol=1e-3)
     shutil.rmtree(tmp_path)
 
 
-def test_a_graph_that_disagrees_is_not_written(shapes, tmp_path, monkeypatch):
-    run = train_tiny(shapes, tmp_path / "run", steps=0, **TINY_CNN)
-    forward = onnx_export._FromPixels.forward
-    monkeypatch.setattr(onnx_export._FromPixels, "forward", lambda m, pixels: forward(m, -pixels))
+def test_a_graph_that_disagrees_is_not_written(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(vit, "_array", lambda tensor: -tensor.detach().numpy())
     with pytest.raises(afield.AfieldError, match="differ from PyTorch's"):
-        afield.export(run, tmp_path / "model.onnx")
-    assert not (tmp_path / "model.onnx").exists()
+        afield.export(trained, tmp_path / "model.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_int8_file_that_disagrees_is_not_written(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(int8, "_DEVIATIONS", 0.02)
+    result = cli("export", trained.path, "--output", tmp_path / "model.onnx", "--int8")
+    assert result.code == 2 and "labels change, so nothing was written" in result.err
+    assert not list(tmp_path.iterdir())
+
+
+def test_int8_is_checked_on_the_images_at_hand(cli, trained, shapes, tmp_path):
+    flags = ["--output", tmp_path / "model.onnx", "--int8", "--json"]
+    own = cli("export", trained.path, *flags)
+    assert own.json["onnx"]["images"] == 64 and own.json["onnx"]["same_label"] == 1
+    assert 0 < own.json["onnx"]["difference"] < 0.05 and own.err == ""
+    alone = shutil.copy(trained.path / "model.safetensors", tmp_path)
+    assert cli("export", alone, *flags, "--images", shapes / "grey").json["onnx"]["images"] == 30
+    assert "random patterns" in cli("export", alone, *flags).err
+    assert "None of --images" in cli("export", alone, *flags, "--images", "nowhere").err
 
 
 @pytest.mark.parametrize("method", ["mtl", "arm"])

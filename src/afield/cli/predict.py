@@ -50,7 +50,7 @@ def predict(
     Unreadable files are reported on stderr and skipped.
     """
     _check_paths(images, output)
-    from afield.inference.classifier import load
+    from afield.inference.open import load
     from afield.progress import Progress
 
     model = load(run, device=device or "auto", method=method)

@@ -41,6 +41,10 @@ class ModelMetadata:
     channels: tuple[int, ...] = ()
 
     @property
+    def adapted(self) -> bool:
+        return self.logit_shift is not None or self.adaptation is not None
+
+    @property
     def format_version(self) -> int:
         """The oldest format that holds it, so that no reader ignores a part that matters."""
         return 1 if self.rule is None and self.source_head is None and not self.channels else 2

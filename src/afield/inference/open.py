@@ -1,7 +1,10 @@
 """`afield.load`: a run, a model file or an ONNX file. Only the first two import torch."""
 
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from afield.errors import AfieldError, missing_extra
 from afield.files import PathLike
 from afield.inference.prediction import PredictionList
 
@@ -27,9 +30,18 @@ def load(
         backbone: The module again, if the model was trained on your own.
         method: The method again, if it is your own and overrides `forward` or `features`.
     """
-    from afield.inference import classifier
+    path = Path(run).expanduser()
+    if path.suffix.lower() != ".onnx" or path.is_dir():
+        from afield.inference import classifier
 
-    return classifier.load(run, device=device, backbone=backbone, method=method)
+        return classifier.load(run, device=device, backbone=backbone, method=method)
+    if device.strip().lower() not in ("auto", "cpu"):
+        raise AfieldError(f"afield runs {path} on the CPU. For '{device}', name the run itself.")
+    if not all(map(find_spec, ("onnx", "onnxruntime"))):
+        raise missing_extra("Running an ONNX file", "onnx onnxruntime", "onnx")
+    from afield.inference.onnx_classifier import load_onnx
+
+    return load_onnx(path)
 
 
 def predict(run: PathLike, images: Any, **options: Any) -> PredictionList:

@@ -59,7 +59,7 @@ class Predictor(ABC):
         self.card, self.path, self.num_features = card, path, num_features
         self.classes, self.sources = list(card.classes), list(card.sources)
         self.temperature, self.rule = card.temperature, card.rule
-        self.adapted = card.logit_shift is not None or card.adaptation is not None
+        self.adapted = card.adapted
         self.preprocessing = card.preprocessing(image_size)
 
     @abstractmethod
@@ -90,6 +90,12 @@ class Predictor(ABC):
                 (on_unreadable or _warn)(outcome)
             else:
                 yield self.decide(outcome, novelty=novelty, columns=source.columns)
+
+    def score(self, pixels: Sequence[np.ndarray]) -> Iterator[Output]:
+        """The outputs for images that have been through `preprocessing`."""
+        batches = ((None, batch) for batch in chunks(pixels, self.scoring_order(0)[1]))
+        for _, logits, features in self.extract(batches):
+            yield from (Output(None, *rows) for rows in zip(logits, features, strict=True))
 
     def decide(
         self, output: Output, *, novelty: bool = True, columns: Mapping[str, Any] | None = None

@@ -1,0 +1,76 @@
+"""Comparing an ONNX file with the model that it was made from."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from afield.data.images.preprocess import resize
+from afield.errors import AfieldError
+from afield.inference.exporters.sample import drawn_images
+from afield.inference.onnx_classifier import OnnxClassifier
+from afield.inference.predictor import Predictor
+from afield.metrics.decision import DecisionRule
+
+# Of a probability. Resizing may round a pixel the other way; nothing else may differ.
+_TOLERANCE_UNRESIZED, _TOLERANCE_RESIZED = 1e-3, 0.05
+# Of the mean over images, since one image near a boundary may move far.
+_TOLERANCE_INT8 = 0.05
+
+
+class Agreement(NamedTuple):
+    """The largest difference of a probability, and the share of equal labels, on `images`."""
+
+    difference: float
+    same_label: float
+    images: int
+
+
+def check_float(exported: OnnxClassifier, model: Predictor) -> Agreement:
+    """Raise unless the graph computes what the model does, its own resizing included."""
+    size, found = model.preprocessing.size, []
+    trials = [
+        (drawn_images(3, size, size), _TOLERANCE_UNRESIZED),
+        (drawn_images(1, 2 * size + 5, size + 9), _TOLERANCE_RESIZED),
+        (drawn_images(2, size // 2 + 1, 3 * size), _TOLERANCE_RESIZED),
+    ]
+    for images, tolerance in trials:
+        differences, same = _compare(exported, model, images)
+        if not differences.max() <= tolerance:
+            raise AfieldError(
+                f"The export's probabilities differ from PyTorch's by {differences.max():.3g}, "
+                "so nothing was written."
+            )
+        found += zip(differences, same, strict=True)
+    differences, same = np.transpose(found)
+    return Agreement(float(differences.max()), float(same.mean()), len(same))
+
+
+def check_int8(
+    exported: OnnxClassifier, model: Predictor, images: Sequence[np.ndarray]
+) -> Agreement:
+    """Raise if the probabilities of these preprocessed images have moved too far."""
+    differences, same = _compare(exported, model, images)
+    if not differences.mean() <= _TOLERANCE_INT8:
+        raise AfieldError(
+            f"In int8, the probabilities differ from PyTorch's by {differences.mean():.3f} on "
+            f"average, over the limit of {_TOLERANCE_INT8}, and {np.sum(~same)} of {len(same)} "
+            "labels change, so nothing was written. Export without --int8."
+        )
+    return Agreement(float(differences.max()), float(same.mean()), len(same))
+
+
+def _compare(
+    exported: OnnxClassifier, model: Predictor, images: Sequence[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each image, the largest difference of a probability, and whether the label is equal."""
+    size = exported.scoring_order(0)[1]
+    batches = (images[start : start + size] for start in range(0, len(images), size))
+    found = np.concatenate([exported.run(["probabilities"], batch)[0] for batch in batches])
+    resized = [np.asarray(resize(Image.fromarray(x), model.preprocessing.size)) for x in images]
+    expected = [model.decide(output, novelty=False) for output in model.score(resized)]
+    shares = np.array([list(each.probabilities.values()) for each in expected])
+    labels = (model.rule or DecisionRule()).apply(found, model.classes).labels
+    same = [model.classes[x] == each.label for x, each in zip(labels, expected, strict=True)]
+    return np.abs(found - shares).max(axis=1), np.array(same)
