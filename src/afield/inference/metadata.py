@@ -10,7 +10,8 @@ from afield.data.images.preprocess import Preprocessing
 from afield.inference.novelty import FeatureStatistics
 from afield.metrics.decision import DecisionRule
 
-_ARRAYS = ("reference", "source_head")
+_ARRAYS = ("reference", "source_head", "source_reference")
+_SOURCE = "source."
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class ModelMetadata:
         appearance: Quantiles of the source images' brightness, colour, sharpness and size.
         adaptation: What `adapt` did.
         source_head: The head before `adapt`: classes × (width + 1), with the bias last.
+        source_reference: The `reference` before `adapt` replaced it with the new site's.
+        class_mix: Each class's share of the source images.
         channels: The channels of an image that it takes, if `data.channels` chose them.
     """
 
@@ -39,6 +42,8 @@ class ModelMetadata:
     adaptation: dict[str, Any] | None = None
     source_head: np.ndarray | None = None
     channels: tuple[int, ...] = ()
+    source_reference: FeatureStatistics | None = None
+    class_mix: tuple[float, ...] | None = None
 
     @property
     def adapted(self) -> bool:
@@ -61,6 +66,8 @@ class ModelMetadata:
         arrays = {} if self.reference is None else self.reference.to_arrays()
         if self.source_head is not None:
             arrays["source_head"] = np.ascontiguousarray(self.source_head, np.float32)
+        if self.source_reference is not None:
+            arrays |= {_SOURCE + key: x for key, x in self.source_reference.to_arrays().items()}
         return arrays
 
     @classmethod
@@ -69,6 +76,7 @@ class ModelMetadata:
     ) -> "ModelMetadata":
         """The inverse of `to_json` and `to_arrays`. Older files lack the newer keys."""
         shift, rule = document["logit_shift"], document.get("rule")
+        source = {k.removeprefix(_SOURCE): x for k, x in arrays.items() if k.startswith(_SOURCE)}
         return cls(
             tuple(document["classes"]),
             tuple(document["sources"]),
@@ -81,4 +89,6 @@ class ModelMetadata:
             document.get("adaptation"),
             arrays.get("source_head"),
             channels=tuple(document.get("channels", ())),
+            source_reference=FeatureStatistics.from_arrays(source) if source else None,
+            class_mix=tuple(document.get("class_mix") or ()) or None,
         )
