@@ -95,7 +95,8 @@ def test_leaks_in_a_given_split(root):
 
 def test_a_class_that_the_given_split_never_trains_on(tmp_path):
     make_tree(tmp_path, grid(["train"], "xy", 5) + grid(["val"], ["x", "images"], 5))
-    assert [(p.kind, p.path) for p in check(tmp_path).problems] == [("untrained_class", "images")]
+    found = [(p.kind, p.path) for p in check(tmp_path).problems]
+    assert found == [("layout", str(tmp_path)), ("untrained_class", "images")]
 
 
 def test_too_many_unreadable_files_stop_a_run(root):

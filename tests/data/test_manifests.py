@@ -89,6 +89,7 @@ FORMS = {
     "parquet": lambda rows: parquet_of([{**record, "blob": b"\xff"} for record in records(rows)]),
     "json lines": lambda rows: "\n\n".join(map(json.dumps, records(rows))),
     "json array": lambda rows: json.dumps(records(rows), indent=2),
+    "json on one line": lambda rows: json.dumps(records(rows)),
     "list": lambda rows: text((row[:2] for row in rows), " "),
     "list with header": lambda rows: "# mine\n" + text((r[:2] for r in [HEADER, *rows]), "  "),
     "list with tabs": lambda rows: text((row[:2] for row in rows), "\t"),
@@ -245,7 +246,7 @@ GOOD = f"{PATHS[0]},x,a\n"
 WRONG = [
     ("", "is empty"),
     ("path,label\n", "lists no images"),
-    (f"foto,tier,ort\n{GOOD}", r"row 1: no column .* path.*foto, tier, ort.*data\.path_column"),
+    ("foto,tier,ort\n7,x,a", r"row 1: no column .* path.*foto, tier, ort.*data\.path_column"),
     (f"path,tier,ort\n{GOOD}", r"row 1: no column .* label"),
     (f"path,class,category\n{GOOD}", r"row 1: 'class' .* 'category' .* data\.label_column"),
     (f"path,label,label\n{GOOD}", "row 1: .*column 2.*column 3"),
@@ -261,7 +262,7 @@ WRONG = [
     ("a.png big dog\nb.png small cat\n", "row 1: 'big dog' may be one label, or"),
     ("a.png dog\nb.png\n", "row 2: the label is empty"),
     ('{"path": "a.png", "label": "x"}\n{"path": oops}\n', "row 2: this is not valid JSON"),
-    ('{"path": "a.png", "label": ["x", "y"]}', "row 1: the label is a list"),
+    ('{"path": "a.png", "label": [{"x": 1}]}', "row 1: the label is a list"),
     ('{"path": "a.png", "label": null}', "row 1: the label is empty"),
     ('{"a":' * 100_000, "row 1: .*nested too deeply"),
     (b"\xd0\xcf\x11\xe0" + bytes(100), "xls"),
@@ -269,7 +270,7 @@ WRONG = [
     (f"path,label,domain\n{GOOD}\0\0{GOOD}", "row 3: there is a NUL"),
     ("path,label\n" + "a" * 2**21, "row 2: the line is over the limit"),
     (parquet_of([{"path": "a.png", "label": label} for label in ("x", None)]), "row 2: .* empty"),
-    (parquet_of([{"path": "a.png", "label": ["x"]}]), "row 1: the label is a list"),
+    (parquet_of([{"path": "a.png", "label": {"x": 1}}]), "row 1: the label is a list"),
     (b"PAR1 cut short", "as Parquet"),
     (parquet_of([{"image": {"bytes": b""}, "label": 0}]), "holds images, not their paths"),
     (workbook([HEADER], [HEADER]), r"'sheet 1', 'sheet 2' .* data\.sheet"),
@@ -284,7 +285,9 @@ def test_a_wrong_file_gets_its_row_and_cause(root, content, message):
     assert "manifest.txt" in str(raised.value)
 
 
-@pytest.mark.parametrize("form", ["csv", "xlsx", "parquet", "json lines", "list"])
+@pytest.mark.parametrize(
+    "form", ["csv", "xlsx", "parquet", "json lines", "list", "json on one line"]
+)
 def test_too_many_rows_are_refused(root, monkeypatch, form):
     monkeypatch.setattr(table, "MAX_ROWS", 10)
     with pytest.raises(AfieldError, match="limit of 10 rows"):

@@ -12,7 +12,7 @@ from afield.data.images.intensity import DEFAULT_INTENSITY
 from afield.data.images.read import read_image, unreadable_as_error
 from afield.data.names import Part, name_key, tidy
 from afield.data.problems import Problem
-from afield.data.stores import DatasetStore, FileStore, PackedStrings
+from afield.data.stores import PackedStrings, Store
 from afield.errors import listing, unknown_name
 from afield.seeds import derive_seed
 
@@ -47,7 +47,7 @@ class Catalogue:
     classes: tuple[str, ...]
     problems: tuple[Problem, ...]
     spellings: tuple[str, ...]
-    store: FileStore | DatasetStore
+    store: Store
     keys: PackedStrings
     rows: np.ndarray
 
@@ -136,7 +136,7 @@ class Catalogue:
 
 def build_catalogue(
     entries: list[Entry],
-    store: FileStore | DatasetStore,
+    store: Store,
     problems: Iterable[Problem] = (),
     *,
     exact_names: bool = False,

@@ -10,6 +10,11 @@ from afield.errors import unknown_name
 
 _GAP = re.compile(r"[\s_\u200b\ufeff]+")
 _GAP_OUTSIDE_NUMBERS = re.compile(r"(?<!\d) | (?!\d)")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
+_IMAGE_FOLDER = re.compile(r"(image|img|jpegimage)s?")
+_WORD = re.compile(r"([^\W\d_]+)\d*")
+
+SEVERAL = "|"  # Joins the labels of an image that has several.
 
 
 class Part(IntEnum):
@@ -28,6 +33,9 @@ _PARTS = {
         Part.VALIDATION,
     ),
     **dict.fromkeys(["test", "testing", "testset"], Part.TEST),
+    # WILDS has validation and test images both in and out of the training distribution.
+    **dict.fromkeys(["idval", "oodval"], Part.VALIDATION),
+    **dict.fromkeys(["idtest", "oodtest"], Part.TEST),
 }
 
 
@@ -38,11 +46,18 @@ def name_key(name: str) -> str:
     return _GAP_OUTSIDE_NUMBERS.sub("", _GAP.sub(" ", folded)) or name
 
 
+def value_key(name: str) -> str:
+    """`name_key` for a table's values: pandas writes 1 as 1.0, and people add a full stop."""
+    number = _WHOLE_NUMBER.fullmatch(name.strip())
+    return name_key(number[1] if number else name.rstrip("."))
+
+
 def match_domains(names: Sequence[str], domains: Sequence[str]) -> list[str]:
     """The domains that `names` mean. Unicode form and case may differ, where that is clear."""
     meant = set()
     for name in names:
         alike = [domain for domain in domains if name_key(domain) == name_key(name)]
+        alike = alike or [domain for domain in domains if value_key(domain) == value_key(name)]
         if name not in domains and len(alike) != 1:
             raise unknown_name("domain", name, domains)
         meant.add(name if name in domains else alike[0])
@@ -63,3 +78,18 @@ def common_folder(paths: Sequence[str]) -> str:
 def part_named(name: str) -> Part | None:
     """The part that a folder or a cell names, if it names one."""
     return _PARTS.get(name_key(name))
+
+
+def part_within(name: str) -> Part | None:
+    """The part that a word of a name such as `photo_train` or `val2017` names, if one does."""
+    return next(filter(None, map(part_named, _WORD.findall(name))), None)
+
+
+def without_part(name: str) -> str:
+    """A name without the words that name a part."""
+    return _WORD.sub(lambda word: "" if part_named(word[1]) else word[0], name)
+
+
+def is_image_folder(name: str) -> bool:
+    """Whether a folder's name says only that it holds images."""
+    return bool(_IMAGE_FOLDER.fullmatch(name_key(name)))

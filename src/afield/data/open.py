@@ -1,10 +1,12 @@
 """Opening whatever the user gave as DATA."""
 
+import glob
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from afield.data.benchmarks.registry import (
     BENCHMARKS,
@@ -13,28 +15,86 @@ from afield.data.benchmarks.registry import (
     downloaded_copy,
     find_benchmark,
 )
-from afield.data.catalogue import Catalogue
+from afield.data.catalogue import Catalogue, build_catalogue
+from afield.data.problems import counted
 from afield.data.readers.datasets import read_datasets
 from afield.data.readers.folders import read_folder
-from afield.data.readers.manifests.reader import read_manifest
+from afield.data.readers.frames import is_in_columns, read_columns
+from afield.data.readers.labels import relabel
+from afield.data.readers.listing import Listing
+from afield.data.readers.manifests.reader import read_manifest, read_manifests
+from afield.data.readers.patients import group_by_patient
+from afield.data.readers.patterns import nothing_selected, selector, with_names_applied
 from afield.data.settings import DataSettings
-from afield.data.stores import MapDataset
-from afield.errors import AfieldError
+from afield.data.stores import FileStore, MapDataset
+from afield.errors import AfieldError, listing
 from afield.files import PathLike
 
-DataSource = PathLike | Mapping[str, MapDataset]
+# Any stands for DataFrames and Hugging Face data sets, whose libraries need not be installed.
+DataSource = PathLike | Mapping[str, MapDataset] | Any
 
 _FORMS = "a folder domain/class/image, a manifest file, or a benchmark's name"
 
 
 def open_data(data: DataSource, settings: DataSettings) -> Catalogue:
-    """Catalogue a folder, a manifest, a downloaded benchmark, or a dict of data sets."""
+    """Catalogue whatever DATA may be."""
+    return catalogue_of(list_data(data, settings), settings)
+
+
+def catalogue_of(found: Listing, settings: DataSettings) -> Catalogue:
+    """The catalogue of a listing, whose entries are put in the catalogue's order."""
+    exact_names = settings.exact_names
+    return build_catalogue(found.entries, found.store, found.problems, exact_names=exact_names)
+
+
+def list_data(data: DataSource, settings: DataSettings) -> Listing:
+    """List the images of DATA, with the settings for paths and labels applied."""
+    found, where = _read(data, settings), location_of(data) or "the data"
+    if isinstance(found.store, FileStore):
+        _select(found, where, settings)
+        if settings.name_pattern:
+            found.entries, problems = with_names_applied(found.entries, where, settings)
+            found.problems += problems
+            found.reading.append(f"the {listing(settings.name_groups)} from each file's name")
+        group_by_patient(found, where, settings)
+    relabel(found, where, settings)
+    return found
+
+
+def location_of(data: DataSource) -> str | None:
+    """DATA as it would be typed on the command line. None for data that is held in memory."""
+    paths = data if isinstance(data, list | tuple) else [data]
+    are_paths = paths and all(isinstance(path, str | os.PathLike) for path in paths)
+    return ",".join(map(os.fspath, paths)) if are_paths else None
+
+
+def absolute_location(typed: str) -> str:
+    """The absolute path of a data folder, of manifests or of a downloaded benchmark."""
+    return ",".join(str(path.absolute()) for path in _locate_all(typed))
+
+
+def _read(data: DataSource, settings: DataSettings) -> Listing:
+    if is_in_columns(data):
+        return read_columns(data, settings)
     if isinstance(data, Mapping):
         return read_datasets(data, settings)
-    if not isinstance(data, str | os.PathLike) or not os.fspath(data):
+    if not (typed := location_of(data)):
         given = "empty" if isinstance(data, str) else f"a {type(data).__name__}"
-        raise AfieldError(f"The data is {given}. Give {_FORMS}, or a dict of data sets by domain.")
-    path = _locate(os.fspath(data))
+        raise AfieldError(
+            f"The data is {given}. Give {_FORMS}; or a DataFrame, a Hugging Face data set, a pair "
+            "(images, labels), or a dict of PyTorch data sets by domain."
+        )
+    is_list = isinstance(data, list | tuple)
+    paths = [_locate(os.fspath(each)) for each in data] if is_list else _locate_all(typed)
+    if is_list or len(paths) > 1:
+        if folders := [path for path in paths if not path.is_file()]:
+            raise AfieldError(
+                f"Only manifests can be given together, and {folders[0]} is none. Give the folder "
+                "that holds the domains, with data.include to choose among them."
+            )
+        if len(paths) > 1:
+            return read_manifests(paths, settings)
+    (path,) = paths
     if path.is_file():
         return read_manifest(path, settings)
     if not path.is_dir():
@@ -45,14 +105,24 @@ def open_data(data: DataSource, settings: DataSettings) -> Catalogue:
     return read_folder(path, settings)
 
 
-def location_of(data: DataSource) -> str | None:
-    """DATA as it would be typed on the command line. None for data that is held in memory."""
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else None
+def _select(found: Listing, where: str, settings: DataSettings) -> None:
+    is_selected, before = selector(settings), found.entries
+    found.entries = [entry for entry in before if is_selected(entry.key)]
+    if not found.entries:
+        raise nothing_selected(where, before[0].key, settings)
+    if left_out := len(before) - len(found.entries):
+        found.reading.append(f"{counted(left_out, 'row')} left out by pattern")
 
 
-def absolute_location(typed: str) -> str:
-    """The absolute path of a data folder, a manifest or a downloaded benchmark."""
-    return str(_locate(typed).absolute())
+def _locate_all(typed: str) -> list[Path]:
+    """The one path; or, if nothing has that name, those that commas join or a * matches."""
+    if os.path.lexists(os.path.expanduser(typed)) or not {",", "*"} & set(typed):  # noqa: PTH111
+        return [_locate(typed)]
+    paths: list[Path] = []
+    for each in filter(None, map(str.strip, typed.split(","))):
+        matches = glob.glob(os.path.expanduser(each)) if "*" in each else []  # noqa: PTH111, PTH207
+        paths += map(Path, sorted(matches)) if matches else [_locate(each)]
+    return list(dict.fromkeys(paths)) or [_locate(typed)]
 
 
 def _locate(typed: str) -> Path:

@@ -1,12 +1,20 @@
 """The `data.*` settings."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from string import Formatter
 from typing import Literal
 
 from afield.data.images.channels import parse_channels
 from afield.data.images.intensity import DEFAULT_INTENSITY, parse_intensity
+from afield.data.names import part_named
 from afield.errors import AfieldError, listing
 from afield.options import Assignments, build_section, parse_assignments, setting
+
+NO_COLUMN = "-"
+SKIP = "skip"
+_NAMED_ROLES = ("label", "domain", "group")
 
 # These decide which images there are, and their classes and domains.
 READING_SETTINGS = (
@@ -18,9 +26,21 @@ READING_SETTINGS = (
     "path_column",
     "label_column",
     "domain_column",
+    "path_template",
+    "name_pattern",
+    "include",
+    "exclude",
+    "keep_masks",
+    "blank_label",
+    "blank_domain",
+    "rename",
+    "drop",
+    "positive",
+    "split_column",
+    "split_names",
 )
 # These decide the whole catalogue, groups and parts included.
-LISTING_SETTINGS = (*READING_SETTINGS, "group_column", "split_column")
+LISTING_SETTINGS = (*READING_SETTINGS, "group_column")
 
 
 @dataclass(frozen=True)
@@ -78,7 +98,9 @@ class DataSettings:
     )
     sheet: str | None = setting(None, "The sheet to read in an xlsx manifest.")
     path_column: str | None = setting(None, "The manifest's column of image paths.")
-    label_column: str | None = setting(None, "The manifest's column of classes.")
+    label_column: str | None = setting(
+        None, "The manifest's column of classes, or several one-hot columns."
+    )
     domain_column: str | None = setting(None, "The manifest's column of domains; - for none.")
     group_column: str | None = setting(
         None, "The manifest's column of groups, such as patients; - for none."
@@ -86,16 +108,84 @@ class DataSettings:
     split_column: str | None = setting(
         None, "The manifest's column of train, val and test; - for none."
     )
+    split_names: tuple[str, ...] = setting(
+        (), "What the values of the split column mean, as in 0=train,1=val."
+    )
+    path_template: str | None = setting(
+        None, "Builds each path from a manifest's columns, as in images/{patient}/{id}.png."
+    )
+    name_pattern: str | None = setting(
+        None,
+        "A regular expression over file names whose group is the label; "
+        "or with groups named label, domain and group.",
+    )
+    include: tuple[str, ...] = setting((), "Use only paths that match one of these patterns.")
+    exclude: tuple[str, ...] = setting((), "Leave out paths that match one of these patterns.")
+    keep_masks: bool = setting(False, "Use the files of a folder that look like masks as images.")
+    blank_label: str = setting("", "The class of rows without a label, or skip to leave them out.")
+    blank_domain: str = setting("", "The domain of rows without one, or skip to leave them out.")
+    rename: tuple[str, ...] = setting(
+        (), "New names of classes, as in mel=malignant,bcc=malignant. Equal names merge."
+    )
+    drop: tuple[str, ...] = setting((), "Classes to leave out.")
+    positive: str = setting("", "Train on this label against all the others.")
+
+    @property
+    def name_groups(self) -> dict[str, str | int]:
+        """By role, the group of `name_pattern` that gives it."""
+        if not self.name_pattern:
+            return {}
+        return {role: role for role in re.compile(self.name_pattern).groupindex} or {"label": 1}
 
     def __post_init__(self) -> None:
         parse_intensity(self.intensity)
         parse_channels(self.channels)
+        _check_template(self.path_template or "")
+        _check_name_pattern(self.name_pattern)
+        pairs_of("rename", self.rename)
+        if wrong := [
+            n for n in pairs_of("split_names", self.split_names).values() if not part_named(n)
+        ]:
+            raise AfieldError(f"In data.split_names, '{wrong[0]}' must be train, val or test.")
         try:
             "".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise AfieldError(
                 f"Unknown data.encoding {self.encoding!r}. Use a Python codec name, such as cp1250."
             ) from None
+
+
+def pairs_of(name: str, pairs: Sequence[str]) -> dict[str, str]:
+    """A setting's items OLD=NEW as a mapping."""
+    split = [[side.strip() for side in pair.rpartition("=")] for pair in pairs]
+    if wrong := [pair for pair, sides in zip(pairs, split, strict=True) if not all(sides)]:
+        raise AfieldError(f"Setting data.{name} takes pairs OLD=NEW, not '{wrong[0]}'.")
+    return {old: new for old, _, new in split}
+
+
+def _check_template(template: str) -> None:
+    try:
+        fields = [(n, d) for _, n, d, _ in Formatter().parse(template) if n is not None]
+    except ValueError:
+        fields = []
+    is_valid = fields and all(n and re.fullmatch(r"(0\d\d?d?)?", d or "") for n, d in fields)
+    if template and not is_valid:
+        raise AfieldError(
+            "Setting data.path_template names columns in braces, as in images/{id}.jpg, or "
+            f"{{id:05}} for five digits; not '{template}'."
+        )
+
+
+def _check_name_pattern(text: str | None) -> None:
+    try:
+        pattern = re.compile(text or "()")
+    except (re.error, OverflowError, RecursionError) as error:
+        raise AfieldError(f"Setting data.name_pattern is no regular expression: {error}.") from None
+    if not pattern.groups or not set(pattern.groupindex) <= set(_NAMED_ROLES):
+        raise AfieldError(
+            r"Setting data.name_pattern needs a group around the label, as in (.+)_\d+, or groups "
+            f"named {listing(_NAMED_ROLES)}, as in (?P<group>patient\\d+)."
+        )
 
 
 def data_settings(assignments: Assignments, purpose: str) -> DataSettings:

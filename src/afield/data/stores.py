@@ -1,7 +1,7 @@
-"""Where a catalogue's images are: in files, or in the caller's data sets."""
+"""Where a catalogue's images are: in files, or in the caller's data sets or columns."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -63,3 +63,21 @@ class DatasetStore:
     def source(self, domain: str, key: str) -> Any:
         """What `read_image` takes."""
         return self.datasets[domain][int(key)][0]
+
+
+@dataclass(frozen=True, eq=False)
+class ColumnStore:
+    """Images in a column in memory. A key is a row's position, which `image_at` takes."""
+
+    image_at: Callable[[int], Any]
+
+    def name(self, domain: str, key: str) -> str:
+        """The row as Python would spell it."""
+        return f"data[{int(key)}]"
+
+    def source(self, domain: str, key: str) -> Any:
+        """What `read_image` takes."""
+        return self.image_at(int(key))
+
+
+Store = FileStore | DatasetStore | ColumnStore

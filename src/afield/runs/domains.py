@@ -1,18 +1,27 @@
 """Which domains train and which are held out."""
 
+import numpy as np
+
 from afield.data.catalogue import Catalogue
-from afield.data.names import match_domains
+from afield.data.names import Part, match_domains
 from afield.errors import AfieldError, listing
 from afield.runs.settings import DomainSettings
 
 
 def choose_domains(catalogue: Catalogue, settings: DomainSettings) -> tuple[list[str], list[str]]:
-    """The sources and the held-out domains, each in the data's order."""
+    """The sources and the held-out domains, each in the data's order.
+
+    A domain that the data's own split never trains on is no source unless it is named, and is
+    held out unless others are.
+    """
     holdout = match_domains(settings.holdout, catalogue.domains)
     sources = match_domains(settings.sources, catalogue.domains)
     if both := [name for name in sources if name in holdout]:
         raise AfieldError(f"{listing(both)} cannot be both a --source and a --holdout. Choose one.")
-    sources = sources or [name for name in catalogue.domains if name not in holdout]
+    if not sources:
+        scored_only = _without_training_images(catalogue)
+        sources = [name for name in catalogue.domains if name not in {*holdout, *scored_only}]
+        holdout = holdout or scored_only
     if not sources:
         raise AfieldError(
             f"Every domain ({listing(holdout)}) is held out, so none is left to train on. "
@@ -24,3 +33,8 @@ def choose_domains(catalogue: Catalogue, settings: DomainSettings) -> tuple[list
             "classifier needs two. `afield check` shows how the data is read."
         )
     return sources, holdout
+
+
+def _without_training_images(catalogue: Catalogue) -> list[str]:
+    trained = set(np.unique(catalogue.domain_ids[catalogue.parts <= Part.TRAIN]).tolist())
+    return [name for i, name in enumerate(catalogue.domains) if trained and i not in trained]

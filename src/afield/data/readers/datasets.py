@@ -1,4 +1,4 @@
-"""A catalogue from PyTorch-style data sets, one per domain."""
+"""Listing the items of PyTorch-style data sets, one per domain."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from afield.data.catalogue import Catalogue, Entry, build_catalogue
+from afield.data.catalogue import Entry
 from afield.data.images.arrays import NormalisedPixelsError
 from afield.data.images.read import UnreadableImageError, read_image
 from afield.data.problems import Problem
+from afield.data.readers.listing import Listing
 from afield.data.settings import DataSettings
 from afield.data.stores import DatasetStore, MapDataset
 from afield.errors import AfieldError, first_line
@@ -18,8 +19,8 @@ RANDOM_TRANSFORM = "random_transform"
 _PROBES = 24
 
 
-def read_datasets(datasets: Mapping[str, MapDataset], settings: DataSettings) -> Catalogue:
-    """Catalogue data sets whose items are (image, label)."""
+def read_datasets(datasets: Mapping[str, MapDataset], settings: DataSettings) -> Listing:
+    """List data sets whose items are (image, label)."""
     named = {str(domain): dataset for domain, dataset in datasets.items()}
     if not named:
         raise AfieldError("The dict of data sets is empty. Give one data set per domain.")
@@ -35,13 +36,13 @@ def read_datasets(datasets: Mapping[str, MapDataset], settings: DataSettings) ->
             name = _class_name(f"{domain}[{index}]", label, names)
             entries.append(Entry(domain, name, f"{index:010d}"))
         numbered[all(entry.label.lstrip("-").isdecimal() for entry in entries[-size:])] = domain
-        problems += _probe_images(domain, dataset, probes, settings.intensity)
+        problems += _probe_images(domain, dataset, probes, settings)
     if len(numbered) > 1:
         raise AfieldError(
             f"The classes of '{numbered[False]}' have names, those of '{numbered[True]}' only "
             "numbers, so they cannot be matched. Give each data set a list `classes`."
         )
-    return build_catalogue(entries, DatasetStore(named), problems, exact_names=settings.exact_names)
+    return Listing(entries, DatasetStore(named), ["each data set as a domain"], problems)
 
 
 def _size(domain: str, dataset: Any) -> int:
@@ -124,12 +125,20 @@ def _class_name(item: str, label: Any, names: Sequence[Any] | None) -> str:
     return str(names[number])
 
 
-def _probe_images(domain: str, dataset: Any, probes: list[int], intensity: str) -> list[Problem]:
+def _probe_images(
+    domain: str, dataset: Any, probes: list[int], settings: DataSettings
+) -> list[Problem]:
     for index in probes:
         name = f"{domain}[{index}]"
         try:
             first, second = (
-                read_image(dataset[index][0], intensity=intensity, name=name) for _ in range(2)
+                read_image(
+                    dataset[index][0],
+                    intensity=settings.intensity,
+                    name=name,
+                    channels=settings.channels,
+                )
+                for _ in range(2)
             )
         except (UnreadableImageError, OSError) as error:
             if isinstance(error.__cause__, NormalisedPixelsError):

@@ -1,13 +1,25 @@
-"""A catalogue from a folder of images."""
+"""Listing a folder of images, by its class folders or by the label tables in it."""
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
-from afield.data.catalogue import Catalogue, Entry, build_catalogue
-from afield.data.names import name_key, tidy
+from afield.data.catalogue import Entry
+from afield.data.images.formats import DICOM_SUFFIXES
+from afield.data.names import Part, common_folder, name_key, part_named, tidy
 from afield.data.problems import Problem, counted
-from afield.data.readers.layouts import ClassRoot, find_class_roots
+from afield.data.readers.label_tables import LabelTable, choose_tables, find_tables
+from afield.data.readers.layouts import (
+    ClassRoot,
+    find_class_roots,
+    is_arrangement,
+    is_numbered_source,
+)
+from afield.data.readers.listing import Listing
+from afield.data.readers.manifests.reader import join_tables
+from afield.data.readers.masks import find_masks
+from afield.data.readers.patterns import name_pattern_advice, nothing_selected, selector
 from afield.data.readers.tree import Folder, read_tree
 from afield.data.settings import DataSettings
 from afield.data.stores import FileStore
@@ -17,34 +29,178 @@ _MANIFEST_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
 
-def read_folder(root: Path, settings: DataSettings) -> Catalogue:
-    """Catalogue `domain/class/image`, or one of the layouts that are close to it."""
+def read_folder(root: Path, settings: DataSettings) -> Listing:
+    """List `domain/class/image`, a layout that is close to it, or what the tables inside name."""
     problems: list[Problem] = []
     tree = read_tree(root, problems.append)
+    tables = find_tables(root, tree) if settings.layout == "auto" else []
+    notes = _leave_out_files(root, tree, settings, problems)
+    if not tree.total:
+        raise AfieldError(_why_nothing(root, tree, problems))
+    if "label" in settings.name_groups:
+        entries = [Entry(_only_domain(root), "", path, _part_of(path)) for path in tree.paths()]
+        found = Listing(entries, FileStore(str(root)), [f"every image in {root}"])
+    else:
+        found = _by_class_folders(root, tree, settings)
+        labels = {entry.label for entry in found.entries}
+        are_sources = bool(labels) and all(map(is_numbered_source, labels))
+        are_accidental = settings.layout == "auto" and _are_accidental(found.entries)
+        by_folder = [] if are_accidental or are_sources else found.entries
+        chosen, unused = choose_tables(root, tree, tables, by_folder, settings)
+        if chosen:
+            found = _by_tables(root, tree, chosen, settings)
+        elif not found.entries or are_accidental:
+            raise AfieldError(_why_nothing(root, tree, problems, sorted(labels)))
+        elif settings.layout == "auto":
+            found.problems += _doubtful_classes(root, labels, are_sources)
+        problems += unused
+    found.problems[:0] = problems
+    found.reading += notes
+    return found
+
+
+def _only_domain(root: Path) -> str:
+    return tidy(root.resolve().name) or "all"
+
+
+def _part_of(path: str) -> Part:
+    return next(filter(None, map(part_named, path.split("/")[:-1])), Part.NONE)
+
+
+def _leave_out_files(
+    root: Path, tree: Folder, settings: DataSettings, problems: list[Problem]
+) -> list[str]:
+    """Remove masks, what the patterns leave out, and converted DICOM files; and say so."""
+    notes, example = [], next(tree.paths(), "")
+    masks = set() if settings.keep_masks else find_masks(root, tree)
+    if settings.include or settings.exclude:
+        is_selected = selector(settings)
+        notes.append(f"{counted(tree.keep(is_selected), 'file')} left out by pattern")
+        if example and not tree.total:
+            raise nothing_selected(root, example, settings)
+        masks = set(filter(is_selected, masks))
+    if masks and len(masks) < tree.total:
+        notes.append(f"{counted(tree.keep(lambda path: path not in masks), 'mask')} left out")
+        message = (
+            f"{root}: left out {counted(len(masks), 'segmentation mask')}, such as {min(masks)}. "
+            "If they are images to classify, set data.keep_masks=true."
+        )
+        problems.append(Problem("masks", str(root / min(masks)), message))
+    if originals := _converted_dicoms(tree):
+        count = tree.keep(lambda path: path not in originals)
+        notes.append(f"{counted(count, 'DICOM file')} left out for a converted copy beside each")
+    return notes
+
+
+def _converted_dicoms(tree: Folder) -> set[str]:
+    originals: set[str] = set()
+    for folder in tree.descendants():
+        names = [name.rpartition(".") for name in folder.images]
+        if dicoms := [name for name in names if name[2].lower() in DICOM_SUFFIXES]:
+            others = {stem for stem, _, suffix in names if suffix.lower() not in DICOM_SUFFIXES}
+            originals.update(folder.prefix + "".join(n) for n in dicoms if n[0] in others)
+    return originals
+
+
+def _by_class_folders(root: Path, tree: Folder, settings: DataSettings) -> Listing:
     class_roots = find_class_roots(tree, settings.layout)
-    only_domain = tidy(root.resolve().name) or "all"
+    if settings.layout == "auto":  # As in test/images, beside train/class/images.
+        class_roots = [
+            c for c in class_roots if not all(f.is_plain_images for f in c.folder.children)
+        ]
+    only_domain = _only_domain(root)
     entries = [
         Entry(class_root.domain or only_domain, folder.name, path, class_root.part)
         for class_root in class_roots
         for folder in class_root.folder.children
         for path in folder.paths()
     ]
-    if not entries:
-        raise AfieldError(_why_nothing(root, tree, problems))
-    if settings.layout == "auto":
-        problems += _doubtful_layout(root, tree, class_roots)
-    problems += _left_out(root, tree, class_roots)
-    problems += _empty_folders(root, tree, class_roots)
-    store = FileStore(str(root))
-    return build_catalogue(entries, store, problems, exact_names=settings.exact_names)
+    found = Listing(entries, FileStore(str(root)), [])
+    if entries:
+        found.reading.append(f"{root} as {_shape(class_roots, entries[0])}")
+        if settings.layout == "auto":
+            found.problems += _doubtful_layout(root, tree, class_roots)
+        found.problems += _left_out(root, tree, class_roots)
+        found.problems += _empty_folders(root, tree, class_roots)
+    return found
 
 
-def _why_nothing(root: Path, tree: Folder, problems: list[Problem]) -> str:
+def _shape(class_roots: list[ClassRoot], first: Entry) -> str:
+    has_domains, has_parts = (
+        any(getattr(c, name) for c in class_roots) for name in ("domain", "part")
+    )
+    what = "folders of classes within folders of domains" if has_domains else "folders of classes"
+    domain = f" in the domain '{first.domain}'" if has_domains else ""
+    split = ", with the split from the folders" if has_parts else ""
+    return f"{what}{split}, so that {first.key} is of the class '{first.label}'{domain}"
+
+
+def _by_tables(
+    root: Path, tree: Folder, tables: list[LabelTable], settings: DataSettings
+) -> Listing:
+    """The tables' images, and those in class folders elsewhere, as when only `val` has a table."""
+    listed = {key for table in tables for key in table.keys}
+    covered = tuple({common_folder(table.keys) for table in tables})
+    unlisted = [path for path in tree.paths() if path not in listed]
+    tree.keep(lambda path: not path.startswith(covered))
+    rest = _by_class_folders(root, tree, settings)
+    classes = {name_key(entry.label) for table in tables for entry in table.found.entries}
+    if classes.isdisjoint(name_key(label) for label in {entry.label for entry in rest.entries}):
+        rest = Listing([], rest.store, [])
+    names = [Path(table.found.source).relative_to(root) for table in tables]
+    each = [table.found for table in tables]
+    found = join_tables(each, names, root, _only_domain(root), settings, rest.entries)
+    found.reading[:0] = rest.reading
+    in_folders = {entry.key for entry in rest.entries}
+    if unlisted := [path for path in unlisted if path not in in_folders]:
+        message = (
+            f"{root}: left out {counted(len(unlisted), 'image')} with no label in "
+            f"{listing(names, 3)}, such as {unlisted[0]}. Add rows for them to use them."
+        )
+        found.problems.append(Problem("unlabelled", str(root / unlisted[0]), message))
+    return found
+
+
+def _are_accidental(entries: list[Entry]) -> bool:
+    """Whether the classes are mostly `train`, `test` or `images`. One alone may be a vehicle."""
+    counts = Counter(entry.label for entry in entries)
+    suspects = list(filter(is_arrangement, counts))
+    share = sum(map(counts.__getitem__, suspects)) / max(len(entries), 1)
+    return share == 1 or (len(suspects) > 1 and share > 0.5)
+
+
+def _doubtful_classes(root: Path, labels: set[str], are_sources: bool) -> Iterator[Problem]:
+    suspects = sorted(name for name in labels if is_arrangement(name) and name_key(name) != "train")
+    if are_sources:
+        message = (
+            f"In {root}, {listing(sorted(labels), 3)} are read as classes, but seem to say where "
+            "the images come from. If so, give a manifest that has the labels."
+        )
+        yield Problem("layout", str(root), message)
+    elif suspects:
+        message = (
+            f"In {root}, {listing(suspects, 5)} is read as a class. If it is none, "
+            f"set data.exclude={','.join(suspects[:5])}"
+        )
+        yield Problem("layout", str(root), message)
+
+
+def _why_nothing(
+    root: Path, tree: Folder, problems: list[Problem], classes: list[str] | None = None
+) -> str:
     found = f"{root} holds no images."
-    if tree.total:
+    if classes:
+        found = (
+            f"{root} would be read as the classes {listing(classes, 5)}, which say how the files "
+            "are kept and not what they show. If they are the classes, set data.layout=classes."
+        )
+    elif tree.total:
         found = f"{root} holds {counted(tree.total, 'image')}, but none inside a class folder."
     if problems:
         found += f" {problems[0].message}"
+    paths = islice(tree.paths(), 0, None, tree.total // 1000 + 1)
+    if advice := name_pattern_advice([Path(path).name for path in paths]):
+        return found + advice
     for name in tree.other_files:
         if name.lower().endswith(_MANIFEST_SUFFIXES):
             return f"{found} If {root / name} lists the images and their labels, give that file."
@@ -113,8 +269,8 @@ def _other_files(path: Path, folder: Folder) -> Iterator[Problem]:
 
 def _empty_folders(root: Path, tree: Folder, class_roots: list[ClassRoot]) -> Iterator[Problem]:
     for folder in dict.fromkeys([tree, *(class_root.folder for class_root in class_roots)]):
-        for name in folder.empty_children:
-            path = root.joinpath(*folder.parts, name)
+        for empty in folder.empty_children:
+            path = root.joinpath(*empty.parts)
             message = (
                 f"{path} holds no images and is left out. Fill it if it is a domain or a class."
             )

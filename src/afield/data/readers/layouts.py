@@ -1,13 +1,24 @@
 """Working out which level of a folder tree names the domains, the parts and the classes."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from afield.data.names import Part, name_key, part_named, tidy
+from afield.data.names import Part, is_image_folder, name_key, part_named, tidy
 from afield.data.readers.tree import Folder
 
-_IMAGE_FOLDERS = frozenset({"image", "images", "img", "imgs", "jpegimages"})
+_SIZE_OR_NUMBER = r"[\W_]*(\d*|set|data|part[\W_]*\d+)"
+_ARRANGEMENT = re.compile(
+    r"(train(ing)?|test(ing)?|val(id(ation)?)?)?[\W_]*(images?|imgs?|jpegimages|data|dataset)?"
+    + _SIZE_OR_NUMBER,
+    re.IGNORECASE,
+)
+_NUMBERED = re.compile(
+    r"(^|[\W_])(patient|subject|case|slide|study|series|video|cam|camera|batch|part|fold|shard)"
+    r"[\W_]*\d",
+    re.IGNORECASE,
+)
 
 
 class ClassRoot(NamedTuple):
@@ -16,6 +27,16 @@ class ClassRoot(NamedTuple):
     folder: Folder
     domain: str
     part: Part = Part.NONE
+
+
+def is_arrangement(name: str) -> bool:
+    """Whether a folder's name, such as `test1` or `images`, says how files are kept."""
+    return name[:1].isalpha() and bool(_ARRANGEMENT.fullmatch(name))
+
+
+def is_numbered_source(name: str) -> bool:
+    """Whether a folder's name, such as `patient_007` or `cam2`, says where images come from."""
+    return bool(_NUMBERED.search(name))
 
 
 def find_class_roots(root: Folder, layout: str) -> list[ClassRoot]:
@@ -96,7 +117,7 @@ def _class_roots(folder: Folder, domain: str, part: Part, classes: set[str]) -> 
 def _level_in_between(folder: Folder, classes: set[str]) -> Folder | None:
     """The subfolder that holds the classes, as `images` does in `domain/images/class`."""
     for child in folder.children:
-        if child.is_nested and name_key(child.name) in _IMAGE_FOLDERS:
+        if child.is_nested and is_image_folder(child.name):
             return child
     if len(folder.children) != 1 or _parts(folder):
         return None
@@ -110,4 +131,6 @@ def _parts(folder: Folder) -> list[tuple[Part, Folder]]:
     """The subfolders train, val and test, unless they are classes: a train is also a vehicle."""
     named = [(part, child) for child in folder.children if (part := part_named(child.name))]
     nested = sum(child.is_nested for _, child in named)
-    return named if nested > 1 or (nested == 1 and len(named) == len(folder.children)) else []
+    others = [child for child in folder.children if not part_named(child.name)]
+    is_alone = all(is_arrangement(child.name) and not child.is_nested for child in others)
+    return named if nested > 1 or (nested == 1 and is_alone) else []

@@ -1,9 +1,10 @@
 """A data folder's tree of images, in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from afield.data.names import is_image_folder
 from afield.data.readers.walk import Parts, Report, walk
 
 
@@ -14,7 +15,7 @@ class Folder:
     parts: Parts
     images: list[str] = field(default_factory=list)
     children: list["Folder"] = field(default_factory=list)  # Those with images below them.
-    empty_children: list[str] = field(default_factory=list)
+    empty_children: list["Folder"] = field(default_factory=list)
     other_files: list[str] = field(default_factory=list)
     total: int = 0
 
@@ -24,10 +25,20 @@ class Folder:
         return self.parts[-1] if self.parts else ""
 
     @property
+    def prefix(self) -> str:
+        """What the paths of its files start with."""
+        return "".join(f"{part}/" for part in self.parts)
+
+    @property
+    def is_plain_images(self) -> bool:
+        """Whether it is called `images` and holds just those, as in `class/images`."""
+        return is_image_folder(self.name) and not self.children
+
+    @property
     def is_nested(self) -> bool:
         """Whether it holds folders of images rather than images. A few strays do not count."""
         if not self.images:
-            return bool(self.children)
+            return not all(child.is_plain_images for child in self.children)
         return len(self.children) > 1 and len(self.images) < self.total / 2
 
     def descendants(self) -> Iterator["Folder"]:
@@ -41,8 +52,21 @@ class Folder:
     def paths(self) -> Iterator[str]:
         """Every image at or below this folder, relative to the root, with forward slashes."""
         for folder in self.descendants():
-            prefix = "".join(f"{part}/" for part in folder.parts)
+            prefix = folder.prefix
             yield from (prefix + name for name in folder.images)
+
+    def keep(self, is_kept: Callable[[str], bool]) -> int:
+        """Remove the images whose paths fail a test, and the folders that this empties.
+
+        Returns how many images went.
+        """
+        before = self.total
+        for folder in reversed(list(self.descendants())):
+            prefix = folder.prefix
+            folder.images = [name for name in folder.images if is_kept(prefix + name)]
+            folder.children = [child for child in folder.children if child.total]
+            folder.total = len(folder.images) + sum(child.total for child in folder.children)
+        return before - self.total
 
 
 def read_tree(root: Path, report: Report) -> Folder:
@@ -81,5 +105,5 @@ def _linked(folders: dict[Parts, Folder]) -> Folder:
             if folder.total:
                 parent.children.append(folder)
             else:
-                parent.empty_children.append(folder.name)
+                parent.empty_children.append(folder)
     return folders[()]

@@ -53,17 +53,19 @@ def find_images(paths: Iterable[PathLike]) -> Iterator[Path]:
                 yield path.joinpath(*folder, name)
 
 
-def walk(root: Path, report: Report) -> Iterator[tuple[Parts, str, bool]]:
+def walk(root: Path, report: Report, *, sniff: bool = True) -> Iterator[tuple[Parts, str, bool]]:
     """Yield (folder, file name, whether it is an image) below `root`, except system files.
 
     Each folder is announced once, with an empty file name. Links are followed unless they loop.
+    Without `sniff`, no file is opened, and only its name makes it an image.
     """
     stack = [_Level((), root.resolve(), _entries(os.fspath(root), report), set())]
     while stack:
         folder, real_folder, entries, linked = stack[-1]
         for entry in entries:
             if not _is_folder(entry):
-                yield folder, entry.name, _is_image(entry, report)
+                is_image = has_image_suffix(entry.name) or (sniff and _is_image(entry, report))
+                yield folder, entry.name, is_image
                 continue
             real, linked_below = real_folder / entry.name, linked
             if entry.is_symlink():
@@ -102,8 +104,6 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_image(entry: os.DirEntry[str], report: Report) -> bool:
-    if has_image_suffix(entry.name):
-        return True
     path = Path(entry.path)
     if path.suffix[1:].lower() in LOOKALIKE_SUFFIXES:
         return False

@@ -1,19 +1,19 @@
-"""Finding a manifest's header, and which column holds what."""
+"""Which of a manifest's columns holds what."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
 from afield.data.images.formats import has_image_suffix
-from afield.data.names import name_key, part_named
-from afield.data.readers.manifests.table import Manifest, Row, row_error
-from afield.data.settings import DataSettings
+from afield.data.names import name_key, part_within
+from afield.data.readers.manifests.table import Row, Source, row_error
+from afield.data.readers.patterns import name_pattern_advice
+from afield.data.readers.walk import walk
+from afield.data.settings import NO_COLUMN, DataSettings
 from afield.errors import AfieldError, listing, unknown_name
 
-NO_COLUMN = "-"
-HEADER_WITHIN = 50
-_REQUIRED = ("path", "label")
+_PEEKED_ROWS = 1000
 
 # Column names for each role, in order of priority. Those in one string rank equally.
 _TIERS = {
@@ -29,7 +29,8 @@ _TIERS = {
         "classname labelname categoryname",
         "class classlabel category labels classes",
         "target diagnosis species dx",
-        "classid labelid categoryid classindex classidx y",
+        "classid labelid categoryid classindex classidx",
+        "y",
     ),
     "domain": (
         "domain",
@@ -45,84 +46,149 @@ _TIERS = {
     ),
     "split": ("split", "subset partition splitname datasplit", "set"),
 }
+# Names that other tables have too. They count only where the path or the label has no better one.
+_LAST_RESORT = {
+    "path": ("imageid imgid imageindex isicid fileid", "imageurl imgurl url", "id idcode"),
+    "label": ("finding findings findinglabels choice choices groundtruth",),
+}
 
 
-def find_columns(path: Path, header: Row, settings: DataSettings) -> dict[str, int]:
-    """The position of the column for each role that the header has one for."""
-    columns = {}
+def peeked(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
+    """The first rows, and all of them."""
+    rows = iter(rows)
+    head = list(islice(rows, _PEEKED_ROWS))
+    return head, chain(head, rows)
+
+
+def find_columns(
+    source: Source, header: Row, settings: DataSettings, rows: Sequence[Row] = ()
+) -> dict[str, int]:
+    """The position of the column for each role that has one. `rows` are the first few."""
+    columns = find_path_column(source, header, settings, rows)
     for role, found in _candidates(header.cells, settings).items():
-        if len(found) > 1:
-            names = listing(f"'{header.cells[i].strip()}' (column {i + 1})" for i in found)
-            cause = f"{names} could each be the {role}. Choose with data.{role}_column=NAME."
-            raise row_error(path, header.number, cause)
-        if found:
-            columns[role] = found[0]
-            continue
-        names_here = [cell.strip() for cell in header.cells if cell.strip()]
-        if (wanted := _wanted(role, settings)) not in (None, NO_COLUMN):
-            raise row_error(path, header.number, str(unknown_name("column", wanted, names_here)))
-        if role in _REQUIRED:
-            cause = (
-                f"no column is known to hold the {role}. The columns are: "
-                f"{listing(f'{name:.40}' for name in names_here)}. "
-                f"Name it with --set data.{role}_column=NAME."
-            )
-            raise row_error(path, header.number, cause)
+        if role != "path" and not (role == "label" and label_columns(source, header, settings)):
+            found = found or _last_resort(role, header.cells, settings)
+            columns |= _only(source, header, role, found, settings)
     return columns
 
 
-def first_rows(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
-    """The rows among which a header may be, and the others. Empty rows are dropped."""
-    filled = (row for row in rows if any(map(str.strip, row.cells)))
-    return list(islice(filled, HEADER_WITHIN)), filled
+def find_path_column(
+    source: Source, header: Row, settings: DataSettings, rows: Sequence[Row] = ()
+) -> dict[str, int]:
+    """Like `find_columns`, for the path alone. A column of file names needs no known name."""
+    if settings.path_template:
+        return {}
+    found = _candidates(header.cells, settings)["path"]
+    if not found and rows and not settings.path_column:
+        cells = [[cell.strip() for cell in row.cells] for row in rows[:20]]
+        with_images = [{i for i, c in enumerate(row) if has_image_suffix(c)} for row in cells]
+        found = sorted(set.intersection(*with_images))
+    found = found or _last_resort("path", header.cells, settings)
+    return _only(source, header, "path", found, settings)
+
+
+def label_columns(source: Source, header: Row, settings: DataSettings) -> list[int]:
+    """The one-hot columns that `data.label_column` lists, if it names several."""
+    wanted = settings.label_column or ""
+    if "," not in wanted or _named(header.cells, wanted):
+        return []
+    return [position_of(source, header, name) for name in wanted.split(",") if name.strip()]
+
+
+def dataset_column(header: Row, rows: Sequence[Row], taken: dict[str, int]) -> dict[str, int]:
+    """A column `dataset` as the domains, unless it holds the split."""
+    for position in set(_named(header.cells, "dataset")) - set(taken.values()):
+        values = {"".join(row.cells[position : position + 1]).strip() for row in rows}
+        if not any(map(part_within, values)):
+            return {"domain": position}
+    return {}
+
+
+def position_of(source: Source, header: Row, name: str) -> int:
+    """The column that a setting names, or numbers from 1."""
+    if not (found := _named(header.cells, name) or _numbered(header.cells, name)):
+        raise row_error(source, header.number, str(unknown_name("column", name, _names(header))))
+    return found[0]
 
 
 def header_score(cells: list[str], settings: DataSettings) -> int:
     """How many roles a row names, or 0 if it lacks the path or the label."""
-    found = _candidates(cells, settings)
-    return sum(map(bool, found.values())) if all(found[role] for role in _REQUIRED) else 0
+    found = _candidates(cells, settings, by_position=False)
+    has_path = found["path"] or settings.path_template
+    return sum(map(bool, found.values())) if has_path and found["label"] else 0
 
 
-def find_table(path: Path, rows: Iterable[Row], settings: DataSettings) -> Manifest:
-    """The table below any title rows. Without a header, the columns are path, label[, domain]."""
-    head, rest = first_rows(rows)
-    if not head:
-        raise AfieldError(f"{path} is empty. A manifest has the columns path, label and domain.")
-    start = next((i for i, row in enumerate(head) if any(map(_is_image, row.cells))), len(head))
-    above = head[:start]
-    scores = [header_score(row.cells, settings) for row in above]
-    if any(scores):
-        position = scores.index(max(scores))
-    elif start == len(head) or any(_width(row) >= max(_width(head[start]), 2) for row in above):
-        # A header with unknown names: `find_columns` will say which one is missing.
-        position = max(range(len(above)), key=lambda i: _width(above[i]))
-    else:
-        return Manifest(_assumed_header(path, head[start]), chain(head[start:], rest))
-    return Manifest(head[position], chain(head[position + 1 :], rest))
+def has_known_name(cells: list[str]) -> bool:
+    """Whether one of the cells is a usual name of a column of paths or labels."""
+    tiers = [*_TIERS["path"], *_TIERS["label"][:3], *chain(*_LAST_RESORT.values())]
+    return not set(" ".join(tiers).split()).isdisjoint(map(_key, cells))
 
 
-def _assumed_header(path: Path, first: Row) -> Row:
-    if not _is_image(first.cells[0]) or not 2 <= _width(first) <= 3:
+def is_by_position(settings: DataSettings) -> bool:
+    """Whether a setting gives a column's number."""
+    numbered = any((_wanted(role, settings) or "").isdecimal() for role in _TIERS)
+    return numbered or bool(re.search(r"\{\d+[:}]", settings.path_template or ""))
+
+
+def names_domains_plainly(column: str) -> bool:
+    """Whether a column's name can mean nothing but domains."""
+    return _key(column) in " ".join(_TIERS["domain"][:2]).split()
+
+
+def no_path_column(source: Source, header: Row, root: Path) -> AfieldError:
+    """The error for a table in which no column has the paths."""
+    files = islice(walk(root, lambda _: None, sniff=False), 10_000)
+    example = next(("/".join((*folder, name)) for folder, name, image in files if image), None)
+    cause = (
+        f"no column is known to hold the path. The columns are: {listing(_names(header), 20)}. "
+        "Name it with data.path_column=NAME, or build the paths from several columns with "
+        "data.path_template, in which {NAME} stands for a column's cell."
+    )
+    found = f" The images have paths like {example}." if example else ""
+    return row_error(source, header.number, cause + found)
+
+
+def no_label_column(
+    source: Source, header: Row, rows: Sequence[Row], taken: dict[str, int]
+) -> AfieldError:
+    """The error for a table in which no column has the labels. It offers those that could."""
+    rows, choices = rows[:: len(rows) // _PEEKED_ROWS + 1], []
+    for position, name in enumerate(header.cells):
+        values = sorted({"".join(row.cells[position : position + 1]).strip() for row in rows})
+        if name.strip() and position not in taken.values() and 1 < len(values) < max(len(rows), 3):
+            shown = listing((f"{value:.20}" or "blank" for value in values), 4)
+            choices.append((len(values), f"'{name.strip():.40}' ({shown})"))
+    cause = f"no column is known to hold the label. The columns are: {listing(_names(header), 20)}."
+    if choices:
+        likely = listing((text for _, text in sorted(choices)), 8)
         cause = (
-            "there is no header, and the row is not `path, label` or `path, label, domain`. "
-            "Add a first row that names the columns."
+            "no column is known to hold the label. Name it with data.label_column=NAME, or "
+            f"several one-hot columns with data.label_column=A,B,C. It could be {likely}."
         )
-        raise row_error(path, first.number, cause)
-    if _width(first) == 2:
-        return Row(first.number, ["path", "label"])
-    image, second, third = (cell.strip() for cell in first.cells[:3])
-    folders = [name_key(name) for name in re.split(r"[/\\]", image)[:-1]]
-    if folders[-2:] == [name_key(second), name_key(third)] and second != third:
-        return Row(first.number, ["path", "domain", "label"])
-    return Row(first.number, ["path", "label", "split" if part_named(third) else "domain"])
+    elif len(_names(header)) > len(taken):
+        cause += " Name it with data.label_column=NAME."
+    else:
+        cause += " Add a column `label`."
+    if "path" in taken:
+        names = [Path("".join(row.cells[taken["path"] :][:1])).name for row in rows]
+        cause += name_pattern_advice(names)
+    return row_error(source, header.number, cause)
 
 
-def _is_image(cell: str) -> bool:
-    return has_image_suffix(cell.strip())
+def _only(
+    source: Source, header: Row, role: str, found: list[int], settings: DataSettings
+) -> dict[str, int]:
+    if len(found) > 1:
+        names = listing(f"'{header.cells[i].strip()}' (column {i + 1})" for i in found)
+        cause = f"{names} could each be the {role}. Choose with data.{role}_column=NAME or NUMBER."
+        raise row_error(source, header.number, cause)
+    if not found and (wanted := _wanted(role, settings)) and wanted != NO_COLUMN:
+        return {role: position_of(source, header, wanted)}
+    return {role: found[0]} if found else {}
 
 
-def _width(row: Row) -> int:
-    return sum(bool(cell.strip()) for cell in row.cells)
+def _names(header: Row) -> list[str]:
+    return [f"{cell.strip():.40}" for cell in header.cells if cell.strip()]
 
 
 def _wanted(role: str, settings: DataSettings) -> str | None:
@@ -130,22 +196,43 @@ def _wanted(role: str, settings: DataSettings) -> str | None:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"\W", "", name_key(name)) or name.strip()
+    key = re.sub(r"\W", "", name_key(name))
+    return key if len(key) > 1 else name_key(name.strip())  # `y]` is what is left of `size[x,y]`.
 
 
-def _candidates(cells: list[str], settings: DataSettings) -> dict[str, list[int]]:
-    keys = [_key(cell) for cell in cells]
-    named = {role: name for role in _TIERS if (name := _wanted(role, settings))}
-    taken = set(map(_key, named.values()))
-    found: dict[str, list[int]] = {}
-    for role, tiers in _TIERS.items():
-        if named.get(role) == NO_COLUMN:
-            found[role] = []
-        elif role in named:
-            exact = [i for i, cell in enumerate(cells) if cell.strip() == named[role]]
-            found[role] = exact or [i for i, key in enumerate(keys) if key == _key(named[role])]
-        else:
-            choices = (set(tier.split()) - taken for tier in tiers)
-            matches = ([i for i, key in enumerate(keys) if key in names] for names in choices)
-            found[role] = next(filter(None, matches), [])
-    return found
+def _named(cells: list[str], name: str) -> list[int]:
+    exact = [i for i, cell in enumerate(cells) if cell.strip() == name]
+    return exact or [i for i, cell in enumerate(cells) if _key(cell) == _key(name)]
+
+
+def _numbered(cells: list[str], name: str) -> list[int]:
+    return [i for i in range(len(cells)) if str(i + 1) == name.strip()]
+
+
+def _first_match(tiers: Iterable[str], keys: list[str], taken: set[int]) -> list[int]:
+    choices = (set(tier.split()) for tier in tiers)
+    matches = ([i for i, k in enumerate(keys) if k in c and i not in taken] for c in choices)
+    return next(filter(None, matches), [])
+
+
+def _last_resort(role: str, cells: list[str], settings: DataSettings) -> list[int]:
+    if _wanted(role, settings) or role in settings.name_groups:
+        return []
+    taken = set(chain(*_candidates(cells, settings).values()))
+    return _first_match(_LAST_RESORT.get(role, ()), list(map(_key, cells)), taken)
+
+
+def _candidates(
+    cells: list[str], settings: DataSettings, by_position: bool = True
+) -> dict[str, list[int]]:
+    named: dict[str, list[int]] = {}
+    for role in _TIERS:
+        if (name := _wanted(role, settings)) == NO_COLUMN:
+            named[role] = []
+        elif name:
+            named[role] = _named(cells, name) or (_numbered(cells, name) if by_position else [])
+    keys, taken = list(map(_key, cells)), set(chain(*named.values()))
+    return {
+        role: named[role] if role in named else _first_match(tiers, keys, taken)
+        for role, tiers in _TIERS.items()
+    }

@@ -4,8 +4,9 @@ from collections import Counter
 from pathlib import Path
 
 from afield.data.catalogue import Entry
-from afield.data.names import common_folder, name_key, tidy
-from afield.data.problems import Problem
+from afield.data.names import common_folder, name_key, tidy, value_key
+from afield.data.problems import Problem, counted
+from afield.data.readers.labels import is_placeholder
 from afield.data.readers.layouts import find_class_roots
 from afield.data.readers.tree import tree_of_paths
 from afield.errors import listing
@@ -14,28 +15,37 @@ from afield.errors import listing
 _AGREEMENT = 0.6
 
 
-def merge_domain_spellings(path: Path, entries: list[Entry]) -> tuple[list[Entry], list[Problem]]:
-    """Merge 'Site A' and 'site a', or holding out one would train on the other."""
+def merge_domain_spellings(path: str, entries: list[Entry]) -> tuple[list[Entry], list[Problem]]:
+    """Merge 'Site A' and 'site a', and 1 and 1.0, or holding out one would train on the other."""
     spellings: dict[str, list[str]] = {}
     counts = Counter(entry.domain for entry in entries)
-    for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        spellings.setdefault(name_key(name.rstrip(".")), []).append(name)
+    for name in sorted(counts, key=lambda name: (name.endswith(".0"), -counts[name], name)):
+        spellings.setdefault(value_key(name), []).append(name)
     merged = [names for names in spellings.values() if len(names) > 1]
     usual = {name: names[0] for names in merged for name in names[1:]}
     problems = [
         Problem(
             "merged_domain",
-            str(path),
+            path,
             f"{path}: {listing(map(repr, names))} are read as one domain, '{names[0]}'. "
             "If they are different domains, rename them.",
         )
         for names in merged
     ]
+    problems += [
+        Problem(
+            "placeholder",
+            path,
+            f"{path}: '{name}' looks like a missing value, and is read as the domain of "
+            f"{counted(counts[name], 'image')}. Correct those cells.",
+        )
+        for name in sorted(filter(is_placeholder, counts))
+    ]
     entries = [e._replace(domain=usual[e.domain]) if e.domain in usual else e for e in entries]
     return entries, problems
 
 
-def domains_from_paths(path: Path, entries: list[Entry]) -> tuple[list[Entry], list[Problem]]:
+def domains_from_paths(entries: list[Entry]) -> list[Entry] | None:
     """Take the domains from paths like `domain/class/image`, if the labels match the folders."""
     keys = [entry.key for entry in entries]
     start = len(common_folder(keys))
@@ -49,11 +59,7 @@ def domains_from_paths(path: Path, entries: list[Entry]) -> tuple[list[Entry], l
     found = [place for key in keys if (place := places.get(tuple(key[start:].split("/")[:-1])))]
     pairs = Counter((name, e.label) for (_, name), e in zip(found, entries, strict=False))
     if len(found) < len(entries) or _agreement(pairs) < _AGREEMENT * len(entries):
-        message = (
-            f"{path} has no column of domains, so it is one domain, '{entries[0].domain}'. "
-            "If a column holds them, name it with --set data.domain_column=NAME."
-        )
-        return entries, [Problem("one_domain", str(path), message)]
+        return None
     only_domain = tidy(Path(keys[0][:start]).name).strip(".")
     return [
         entry._replace(
@@ -61,7 +67,7 @@ def domains_from_paths(path: Path, entries: list[Entry]) -> tuple[list[Entry], l
             part=entry.part or class_root.part,
         )
         for (class_root, _), entry in zip(found, entries, strict=True)
-    ], []
+    ]
 
 
 def _agreement(pairs: Counter[tuple[str, str]]) -> int:

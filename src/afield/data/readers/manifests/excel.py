@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from afield.data.readers.manifests.columns import find_table, first_rows, header_score
+from afield.data.readers.manifests.columns import header_score
+from afield.data.readers.manifests.header import find_table, first_rows, lists_image
 from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, first_line, listing, missing_extra, unknown_name
@@ -62,8 +63,9 @@ def _choose_sheet(path: Path, sheets: list[Any], settings: DataSettings) -> Any:
     if len(fitting) > 1:
         raise AfieldError(
             f"{path}: the sheets {listing(repr(sheet.title) for sheet in fitting)} all list "
-            "images. Choose one with --set data.sheet=NAME, or join them into one."
+            "images. Choose one with data.sheet=NAME, or join them into one."
         )
+    fitting += [sheet for sheet, head in heads.items() if any(map(lists_image, head))]
     return next(iter(fitting + [sheet for sheet, head in heads.items() if head] + sheets))
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from afield.data.readers.manifests.columns import find_columns
+from afield.data.readers.manifests.columns import find_columns, find_path_column
 from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, first_line, missing_extra
@@ -30,31 +30,45 @@ def open_parquet(path: Path, **options: Any) -> Iterator[Any]:
         ) from error
 
 
-def read_parquet(path: Path, settings: DataSettings) -> Manifest:
-    """Read only the columns that are needed; the others may be large."""
+def read_parquet(path: Path, settings: DataSettings, every_column: bool) -> Manifest:
+    """Read only the columns that may be needed; the others may be large."""
     with open_parquet(path) as file:
         check_size(path, rows=file.metadata.num_rows)
-        schema = file.schema_arrow
-        columns = find_columns(path, Row(0, schema.names), settings)
-        if schema.field(columns["path"]).type.num_fields:
+        schema, header = file.schema_arrow, Row(0, file.schema_arrow.names)
+        columns = (find_path_column if every_column else find_columns)(path, header, settings)
+        if "path" in columns and schema.field(columns["path"]).type.num_fields:
             raise AfieldError(
                 f"{path}: column '{schema.names[columns['path']]}' holds images, not their paths. "
-                "Write the images to files, and list those."
+                "Write the images to files and list those, or give afield.train what "
+                "datasets.load_dataset makes of it."
             )
-        names = list(dict.fromkeys(schema.names[position] for position in columns.values()))
+        positions = set(columns.values())
+        if every_column or not {"path", "label"} <= set(columns) or _may_hold_ids(header, columns):
+            positions |= {i for i, field in enumerate(schema) if _is_small(field.type)}
+        names = list(dict.fromkeys(schema.names[position] for position in positions))
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
         chunks = [group.column(i) for group in groups for i in range(group.num_columns)]
         used = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in names]
         check_size(path, size=sum(chunk.total_uncompressed_size for chunk in used))
     plain = [name for name in names if any(chunk.path_in_schema == name for chunk in used)]
-    return Manifest(Row(0, names), _rows(path, names, plain))
+    return Manifest(header, _rows(path, header.cells, names, plain))
 
 
-def _rows(path: Path, names: list[str], plain: list[str]) -> Iterator[Row]:
+def _may_hold_ids(header: Row, columns: dict[str, int]) -> bool:
+    return "id" in header.cells[columns["path"]].lower()
+
+
+def _is_small(kind: Any) -> bool:
+    return not kind.num_fields and "binary" not in str(kind)
+
+
+def _rows(path: Path, header: list[str], names: list[str], plain: list[str]) -> Iterator[Row]:
     number = 0
     with open_parquet(path, read_dictionary=plain) as file:
         for batch in file.iter_batches(columns=names, use_threads=False):
-            for cells in zip(*(_texts(batch[name]) for name in names), strict=True):
+            unread = [""] * len(batch)
+            columns = (_texts(batch[name]) if name in names else unread for name in header)
+            for cells in zip(*columns, strict=True):
                 number += 1
                 yield Row(number, list(cells))
 

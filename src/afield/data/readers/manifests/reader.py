@@ -1,151 +1,143 @@
-"""A catalogue from a manifest."""
+"""Listing the images of one manifest, or of several that belong together."""
 
 import os
+import posixpath
 import re
-import sys
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
-from afield.data.catalogue import Catalogue, Entry, build_catalogue
-from afield.data.images.formats import HEADER_BYTES, looks_like_html, sniff_format
-from afield.data.names import Part, part_named, tidy
+from afield.data.catalogue import Entry
+from afield.data.names import Part, part_within, tidy, without_part
 from afield.data.problems import Problem
-from afield.data.readers.manifests.columns import NO_COLUMN, find_columns
+from afield.data.readers.listing import Listing
 from afield.data.readers.manifests.domains import domains_from_paths, merge_domain_spellings
-from afield.data.readers.manifests.excel import read_workbook
-from afield.data.readers.manifests.parquet import PARQUET_START, read_parquet
-from afield.data.readers.manifests.table import (
-    MAX_CELL_LENGTH,
-    Manifest,
-    Row,
-    check_size,
-    row_error,
+from afield.data.readers.manifests.entries import TableEntries, read_table
+from afield.data.readers.manifests.formats import open_table
+from afield.data.readers.manifests.table import PLAIN
+from afield.data.settings import NO_COLUMN, DataSettings
+from afield.data.stores import FileStore, Store
+from afield.errors import listing
+
+# Words in a table's name that say what it is, and not which domain it lists.
+_FILLER = re.compile(
+    r"(?<![^\W_])(annotations?|classes|coco|export|instances|kfold|labels?|list|manifest|metadata"
+    r"|split)(?![^\W_])[\W_]*",
+    re.IGNORECASE,
 )
-from afield.data.readers.manifests.text import read_text_table
-from afield.data.settings import DataSettings
-from afield.data.stores import FileStore
-from afield.errors import AfieldError
-
-_NOT_MANIFESTS = {
-    b"\xd0\xcf\x11\xe0": "an xls or password-protected workbook. Save it as plain xlsx or CSV",
-    b"\x1f\x8b": "a compressed file. Unpack it first",
-}
-_PADDING = re.compile(r"^[\s\u200b]+|[\s\u200b]+$")
-_IDLE_STEPS = re.compile(r"^(?:\./+)+|(?<=[^/]/)(?:\.?/)+")
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9]+://")
 
 
-def read_manifest(path: Path, settings: DataSettings) -> Catalogue:
-    """Catalogue the images that a table or a list names."""
-    store = FileStore(str(Path(settings.root).expanduser() if settings.root else path.parent))
-    table = _read_table(path, settings)
-    columns = find_columns(path, table.header, settings)
-    entries = list(_entries(path, table, columns, store))
-    if not entries:
-        raise AfieldError(f"{path} has a header but lists no images. Add a row per image.")
-    _check_root(path, entries, store)
-    problems: list[Problem] = []
-    if "domain" in columns:
-        entries, problems = merge_domain_spellings(path, entries)
-    elif settings.domain_column != NO_COLUMN:
-        entries, problems = domains_from_paths(path, entries)
-    return build_catalogue(entries, store, problems, exact_names=settings.exact_names)
+def read_manifest(path: Path, settings: DataSettings) -> Listing:
+    """List the images that a table or a list names."""
+    found = read_file(path, settings)
+    return listing_of(found, FileStore(str(found.root)), tidy(path.stem), settings)
 
 
-def _read_table(path: Path, settings: DataSettings) -> Manifest:
-    try:
-        with path.open("rb") as file:
-            start = file.read(HEADER_BYTES)
-    except OSError as error:
-        raise AfieldError(f"Cannot read {path}: {error.strerror}.") from error
-    if start.startswith(PARQUET_START):
-        return read_parquet(path, settings)
-    if start.startswith(b"PK\x03\x04"):
-        return read_workbook(path, settings)
-    if sniff_format(start):
-        raise AfieldError(f"{path} is one image. Give a folder domain/class/image, or a manifest.")
-    if looks_like_html(start):
-        raise AfieldError(f"{path} is a web page. Download the manifest itself.")
-    for signature, what in _NOT_MANIFESTS.items():
-        if start.startswith(signature):
-            raise AfieldError(f"{path} is {what}.")
-    return read_text_table(path, settings)
+def read_file(path: Path, settings: DataSettings) -> TableEntries:
+    """The entries of a manifest."""
+    part = part_within(path.stem) or Part.NONE
+    return read_table(path, open_table(path, settings), path.parent, settings, part)
 
 
-def _entries(
-    path: Path, table: Manifest, columns: dict[str, int], store: FileStore
-) -> Iterator[Entry]:
-    header = [cell.strip() for cell in table.header.cells]
-    width = max(position for position, name in enumerate(header, 1) if name)
-    only_domain, size = tidy(path.stem), 0
-    for count, row in enumerate(table.rows, 1):
-        stripped = [cell.strip() for cell in row.cells]
-        if not any(stripped) or stripped[:width] == header[:width]:  # Joined files repeat it.
-            continue
-        if any(stripped[len(header) :]):
-            cause = (
-                f"there are more cells than the {len(header)} columns. "
-                "Put quotes around a cell that holds the separator."
-            )
-            raise row_error(path, row.number, cause)
-        cells = {role: _cell(path, row, role, position) for role, position in columns.items()}
-        size += sum(map(len, cells.values()))
-        check_size(path, count, size)
-        part = part_named(cells["split"]) if cells.get("split") else Part.NONE
-        if part is None:
-            cause = (
-                f"the split '{cells['split']}' is not train, val or test. "
-                f"Correct it, or ignore the column with data.split_column={NO_COLUMN}"
-            )
-            raise row_error(path, row.number, cause)
-        if _URL.match(cells["path"]):
-            cause = f"{cells['path']} is a URL. Download the images, and list their paths."
-            raise row_error(path, row.number, cause)
-        domain, label = sys.intern(cells.get("domain", only_domain)), sys.intern(cells["label"])
-        # Merging two groups by mistake is cheap; splitting one leaks. pandas writes 12 as 12.0.
-        group = cells.get("group", "").casefold().removesuffix(".0")
-        yield Entry(domain, label, _key(cells["path"], store), part, group)
+def listing_of(found: TableEntries, store: Store, name: str, settings: DataSettings) -> Listing:
+    """The listing of a single table. `name` is that of its domain, if it has no others."""
+    reading = [f"{found.source} as {found.kind}: {found.reading}"]
+    result = Listing(found.entries, store, reading, found.problems)
+    if "domain" in found.roles:
+        result.entries, problems = merge_domain_spellings(str(found.source), result.entries)
+        result.problems += problems
+    else:
+        result.entries = [entry._replace(domain=name) for entry in found.entries]
+        _find_domains(result, found, settings, is_expected=isinstance(found.source, Path))
+    return result
 
 
-def _cell(path: Path, row: Row, role: str, position: int) -> str:
-    text = row.cells[position].strip() if position < len(row.cells) else ""
-    if len(text) > MAX_CELL_LENGTH:
-        cause = f"the {role} is over the limit of {MAX_CELL_LENGTH} characters. Check the column."
-        raise row_error(path, row.number, cause)
-    if not text.isprintable():
-        text = _PADDING.sub("", text)
-        if any(character in text for character in "\0\r\n"):
-            cause = f"the {role} is a list, a record or several lines. Give one plain value."
-            raise row_error(path, row.number, cause)
-        # A file's name need not be valid text.
-        if role != "path" and re.search(r"[\udc80-\udcff]", text):
-            cause = f"the {role} {text!r} has undecodable bytes. Retype it, or set data.encoding."
-            raise row_error(path, row.number, cause)
-    if not text and role in ("path", "label", "domain"):
-        raise row_error(path, row.number, f"the {role} is empty. Fill it in, or remove the row.")
-    return text if role == "path" else tidy(text)
+def read_manifests(paths: Sequence[Path], settings: DataSettings) -> Listing:
+    """List the images of several manifests, whose names give domains and parts."""
+    tables = [read_file(path, settings) for path in paths]
+    absolute = [os.path.abspath(path) for path in paths]  # noqa: PTH100 (links are not followed)
+    shared = Path(os.path.commonpath([Path(path).parent for path in absolute]))
+    roots = {table.root for table in tables}
+    root = roots.pop() if len(roots) == 1 else shared
+    names = [Path(path).relative_to(shared) for path in absolute]
+    return join_tables(tables, names, root, tidy(shared.name) or "all", settings)
 
 
-def _key(typed: str, store: FileStore) -> str:
-    key = _IDLE_STEPS.sub("", typed.replace("\\", "/"))
-    if key.startswith("~/"):
-        key = Path(key).expanduser().as_posix()
-    if key.isascii():
-        return key
-    # macOS and Linux disagree on whether é is one character or two.
-    forms = (key, unicodedata.normalize("NFC", key), unicodedata.normalize("NFD", key))
-    return next((form for form in forms if _exists(form, store)), key)
+def join_tables(
+    tables: Sequence[TableEntries],
+    names: Sequence[Path],
+    root: Path,
+    only_domain: str,
+    settings: DataSettings,
+    others: Sequence[Entry] = (),
+) -> Listing:
+    """One listing with keys from `root`. `others` are entries that no table lists.
 
-
-def _exists(key: str, store: FileStore) -> bool:
-    return os.path.exists(store.name("", key))  # noqa: PTH110 (Path.exists raises on bad names)
-
-
-def _check_root(path: Path, entries: list[Entry], store: FileStore) -> None:
-    if not any(_exists(entry.key, store) for entry in entries):
-        raise AfieldError(
-            f"None of the files that {path} lists exists; the first is "
-            f"{store.name('', entries[0].key)}. Paths start from the manifest's folder: move it, "
-            "or name the images' folder with --set data.root=FOLDER."
+    A table's name, such as `leeds/train.csv` or `leeds_val.txt`, gives the domain and the part
+    of the rows that have none.
+    """
+    named = [_domain_and_part(name) for name in names]
+    domains = {domain for domain, _ in named} | {entry.domain for entry in others}
+    by_name = len(domains) > 1 and settings.domain_column != NO_COLUMN
+    if others and len({entry.domain for entry in others}) == 1 and not any(d for d, _ in named):
+        by_name, only_domain = False, others[0].domain
+    has_parts = len({part for _, part in named} | {entry.part for entry in others}) > 1
+    result = Listing(list(others), FileStore(str(root)), [])
+    for table, name, (domain, part) in zip(tables, names, named, strict=True):
+        domain = (domain or tidy(name.stem)) if by_name else only_domain
+        result.entries += (
+            Entry(e.domain or domain, e.label, key, e.part or Part(part * has_parts), e.group)
+            for e, key in zip(table.entries, keys_from(root, table), strict=True)
         )
+        result.problems += table.problems
+    for kind, how in dict.fromkeys((table.kind, table.reading) for table in tables):
+        alike = [table.source for table in tables if (table.kind, table.reading) == (kind, how)]
+        result.reading.append(f"{listing(alike, 4)}{', each' * (len(alike) > 1)} as {kind}: {how}")
+    lacks_domains = not any("domain" in table.roles for table in tables)
+    if by_name and lacks_domains:
+        result.reading.append("domains from the tables' names")
+    if has_parts:
+        result.reading.append("the split from the names of tables and folders")
+    if lacks_domains and not by_name and not others:
+        _find_domains(result, tables[0], settings, is_expected=False)
+    else:
+        result.entries, problems = merge_domain_spellings(str(root), result.entries)
+        result.problems += problems
+    return result
+
+
+def keys_from(root: Path, table: TableEntries) -> list[str]:
+    """A table's paths as they read from `root`."""
+    start = Path(os.path.relpath(table.root, root)).as_posix()
+    inside = f"{root.absolute().as_posix()}/"
+    return [
+        posixpath.normpath(posixpath.join(start, e.key)).removeprefix(inside) for e in table.entries
+    ]
+
+
+def _domain_and_part(name: Path) -> tuple[str, Part]:
+    steps = [*name.parent.parts, name.stem]
+    part = next(filter(None, map(part_within, reversed(steps))), Part.NONE)
+    words = (_FILLER.sub("", without_part(step)).strip(" ._-") for step in steps)
+    return tidy("_".join(dict.fromkeys(filter(None, words)))), part
+
+
+def _find_domains(
+    found: Listing, table: TableEntries, settings: DataSettings, is_expected: bool
+) -> None:
+    """Take the domains from the paths. Failing that, warn if the table may have domains."""
+    is_settled = settings.domain_column == NO_COLUMN or "domain" in settings.name_groups
+    if is_settled or any(problem.kind == "ignored_column" for problem in found.problems):
+        return
+    if entries := domains_from_paths(found.entries):
+        found.entries = entries
+        if len({entry.domain for entry in entries}) > 1:
+            found.reading.append("domains from the folders in the paths")
+    elif table.kind in (PLAIN, "a DataFrame") and (table.spare or is_expected):
+        cure = "If it has several, add a column `domain`."
+        if table.spare:
+            cure = f"If a column holds them ({listing(table.spare, 8)}), set data.domain_column."
+        message = (
+            f"No column of {table.source} is known to hold domains, so it is one domain, "
+            f"'{found.entries[0].domain}'. {cure}"
+        )
+        found.problems.append(Problem("one_domain", str(table.source), message))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from afield.data.names import SEVERAL
 from afield.errors import AfieldError
 
 MAX_BYTES = 256 * 2**20
@@ -11,6 +12,9 @@ MAX_ROWS = 5_000_000
 MAX_CELL_LENGTH = 4096
 # Stands for a list or a record in a cell. It is refused only if its column is used.
 COMPOUND = "\0"
+PLAIN = "a manifest"  # As against a tool's export.
+
+Source = Path | str  # A manifest, or what messages call a table in memory.
 
 
 class Row(NamedTuple):
@@ -21,18 +25,26 @@ class Row(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """A header, and the rows below it."""
+    """A header, and the rows below it. `skips_blanks` if it lists unlabelled images too."""
 
     header: Row
     rows: Iterable[Row]
+    kind: str = PLAIN
+    skips_blanks: bool = False
+    has_header: bool = True
+
+    def name_of(self, position: int) -> str:
+        """What messages call a column."""
+        name = self.header.cells[position].strip()
+        return f"'{name:.40}'" if self.has_header and name else f"column {position + 1}"
 
 
-def row_error(path: Path, number: int, cause: str) -> AfieldError:
+def row_error(path: Source, number: int, cause: str) -> AfieldError:
     """The error for one row of a manifest."""
     return AfieldError(f"{path}, row {number}: {cause}")
 
 
-def check_size(path: Path, rows: int = 0, size: int = 0) -> None:
+def check_size(path: Source, rows: int = 0, size: int = 0) -> None:
     """Refuse a manifest that has too many rows, or too much text once unpacked."""
     if rows > MAX_ROWS or size > MAX_BYTES:
         limit = f"{MAX_ROWS:,} rows" if rows > MAX_ROWS else f"{MAX_BYTES / 2**20:g} MiB of text"
@@ -43,7 +55,11 @@ def check_size(path: Path, rows: int = 0, size: int = 0) -> None:
 
 
 def cell_text(value: object) -> str:
-    """A typed value as text. A missing value is empty."""
+    """A typed value as text. A missing value is empty, and a list of values is joined."""
     if value is None or value != value:
         return ""
+    if isinstance(value, dict) and list(value) == ["choices"]:  # Label Studio's list.
+        value = value["choices"]
+    if isinstance(value, list | tuple) and all(isinstance(each, str | int) for each in value):
+        return SEVERAL.join(map(str, value))
     return COMPOUND if isinstance(value, list | dict | tuple | bytes) else str(value)

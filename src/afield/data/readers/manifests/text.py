@@ -1,22 +1,21 @@
-"""Manifests in text: delimited tables, JSON Lines, and lists of `path label`."""
+"""Manifests in text: delimited tables, and lists of `path label`."""
 
 import csv
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from afield.data.images.formats import IMAGE_SUFFIXES, has_image_suffix
 from afield.data.names import name_key
-from afield.data.readers.manifests.columns import HEADER_WITHIN, find_table, header_score
+from afield.data.readers.manifests.columns import has_known_name, header_score, is_by_position
+from afield.data.readers.manifests.header import HEADER_WITHIN, find_table
+from afield.data.readers.manifests.json_records import JSON_START, json_table
 from afield.data.readers.manifests.table import (
     MAX_BYTES,
     Manifest,
     Row,
-    cell_text,
     check_size,
     row_error,
 )
@@ -25,14 +24,8 @@ from afield.files import read_text
 
 _DELIMITERS = "\t;,|"
 _MAX_LINE_LENGTH = 2**20
-_MAX_KEYS = 1000
 _LINE = re.compile(rf"(?=(?s:.))[^\r\n]{{0,{_MAX_LINE_LENGTH + 1}}}+(?:\r\n?|\n)?")
 _PATH_END = re.compile(rf"""\.(?:{"|".join(sorted(IMAGE_SUFFIXES))})["']?(?=\s)""", re.IGNORECASE)
-# Numbers stay text, so that the label 1.0 does not become 1.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-_COMMENT = r"(?:#|//)[^\r\n]*+"
-_JSON_START = re.compile(rf"""(?:[\s\[]|{_COMMENT})*+\{{\s*["'}}]""")
-_BETWEEN_RECORDS = re.compile(rf"(?:[\s,\[\]]|{_COMMENT})*+")
 _CODE_FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)
 
 
@@ -44,9 +37,11 @@ def read_text_table(path: Path, settings: DataSettings) -> Manifest:
         cause = "there is a NUL byte, so this is not plain text. Save it as CSV, xlsx or Parquet."
         raise row_error(path, text.count("\n", 0, position) + 1, cause)
     text = _CODE_FENCE.sub("", text) if "```" in text else text
-    if _JSON_START.match(text):
-        return _json_table(path, text)
+    if JSON_START.match(text):
+        return json_table(path, text)
     delimiter = _delimiter(path, text, settings)
+    if not delimiter and is_by_position(settings):
+        delimiter = " "
     rows = _delimited_rows(path, text, delimiter) if delimiter else _list_rows(path, text)
     return find_table(path, rows, settings)
 
@@ -121,11 +116,16 @@ def _list_rows(path: Path, text: str) -> Iterator[Row]:
         if not line or (line.startswith("#") and (not end or line[1].isspace())):
             continue
         cells = [line[: end.end()], line[end.end() :]] if end else line.rsplit(maxsplit=1)
+        if not end and has_image_suffix(line.strip("\"'")):
+            cells = [line]
         rows.append(Row(number, [cell.strip().strip("\"'") for cell in cells]))
     del rows[: next((i for i, row in enumerate(rows) if _is_path(row.cells[0])), 0)]  # Titles.
     if not rows:
         return
-    has_domains = all(len(row.cells[-1].split()) > 1 for row in rows) and _ends_in_domain(
+    if all(len(row.cells) == 1 for row in rows):
+        yield from rows if has_known_name(rows[0].cells) else [Row(rows[0].number, ["path"]), *rows]
+        return
+    has_domains = all(len("".join(row.cells[1:]).split()) > 1 for row in rows) and _ends_in_domain(
         path, rows[0]
     )
     yield Row(rows[0].number, ["path", "label", "domain"] if has_domains else ["path", "label"])
@@ -150,33 +150,3 @@ def _ends_in_domain(path: Path, row: Row) -> bool:
         "Separate the columns with commas or tabs, and name them in a first row."
     )
     raise row_error(path, row.number, cause)
-
-
-def _json_table(path: Path, text: str) -> Manifest:
-    keys: dict[str, None] = {}
-    for number, record in _json_records(path, text):
-        keys.update(dict.fromkeys(record))
-        if len(keys) > _MAX_KEYS:
-            cause = f"over {_MAX_KEYS} different keys. Write one object per image."
-            raise row_error(path, number, cause)
-    rows = (
-        Row(number, [cell_text(record.get(key)) for key in keys])
-        for number, record in _json_records(path, text)
-    )
-    return Manifest(Row(1, list(keys)), rows)
-
-
-def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The objects of JSON Lines, or of one JSON array, with the line that each starts on."""
-    number, counted_to, position = 1, 0, 0
-    while (gap := _BETWEEN_RECORDS.match(text, position)) and gap.end() < len(text):
-        number += text.count("\n", counted_to, gap.end())
-        counted_to = gap.end()
-        try:
-            record, position = _JSON.raw_decode(text, gap.end())
-        except (ValueError, RecursionError) as error:
-            cause = f"this is not valid JSON ({getattr(error, 'msg', 'nested too deeply')})."
-            raise row_error(path, number, f"{cause} Write one object per line.") from error
-        if not isinstance(record, dict):
-            raise row_error(path, number, "this is no JSON object. Write one object per line.")
-        yield number, record

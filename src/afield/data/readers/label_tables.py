@@ -1,0 +1,182 @@
+"""Label tables inside a data folder: finding them, and weighing them against its folders."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from afield.data.catalogue import Entry
+from afield.data.names import Part, common_folder, name_key, part_within
+from afield.data.problems import Problem
+from afield.data.readers.manifests.entries import TableEntries, read_table
+from afield.data.readers.manifests.formats import TABLE_SUFFIXES, open_table
+from afield.data.readers.manifests.reader import keys_from
+from afield.data.readers.manifests.table import PLAIN
+from afield.data.readers.patterns import selector
+from afield.data.readers.tree import Folder
+from afield.data.settings import DataSettings
+from afield.errors import AfieldError, listing
+
+_USUAL_NAME = re.compile(r"label|annotation|metadata|classes|truth|manifest", re.IGNORECASE)
+_OUTPUT_NAME = re.compile(r"submission|predict|readme|licen[sc]e", re.IGNORECASE)
+_DEEPEST = 3
+# More tables than this in one folder describe an image each.
+_MOST_PER_FOLDER = 64
+# A table that cannot be read is worth a word if it has rows for this share of the images.
+_LEAST_ROWS = 0.2
+
+
+class LabelTable(NamedTuple):
+    """A table that was read, and its paths from the data folder."""
+
+    found: TableEntries
+    keys: list[str]
+
+
+def find_tables(root: Path, tree: Folder) -> list[Path]:
+    """The files near the top of a folder that may be label tables, the likeliest first."""
+    paths, stack = [], [tree]
+    while stack:
+        folder = stack.pop()
+        if len(folder.parts) < _DEEPEST:
+            stack += folder.children + folder.empty_children
+        names = [name for name in folder.other_files if name.lower().endswith(TABLE_SUFFIXES)]
+        stems = {name.rpartition(".")[0] for name in folder.images} if names else set()
+        names = [
+            n for n in names if n.rpartition(".")[0] not in stems and not _OUTPUT_NAME.search(n)
+        ]
+        if len(names) > _MOST_PER_FOLDER:
+            names = list(filter(_USUAL_NAME.search, names))[:_MOST_PER_FOLDER]
+        paths += [root.joinpath(*folder.parts, name) for name in names]
+    return sorted(paths, key=lambda p: (not part_within(p.stem), not _has_usual_name(p), p))
+
+
+def choose_tables(
+    root: Path, tree: Folder, paths: list[Path], by_folder: list[Entry], settings: DataSettings
+) -> tuple[list[LabelTable], list[Problem]]:
+    """The tables to take labels from, and warnings about the others.
+
+    `by_folder` are the images in credible class folders. Without any, a table's error is raised.
+    """
+    # Lists beside class folders repeat them, and are long.
+    paths = [p for p in paths if not by_folder or p.suffix != ".txt" or _USUAL_NAME.search(p.name)]
+    if settings.exclude:
+        is_kept = selector(replace(settings, include=()))
+        paths = [path for path in paths if is_kept(path.relative_to(root).as_posix())]
+    folder_labels = {entry.key: entry.label for entry in by_folder} if paths else {}
+    chosen: list[LabelTable] = []
+    reasons: dict[Path, str] = {}
+    failures: list[tuple[Path, AfieldError]] = []
+    for path in paths:
+        try:
+            table = _read(root, path, settings)
+        except AfieldError as error:
+            if _lists_images(path, tree, root, settings):
+                failures.append((path, error))
+            continue
+        reason = _why_folders_win(path, table, folder_labels, settings) if table else ""
+        if reason:
+            reasons[path] = reason
+        elif table and reason is None and (new := _without_repeats(table, chosen)):
+            chosen.append(new)
+    for path, error in failures:
+        is_part = part_within(str(path.relative_to(root).with_suffix("")))
+        lacks_labels = "hold the label" in str(error) or "no image a label" in str(error)
+        if chosen and is_part is Part.TEST and lacks_labels:
+            continue
+        if not by_folder and (not chosen or is_part):
+            raise error
+        reasons[path] = f"cannot be read. {error}"
+    return chosen, [Problem("unused_table", str(p), f"{p} {why}") for p, why in reasons.items()]
+
+
+def _has_usual_name(path: Path) -> bool:
+    return bool(_USUAL_NAME.search(path.stem) or part_within(path.stem))
+
+
+def _read(root: Path, path: Path, settings: DataSettings) -> LabelTable | None:
+    """None for a table that `afield predict` wrote."""
+    table = open_table(path, settings)
+    if "confidence" in table.header.cells and not settings.label_column:
+        return None
+    part = part_within(path.stem) or Part.NONE
+    found = read_table(path, table, path.parent, replace(settings, root=None), part)
+    return LabelTable(found, keys_from(root, found))
+
+
+def _lists_images(path: Path, tree: Folder, root: Path, settings: DataSettings) -> bool:
+    """Whether a table that cannot be used is about the images, unlike a list of class names."""
+    try:
+        rows = sum(1 for _ in open_table(path, settings).rows)
+    except AfieldError:
+        with suppress(OSError):
+            return path.suffix != ".txt" and _has_usual_name(path) and path.stat().st_size > 0
+        return True
+    folder = tree
+    for name in path.relative_to(root).parts[:-1]:
+        folder = next((child for child in folder.children if child.name == name), folder)
+    folders = max(len(each.children) for each in folder.descendants())
+    is_class_list = rows <= folders + 1 and rows < folder.total
+    is_text = path.suffix == ".txt" and not _has_usual_name(path)
+    return rows >= max(_LEAST_ROWS * folder.total, 2) and not is_class_list and not is_text
+
+
+def _why_folders_win(
+    path: Path, table: LabelTable, folder_labels: dict[str, str], settings: DataSettings
+) -> str | None:
+    """None if the table is to be used. Otherwise a warning, or "" if none is needed."""
+    if len(set(folder_labels.values())) < 2:
+        return None
+    labels = (name_key(entry.label) for entry in table.found.entries)
+    both = [(folder_labels.get(key), label) for key, label in zip(table.keys, labels, strict=True)]
+    pairs = {(name_key(folder), label) for folder, label in both if folder is not None}
+    in_folders = sum(folder is not None for folder, _ in both)
+    if 2 * in_folders < len(both):  # It labels other images, as for `val` beside class folders.
+        if set(map(name_key, set(folder_labels.values()))) & {label for _, label in both}:
+            return None
+        return "is not used: none of its labels is the name of a class folder. Rename one kind."
+    start = common_folder(table.keys)
+    if 2 * in_folders < sum(key.startswith(start) for key in folder_labels):
+        return ""
+    if settings.label_column or settings.domain_column or settings.group_column:
+        return None
+    if len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):
+        more = [f"{role}s" for role in ("domain", "group", "split") if role in table.found.roles]
+        if set(more) <= {"domains"} and _domains_are_folders(table):
+            return ""
+        return (
+            f"only repeats the class folders' labels. To use its {listing(more)}, give it as DATA."
+        )
+    if _has_usual_name(path) or table.found.kind != PLAIN:
+        return None
+    return "has other labels than the class folders, and is not used. To use it, give it as DATA."
+
+
+def _domains_are_folders(table: LabelTable) -> bool:
+    pairs = zip(table.found.entries, table.keys, strict=True)
+    return all(not entry.domain or entry.domain in key for entry, key in pairs)
+
+
+def _without_repeats(table: LabelTable, earlier: list[LabelTable]) -> LabelTable | None:
+    """The rows that no earlier table has. Tables that mostly overlap must agree."""
+    for other in earlier:
+        known = dict(_labels(other))
+        shared = [(key, label) for key, label in _labels(table) if key in known]
+        if 2 * len(shared) < min(len(table.keys), len(other.keys)):
+            continue  # A few images in two splits are a leak, which screening reports.
+        if differing := set(shared) - set(_labels(other)):
+            raise AfieldError(
+                f"{other.found.source} and {table.found.source} label the same images in "
+                f"different ways, such as {min(differing)[0]}. Give the right one as DATA, or "
+                "leave out the other with data.exclude."
+            )
+        new = [place for place, key in enumerate(table.keys) if key not in known]
+        found = replace(table.found, entries=[table.found.entries[place] for place in new])
+        table = LabelTable(found, [table.keys[place] for place in new])
+    return table if table.keys else None
+
+
+def _labels(table: LabelTable) -> Iterator[tuple[str, str]]:
+    return zip(table.keys, (entry.label for entry in table.found.entries), strict=True)

@@ -1,0 +1,142 @@
+"""Filling, renaming, merging and dropping classes, and labels that are no single class."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from difflib import get_close_matches
+
+from afield.data.names import SEVERAL, name_key, tidy, value_key
+from afield.data.problems import Problem, counted
+from afield.data.readers.listing import Listing
+from afield.data.settings import SKIP, DataSettings, pairs_of
+from afield.errors import AfieldError, listing, unknown_name
+
+# Spreadsheets' error values, in several languages, and what programs write for a missing value.
+_PLACEHOLDER = re.compile(
+    r"#(N/?[ADVB]|Н/Д|[^\W\d]+(/0)?[!?])|Err:\d+|n/a|<na>|nan|null|\?+|unlabell?ed", re.IGNORECASE
+)
+
+
+def is_placeholder(name: str) -> bool:
+    """Whether a cell stands for a missing value, as Excel's #N/A does."""
+    return bool(_PLACEHOLDER.fullmatch(name))
+
+
+def relabel(found: Listing, where: str, settings: DataSettings) -> None:
+    """Apply `data.blank_label`, `rename`, `drop` and `positive`, in that order, in place."""
+    counts = Counter(entry.label for entry in found.entries)
+    separator = _separator(counts)
+    key = tidy if settings.exact_names else value_key
+    renames = {key(old): new for old, new in pairs_of("rename", settings.rename).items()}
+    dropped, seen = set(map(key, settings.drop)), set()
+
+    def kept_parts(label: str) -> list[str]:
+        if not label:
+            label = "" if settings.blank_label == SKIP else settings.blank_label
+        is_whole = not separator or key(label) in renames or key(label) in dropped
+        parts = [label] if is_whole else _split(label, separator)
+        renamed = [renames.get(key(part), part) for part in parts]
+        seen.update(parts, renamed)
+        pairs = zip(parts, renamed, strict=True)
+        return list(dict.fromkeys(b for a, b in pairs if b and not {key(a), key(b)} & dropped))
+
+    parts = {label: kept_parts(label) for label in counts}
+    found.problems += _unknown_classes(where, seen, key, settings)
+    if settings.positive:
+        labels = _one_against_the_rest(parts, key, settings.positive)
+        found.reading.append(f"'{settings.positive}' against the rest")
+    else:
+        labels = {old: _joined(old, new, separator) for old, new in parts.items()}
+        several = {labels[old]: counts[old] for old, new in parts.items() if len(new) > 1}
+        found.problems += _several_labels(where, several, separator)
+    if any(old != new or not new for old, new in labels.items()):
+        _replace_labels(found, where, labels, counts, settings)
+    found.problems += _placeholders(where, Counter(entry.label for entry in found.entries))
+
+
+def _replace_labels(
+    found: Listing, where: str, labels: dict[str, str], counts: Counter[str], settings: DataSettings
+) -> None:
+    found.entries = [e._replace(label=labels[e.label]) for e in found.entries if labels[e.label]]
+    if not found.entries:
+        raise AfieldError(
+            f"No image of {where} is left once blank labels and data.drop are left out. "
+            f"Its labels are: {listing(repr(label) for label in counts)}."
+        )
+    if counts[""]:
+        action = f"read as '{labels['']}'" if labels[""] else "left out"
+        found.reading.append(f"{counted(counts[''], 'blank label')} {action}")
+    if settings.rename:
+        found.reading.append(f"classes renamed ({listing(settings.rename, 4)})")
+    if left_out := sum(counts[old] for old, new in labels.items() if old and not new):
+        found.reading.append(f"{counted(left_out, 'image')} of dropped classes left out")
+
+
+def _split(label: str, separator: str) -> list[str]:
+    return [part.strip() for part in label.split(separator) if part.strip()] or [label]
+
+
+def _joined(label: str, parts: list[str], separator: str) -> str:
+    """The label as it was typed, unless its parts have changed."""
+    return label if separator and parts == _split(label, separator) else separator.join(parts)
+
+
+def _separator(labels: Collection[str]) -> str:
+    """What joins several labels in a cell, if anything does.
+
+    Names have commas and spaces too, so those count only where the parts also occur alone.
+    """
+    alone = set(map(name_key, labels))
+    for separator, evidence in ((SEVERAL, None), (";", any), (",", any), ("+", all), (" ", all)):
+        for parts in (_split(label, separator) for label in labels if separator in label):
+            if len(parts) > 1 and (not evidence or evidence(name_key(p) in alone for p in parts)):
+                return separator
+    return ""
+
+
+def _one_against_the_rest(
+    parts: dict[str, list[str]], key: Callable[[str], str], positive: str
+) -> dict[str, str]:
+    names = sorted({part for each in parts.values() for part in each})
+    if not (meant := [name for name in names if key(name) == key(positive)]):
+        raise AfieldError(f"Setting data.positive: {unknown_name('class', positive, names)}")
+    answers = {True: meant[0], False: f"not {meant[0]}"}
+    return {old: answers[bool({*new} & {*meant})] if new else "" for old, new in parts.items()}
+
+
+def _unknown_classes(
+    where: str, seen: set[str], key: Callable[[str], str], settings: DataSettings
+) -> Iterator[Problem]:
+    known = set(map(key, seen))
+    for setting, names in (
+        ("rename", pairs_of("rename", settings.rename)),
+        ("drop", settings.drop),
+    ):
+        for name in (name for name in names if key(name) not in known):
+            nearest = get_close_matches(name, seen, n=1)
+            cure = f"Did you mean '{nearest[0]}'?" if nearest else "Check the spelling."
+            message = f"data.{setting} names '{name}', which is no class of {where}. {cure}"
+            yield Problem("unknown_class", where, message)
+
+
+def _several_labels(where: str, several: dict[str, int], separator: str) -> Iterator[Problem]:
+    if several:
+        example = max(several, key=several.__getitem__)
+        yield Problem(
+            "several_labels",
+            where,
+            f"{where} gives several labels, such as '{example}', to "
+            f"{counted(sum(several.values()), 'image')}. A model gives one answer, so each "
+            "combination is read as a class of its own. To train on one label against the rest, "
+            f"set data.positive='{_split(example, separator)[0]}'.",
+        )
+
+
+def _placeholders(where: str, counts: Counter[str]) -> Iterator[Problem]:
+    for label in sorted(filter(is_placeholder, counts)):
+        yield Problem(
+            "placeholder",
+            where,
+            f"{where}: '{label}' looks like a missing value, and is read as the class of "
+            f"{counted(counts[label], 'image')}. Correct it, or set data.drop='{label}'.",
+        )

@@ -1,0 +1,132 @@
+"""Reading the cells of a manifest's rows: plain values, paths from a template, one-hot labels."""
+
+import ast
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from string import Formatter
+
+from afield.data.names import SEVERAL, tidy
+from afield.data.readers.manifests.columns import position_of
+from afield.data.readers.manifests.table import (
+    MAX_CELL_LENGTH,
+    Manifest,
+    Row,
+    Source,
+    cell_text,
+    check_size,
+    row_error,
+)
+from afield.errors import AfieldError
+
+Reader = Callable[[Row], str]
+
+_PADDING = re.compile(r"^[\s\u200b]+|[\s\u200b]+$")
+_LIST_AS_TEXT = re.compile(r"""\[["'].*["']\]|\{"choices":.*\}""")
+_TRUTH = {"1": True, "1.0": True, "1,0": True, "true": True}
+_TRUTH |= {"0": False, "0.0": False, "0,0": False, "false": False}
+# Columns of 0 and 1 that exclude each other less often are taken for unrelated facts.
+_LEAST_ONE_HOT = 0.8
+
+
+def data_rows(source: Source, table: Manifest) -> Iterator[Row]:
+    """The rows that hold data, within the limit on their number."""
+    header = [cell.strip() for cell in table.header.cells]
+    width = max((position for position, name in enumerate(header, 1) if name), default=0)
+    for count, row in enumerate(table.rows, 1):
+        check_size(source, count)
+        stripped = [cell.strip() for cell in row.cells]
+        if not any(stripped) or stripped[:width] == header[:width]:  # Joined files repeat it.
+            continue
+        if any(stripped[len(header) :]):
+            cause = (
+                f"there are more cells than the {len(header)} columns. "
+                "Put quotes around a cell that holds the separator."
+            )
+            raise row_error(source, row.number, cause)
+        yield row
+
+
+def read_cell(source: Source, row: Row, role: str, position: int) -> str:
+    """One plain value, which may be empty."""
+    text = row.cells[position].strip() if position < len(row.cells) else ""
+    if len(text) > MAX_CELL_LENGTH:
+        cause = f"the {role} is over the limit of {MAX_CELL_LENGTH} characters. Check the column."
+        raise row_error(source, row.number, cause)
+    if not text.isprintable():
+        text = _PADDING.sub("", text)
+        if any(character in text for character in "\0\r\n"):
+            cause = f"the {role} is a list, a record or several lines. Give one plain value."
+            raise row_error(source, row.number, cause)
+        # A file's name need not be valid text.
+        if role != "path" and re.search(r"[\udc80-\udcff]", text):
+            cause = f"the {role} {text!r} has undecodable bytes. Retype it, or set data.encoding."
+            raise row_error(source, row.number, cause)
+    if role == "label" and _LIST_AS_TEXT.fullmatch(text):  # As pandas and Label Studio write one.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            text = cell_text(ast.literal_eval(text)).strip("\0") or text
+    return text if role == "path" else tidy(text)
+
+
+def template_reader(source: Source, header: Row, template: str) -> Reader:
+    """A function from a row to its path, by `data.path_template`."""
+    pieces = [
+        (text, None if name is None else position_of(source, header, name), digits)
+        for text, name, digits, _ in Formatter().parse(template)
+    ]
+
+    def field(row: Row, position: int, digits: str | None) -> str:
+        value = read_cell(source, row, "path", position)
+        return value.removesuffix(".0").zfill(int(digits.rstrip("d"))) if digits else value
+
+    return lambda row: "".join(
+        text if position is None else text + field(row, position, digits)
+        for text, position, digits in pieces
+    )
+
+
+def one_hot_columns(
+    header: Row, rows: Sequence[Row], taken: dict[str, int], is_sure: bool = False
+) -> list[int]:
+    """The columns of 0 and 1 that mark each row's class; none if the table is not like that.
+
+    A class may be called `camera`, so columns with other roles count too, where that fits better.
+    """
+    binary = [
+        position
+        for position, name in enumerate(header.cells)
+        if name.strip() and position != taken.get("path")
+        if all(_truth(row, position) is not None for row in rows)
+    ]
+    if is_sure:
+        return binary
+    choices = [[position for position in binary if position not in taken.values()], binary]
+    fits = [sum(sum(bool(_truth(row, p)) for p in c) == 1 for row in rows) for c in choices]
+    best = choices[fits.index(max(fits))]
+    return best if len(best) > 1 and max(fits) >= _LEAST_ONE_HOT * len(rows) else []
+
+
+def one_hot_reader(source: Source, header: Row, positions: list[int]) -> Reader:
+    """A function from a row to the names of its columns that hold 1."""
+    names = {position: read_cell(source, header, "label", position) for position in positions}
+
+    def read(row: Row) -> str:
+        marks = {position: _truth(row, position) for position in positions}
+        for position in (position for position, mark in marks.items() if mark is None):
+            if value := read_cell(source, row, "label", position):
+                raise _not_one_hot(source, row, names[position], value)
+        return SEVERAL.join(names[position] for position, mark in marks.items() if mark)
+
+    return read
+
+
+def _truth(row: Row, position: int) -> bool | None:
+    return _TRUTH.get(row.cells[position].strip().lower()) if position < len(row.cells) else None
+
+
+def _not_one_hot(source: Source, row: Row, name: str, value: str) -> AfieldError:
+    cause = (
+        f"'{name}' is '{value}', and several label columns must hold 0 or 1. "
+        "Name just one in data.label_column, whose values are then the classes."
+    )
+    return row_error(source, row.number, cause)

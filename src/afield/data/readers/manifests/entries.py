@@ -1,0 +1,214 @@
+"""From one table's rows to entries."""
+
+import re
+import sys
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from afield.data.catalogue import Entry
+from afield.data.images.formats import has_image_suffix
+from afield.data.names import Part, part_named, value_key
+from afield.data.problems import Problem, counted
+from afield.data.readers.manifests.cells import (
+    Reader,
+    data_rows,
+    one_hot_columns,
+    one_hot_reader,
+    read_cell,
+    template_reader,
+)
+from afield.data.readers.manifests.columns import (
+    dataset_column,
+    find_columns,
+    label_columns,
+    names_domains_plainly,
+    no_label_column,
+    no_path_column,
+    peeked,
+)
+from afield.data.readers.manifests.paths import Wanted, locate
+from afield.data.readers.manifests.table import Manifest, Row, Source, check_size, row_error
+from afield.data.readers.patterns import selector
+from afield.data.settings import NO_COLUMN, SKIP, DataSettings, pairs_of
+from afield.errors import AfieldError, listing
+
+_PLURALS = {"path": "paths", "label": "classes", "domain": "domains", "group": "groups"}
+_PLURALS |= {"split": "the split"}
+# A column such as `location` with more blanks than this is a note, not a list of domains.
+_MOST_BLANK_DOMAINS = 0.05
+
+
+@dataclass
+class TableEntries:
+    """A table's images. Their keys start from `root`; a domain is empty if the table has none."""
+
+    source: Source
+    kind: str
+    root: Path
+    entries: list[Entry]
+    roles: dict[str, str]  # For each role that the table has, where it comes from, in words.
+    numbers: Sequence[int]
+    spare: list[str]  # The columns that have no role.
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def reading(self) -> str:
+        """Which columns were used."""
+        return ", ".join(f"{_PLURALS[role]} from {where}" for role, where in self.roles.items())
+
+
+def read_table(
+    source: Source, table: Manifest, root: Path, settings: DataSettings, part: Part = Part.NONE
+) -> TableEntries:
+    """The entries of a table of paths. `part` is the one that the table's own name gives."""
+    found = read_entries(source, table, root, settings)
+    entries = found.entries
+    wanted = Wanted([e.key for e in entries], found.numbers, [e.part or part for e in entries])
+    located = locate(source, wanted, root, settings)
+    for place, key in enumerate(located.keys):
+        if key != entries[place].key:
+            entries[place] = entries[place]._replace(key=key)
+    if located.searched:
+        found.roles["path"] += " (matched by name to the files in and below the folder)"
+    found.root = located.root
+    found.problems += located.problems
+    return found
+
+
+def read_entries(
+    source: Source, table: Manifest, root: Path, settings: DataSettings
+) -> TableEntries:
+    """The entries of a table, with the paths as they were typed."""
+    readers, roles, spare, rows = _readers(source, table, root, settings)
+    found = TableEntries(source, table.kind, root, [], roles, numbers := array("q"), spare)
+    parts = {
+        value_key(old): new for old, new in pairs_of("split_names", settings.split_names).items()
+    }
+    is_selected, size, blanks = selector(settings), 0, 0
+    for row in rows:
+        cells = {role: read(row) for role, read in readers.items()}
+        size += sum(map(len, cells.values()))
+        check_size(source, size=size)
+        if not cells["path"]:
+            raise row_error(source, row.number, "the path is empty. Fill it in, or remove the row.")
+        if cells.get("label") == "" and not settings.blank_label:
+            if not table.skips_blanks and is_selected(cells["path"]):
+                raise _blank(source, row.number, "label")
+            blanks += 1
+            continue
+        part = _part(source, row, cells["split"], parts) if cells.get("split") else Part.NONE
+        domain, label = sys.intern(cells.get("domain", "")), sys.intern(cells.get("label", ""))
+        # Merging two groups by mistake is cheap; splitting one leaks. pandas writes 12 as 12.0.
+        group = cells.get("group", "").casefold().removesuffix(".0")
+        found.entries.append(Entry(domain, label, cells["path"], part, group))
+        numbers.append(row.number)
+    if not found.entries:
+        if blanks:
+            raise AfieldError(f"{source} gives no image a label. Export it once they have some.")
+        raise AfieldError(f"{source} has a header but lists no images. Add a row per image.")
+    if blanks and table.skips_blanks:
+        message = (
+            f"{source}: left out {counted(blanks, 'image')} without a label. "
+            "To make them a class, name it with data.blank_label."
+        )
+        found.problems.append(Problem("unlabelled", str(source), message))
+    if "domain" in roles:
+        _settle_blank_domains(found, settings)
+    return found
+
+
+def path_reader(
+    source: Source, table: Manifest, columns: dict[str, int], root: Path, settings: DataSettings
+) -> Reader:
+    """A function from a row to its path as typed."""
+    if settings.path_template:
+        return template_reader(source, table.header, settings.path_template)
+    if "path" not in columns:
+        raise no_path_column(source, table.header, root)
+    return lambda row: read_cell(source, row, "path", columns["path"])
+
+
+def _readers(
+    source: Source, table: Manifest, root: Path, settings: DataSettings
+) -> tuple[dict[str, Reader], dict[str, str], list[str], Iterable[Row]]:
+    """By role, what reads its value, and the same in words; the other columns; and the rows."""
+    header = table.header
+    head, every = peeked(data_rows(source, table))
+    rows: Iterable[Row] = every
+    columns = find_columns(source, header, settings, head)
+    readers = {"path": path_reader(source, table, columns, root, settings)}
+    roles = {"path": f"'{settings.path_template}'"} if settings.path_template else {}
+    marks = label_columns(source, header, settings)
+    if "label" not in columns and not marks and "label" not in settings.name_groups:
+        rows = list(rows)
+        is_sure = Path(str(source)).name == "_classes.csv"  # Roboflow's, which may be multi-label.
+        if rows and not (marks := one_hot_columns(header, rows, columns, is_sure)):
+            raise no_label_column(source, header, rows, columns)
+    columns = {role: position for role, position in columns.items() if position not in marks}
+    is_of_ids = not any(has_image_suffix(cell.strip()) for row in head for cell in row.cells)
+    if "domain" not in columns and not settings.domain_column and is_of_ids:
+        columns |= dataset_column(header, head, columns)
+    for role in _PLURALS:
+        if role in columns:
+            readers.setdefault(role, partial(_read_role, source, role, columns[role]))
+            roles.setdefault(role, table.name_of(columns[role]))
+        elif role == "label" and marks:
+            readers[role] = one_hot_reader(source, header, marks)
+            roles[role] = f"the one-hot columns {listing(map(table.name_of, marks), 5)}"
+    used = {*columns.values(), *marks}
+    spare = [table.name_of(i) for i, n in enumerate(header.cells) if n.strip() and i not in used]
+    return readers, roles, spare, rows
+
+
+def _read_role(source: Source, role: str, position: int, row: Row) -> str:
+    return read_cell(source, row, role, position)
+
+
+def _part(source: Source, row: Row, cell: str, names: dict[str, str]) -> Part:
+    if part := part_named(names.get(value_key(cell), cell) if names else cell):
+        return part
+    example = "0=train,1=val" if re.fullmatch(r"[01](\.0)?", cell) else f"'{cell}=val'"
+    cause = (
+        f"the split '{cell}' is not train, val or test. Say what the values mean, as in "
+        f"data.split_names={example}, or ignore the column with data.split_column={NO_COLUMN}"
+    )
+    raise row_error(source, row.number, cause)
+
+
+def _blank(source: Source, number: int, role: str) -> AfieldError:
+    noun = "class" if role == "label" else role
+    cause = (
+        f"the {role} is empty. Leave out such rows with data.blank_{role}={SKIP}, or give them "
+        f"a {noun} with data.blank_{role}=NAME."
+    )
+    if role == "domain":
+        cause += f" If the column holds no domains, set data.domain_column={NO_COLUMN}"
+    return row_error(source, number, cause)
+
+
+def _settle_blank_domains(found: TableEntries, settings: DataSettings) -> None:
+    entries, fill, column = found.entries, settings.blank_domain, found.roles["domain"]
+    blank = [place for place, entry in enumerate(entries) if not entry.domain]
+    if not blank:
+        return
+    is_guess = not settings.domain_column and not names_domains_plainly(column)
+    if fill == SKIP and len(blank) < len(entries):
+        found.numbers = [n for n, entry in zip(found.numbers, entries, strict=True) if entry.domain]
+        found.entries = [entry for entry in entries if entry.domain]
+        found.roles["domain"] += f" (without the {counted(len(blank), 'row')} where it is blank)"
+    elif fill and fill != SKIP:
+        found.entries = [entry._replace(domain=entry.domain or fill) for entry in entries]
+    elif is_guess and len(blank) > _MOST_BLANK_DOMAINS * len(entries):
+        found.entries = [entry._replace(domain="") for entry in entries]
+        del found.roles["domain"]
+        message = (
+            f"{found.source}: the column {column} is blank in {counted(len(blank), 'row')} of "
+            f"{len(entries):,}, so it is not used for domains. To use it, set data.blank_domain "
+            f"to {SKIP} or to a name for those rows; to confirm, set data.domain_column={NO_COLUMN}"
+        )
+        found.problems.append(Problem("ignored_column", str(found.source), message))
+    else:
+        raise _blank(found.source, found.numbers[blank[0]], "domain")
