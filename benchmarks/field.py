@@ -33,11 +33,14 @@ def folds_of(options):
                 yield folder.name, holdout
 
 
-def run_afield(data, holdout, settings, seed):
+def run_afield(data, holdout, settings, seed, keep):
     with TemporaryDirectory() as scratch:
-        os.environ["AFIELD_HOME"] = scratch  # Features cached by one row would speed up the next.
-        run = afield.train(data, holdout, f"{scratch}/run", seed=seed, set=settings, progress=False)
-    kept = ("validation_accuracy", "kept_share", "steps", "image_size", "auto")
+        name = "-".join([data.name, *holdout, str(seed)])
+        home = keep / "+".join(settings) / name if keep else Path(scratch)
+        os.environ["AFIELD_HOME"] = str(home)  # Features cached by one row would speed up the next.
+        flags = {"seed": seed, "set": settings, "overwrite": True, "progress": False}
+        run = afield.train(data, holdout, home / "run", **flags)
+    kept = ("validation_accuracy", "kept_share", "steps", "image_size", "choices")
     return {
         "balanced": run.summary["holdout_balanced_accuracy"],
         **{key: run.summary.get(key) for key in kept},
@@ -58,7 +61,7 @@ def result_of(options, row, name, holdout, seed):
         figures = fine_tune(options.folder / name, holdout, seconds, seed, key[2])
     else:
         began = time.process_time()
-        figures = run_afield(options.folder / name, holdout, key[2], seed)
+        figures = run_afield(options.folder / name, holdout, key[2], seed, options.keep)
     line = {"run": key, **figures, "cpu_seconds": round(time.process_time() - began, 1)}
     with options.results.open("a") as file:
         file.write(json.dumps(line) + "\n")
@@ -108,5 +111,6 @@ if __name__ == "__main__":
     parser.add_argument("--plan", type=Path, default=Path(__file__).with_name("field.toml"))
     parser.add_argument("--every-domain", action="store_true", help="hold out each in turn")
     parser.add_argument("--results", type=Path, default=Path("field.jsonl"))
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the runs")
     logging.disable(logging.WARNING)
     main(parser.parse_args())

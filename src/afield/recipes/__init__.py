@@ -11,7 +11,7 @@ from typing import Any
 
 from afield.errors import unknown_name
 
-EDITION = 2
+EDITION = 3
 
 
 @cache

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import numpy as np
 
 from afield.inference.scoring import predict_split
 from afield.methods.contract import Method
-from afield.metrics.scores import accuracy
+from afield.metrics.scores import accuracy, log_loss
 from afield.runs.prepare import Prepared
 from afield.training.fast.compiling import compiled_blocks
 from afield.training.history import DivergedError
 from afield.training.loop import Callbacks, Trainer, TrainerSettings
+from afield.training.refit import is_clearly_worse, refit_head
 from afield.training.selection import Validation
 
 Records = list[dict[str, Any]]
@@ -67,6 +69,8 @@ def fit(
     except DivergedError as error:
         error.last_good_step = trainer.fall_back() if checkpoint and checkpoint.exists() else None
         raise
+    if trainer.fits_head and settings.head.whiten and method.ends_in_head():
+        validation = _refit(prepared, validation)
     records = trainer.history.records
     return Fitted(method, step, validation, trainer.kept_share, records, began - trainer.began)
 
@@ -76,6 +80,28 @@ def track(prepared: Prepared, method: Method, parts: dict[str, np.ndarray]) -> d
     title = "Tracking the held-out images"
     found = predict_split(method, prepared.loader, parts, title, cached=not prepared.schedule.steps)
     return {domain: accuracy(each) for domain, each in found.items()}
+
+
+def _refit(run: Prepared, tuned: Validation) -> Validation:
+    """Refit the head, unless source validation speaks against the new one."""
+    method, loader, split, settings = run.method, run.loader, run.split, run.settings
+    old_head = deepcopy(method.head.state_dict())
+    refit_head(method, loader, split.train, settings.head, settings.augment, settings.train.seed)
+    augment = settings.augment if settings.augment.validation else None
+    found = predict_split(method, loader, split.validation, "Validating", augment=augment)
+    refitted = Validation(
+        {domain: accuracy(each) for domain, each in found.items()},
+        {domain: log_loss(each) for domain, each in found.items()},
+    )
+    new, old = refitted.accuracy, tuned.accuracy
+    images = sum(map(len, split.validation.values()))
+    if new is None or old is None or not is_clearly_worse(new, old, images):
+        return refitted
+    loader.runtime.progress.say(
+        f"The refitted head gets {new:.1%} on source validation against {old:.1%}, so it is unused."
+    )
+    method.head.load_state_dict(old_head)
+    return tuned
 
 
 def _announcement(run: Prepared) -> str:

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from afield.data.loading.augment import AugmentSettings
+from afield.data.loading.augment import PRESETS, AugmentSettings
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, unknown_name
 from afield.files import PathLike, read_text
@@ -18,6 +18,7 @@ from afield.options import Assignments, build_section, parse_assignments, settin
 from afield.recipes import EDITION, read_recipe
 from afield.styles.settings import StyleSettings
 from afield.training.settings import (
+    AutoSettings,
     AverageSettings,
     HeadSettings,
     OptimSettings,
@@ -49,13 +50,26 @@ FLAGS = {
 _DISPLACES = {"train.epochs": "train.steps", "train.evaluations": "train.eval_every"}
 # What a recipe gives up when one of these is set, since it would work against it.
 _OVERRULES = {
-    "train.epochs": ("train.min_steps", "train.max_steps", "train.gpu_stretch"),
-    "train.min_steps": ("train.max_steps",),
-    "train.max_steps": ("train.gpu_stretch",),
+    "train.steps": ("auto.steps",),
+    "train.epochs": ("train.min_steps", "train.max_steps", "train.gpu_stretch", "auto.steps"),
+    "train.min_steps": ("train.max_steps", "auto.steps"),
+    "train.max_steps": ("train.gpu_stretch", "auto.steps"),
     "train.batch_size": ("train.gpu_batch_size",),
-} | {
-    f"augment.{name}": ("augment.trivial",)
-    for name in ("min_area", "flip", "jitter", "hue", "grayscale")
+    "optim.lr": ("auto.lr",),
+    "model.tune": ("auto.probe",),
+    "augment.flip": ("augment.trivial", "auto.symmetry"),
+    "augment.turn": ("auto.symmetry",),
+    "augment.camera": ("auto.camera",),
+    "augment.trivial": ("auto.camera", "head.views"),
+    "augment.place": ("auto.camera", "auto.symmetry"),
+    **{
+        f"augment.{name}": ("augment.trivial", "auto.camera", "head.views")
+        for name in ("min_area", "jitter", "hue", "grayscale")
+    },
+    **{
+        f"model.{name}": ("auto.detail",)
+        for name in ("image_size", "patch_grid", "drop_patches", "backbone", "weights")
+    },
 }
 RECIPE_KEYS = ("recipe", "edition")
 
@@ -83,6 +97,7 @@ SECTIONS: dict[str, type] = {
     "train": TrainSettings,
     "average": AverageSettings,
     "rewind": RewindSettings,
+    "auto": AutoSettings,
 }
 _KEYS = [f"{title}.{field.name}" for title, kind in SECTIONS.items() for field in fields(kind)]
 
@@ -104,6 +119,7 @@ class Settings:
     train: TrainSettings
     average: AverageSettings
     rewind: RewindSettings
+    auto: AutoSettings
     method: Any
     method_name: str
     method_class: "type[Method]"
@@ -152,6 +168,8 @@ def resolve_settings(
     chosen = merge_layers(_read_config(config), parse_assignments(assignments), given)
     recipe = str(chosen.pop("recipe", "default"))
     edition = _known_edition(chosen.pop("edition", edition))
+    preset = str(chosen.get("augment.preset")).strip().lower()
+    chosen = PRESETS.get(preset, {}) | chosen
     from_recipe = parse_assignments(read_recipe(recipe, edition))
     _build_sections(_yielding(from_recipe, chosen))  # Fails fast, before torch is imported.
 

@@ -43,7 +43,7 @@ class Augmenter(Protocol):
 
 def augments_on_device(settings: AugmentSettings, device: torch.device) -> bool:
     if settings.place == "auto":
-        suits = settings.min_area >= _LEAST_AREA_ON_DEVICE and not settings.trivial
+        suits = settings.min_area >= _LEAST_AREA_ON_DEVICE and not settings.host_only
         return device.type == "cuda" and suits
     return settings.place == "device"
 

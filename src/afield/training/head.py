@@ -27,15 +27,30 @@ def fit_head(
     seed: int,
 ) -> None:
     """Give the head the weights of a linear probe on a sample of the sources."""
-    count = max(settings.images, _LEAST_PER_CLASS * method.task.num_classes)
-    sample = even_sample(sources, loader.labels, count, stream(seed, "head"))
+    sample = head_sample(sources, loader.labels, method.task.num_classes, settings, seed)
     if not (found := predict_split(method, loader, sample, "Fitting the head", features=True)):
         return
     seen, classes = Predictions.join(found.values()), method.task.num_classes
     weight, bias = loader.runtime.distributed.on_main(
         lambda: logistic_head(seen.features, seen.labels, classes, settings.penalty)
     )
+    set_head(method, weight, bias)
+
+
+def set_head(method: Method, weight: np.ndarray, bias: np.ndarray) -> None:
     method.head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
+
+
+def head_sample(
+    sources: Mapping[str, np.ndarray],
+    labels: np.ndarray,
+    num_classes: int,
+    settings: HeadSettings,
+    seed: int,
+) -> dict[str, np.ndarray]:
+    """The images that a head is fitted to."""
+    count = max(settings.images, _LEAST_PER_CLASS * num_classes)
+    return even_sample(sources, labels, count, stream(seed, "head"))
 
 
 def even_sample(

@@ -1,4 +1,4 @@
-"""The `train`, `optim`, `average`, `head` and `rewind` sections of the settings."""
+"""The `train`, `optim`, `average`, `head`, `rewind` and `auto` sections of the settings."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -100,11 +100,15 @@ class AverageSettings:
 
 @dataclass(frozen=True)
 class HeadSettings:
-    """Linear probing before fine-tuning (LP-FT)."""
+    """Linear probing before fine-tuning (LP-FT), and refitting the head after it."""
 
     fit: bool = setting(False, "LP-FT: fit the head on frozen features before the first step")
     images: int = setting(1000, "Images for that fit; at least ten per class are used", at_least=1)
     penalty: float = setting(1e-3, "Its L2 penalty, on features of total variance 1", above=0)
+    whiten: float = setting(
+        0.0, "Refit it at the end, whitening within-class scatter this much; 0 does not", at_least=0
+    )
+    views: int = setting(0, "Images of which that refit also sees a camera view", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -119,4 +123,28 @@ class RewindSettings:
     )
     few_images: int = setting(
         0, "WiSE-FT: with n validation images, the share is at least this over n", at_least=0
+    )
+
+
+@dataclass(frozen=True)
+class AutoSettings:
+    """What a run chooses for itself from its sources."""
+
+    symmetry: bool = setting(False, "Find from the images whether to mirror and rotate them")
+    probe: float | None = setting(
+        None,
+        "Unless a linear probe's accuracy is surely above this, the next settings apply",
+        above=0,
+        at_most=1,
+    )
+    lr: float | None = setting(None, "Then this replaces optim.lr", above=0)
+    steps: int | None = setting(
+        None, "Then take at least this many steps; fewer above 112 pixels, by area", at_least=1
+    )
+    camera: bool = setting(False, "Then use camera augmentation")
+    detail: float | None = setting(
+        None,
+        "Then halve the input size if that loses at most this share of an image's variance",
+        above=0,
+        below=1,
     )

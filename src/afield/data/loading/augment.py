@@ -2,17 +2,30 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from afield.data.images.preprocess import resize
+from afield.data.loading.camera import camera_view
 from afield.data.loading.trivial_augment import trivial_augment
 from afield.errors import AfieldError
 from afield.options import setting
 
 _ASPECT_RANGE = (3 / 4, 4 / 3)
+
+Preset = Literal["none", "microscopy", "radiology", "aerial", "photo", "text"]
+_ANY_WAY_UP = {"augment.camera": True, "augment.flip": 0.5, "augment.turn": True}
+_FIXED_SIDES = {"augment.camera": True, "augment.flip": 0.0}
+# The settings that each preset stands for. A user's own overrule them.
+PRESETS: dict[str, dict[str, Any]] = {
+    "microscopy": _ANY_WAY_UP,
+    "aerial": _ANY_WAY_UP,
+    "radiology": _FIXED_SIDES,
+    "text": _FIXED_SIDES,
+    "photo": {"augment.turn": False},
+}
 
 
 @dataclass(frozen=True)
@@ -29,14 +42,25 @@ class AugmentSettings:
     trivial: float | None = setting(
         None, "Chance of one more change, as in TrivialAugment", at_least=0, at_most=1
     )
+    turn: bool = setting(False, "Rotate by quarter turns, and in camera views by any angle")
+    camera: bool = setting(
+        False, "Simulate other cameras (scale, blur, noise, tone, stain) in place of the above"
+    )
+    preset: Preset = setting("none", "Sets camera, flip and turn for a kind of image")
     validation: bool = setting(False, "Augment validation images too, as DomainBed's code does")
     place: Literal["auto", "host", "device"] = setting(
         "auto", "Where training images are augmented; auto is the device on CUDA"
     )
 
     def __post_init__(self) -> None:
-        if self.place == "device" and self.trivial:
-            raise AfieldError("With augment.place=device, set augment.trivial=0: it needs Pillow.")
+        if self.place == "device" and self.host_only:
+            name = self.host_only[0]
+            raise AfieldError(f"With augment.place=device, set augment.{name}=0: it needs Pillow.")
+
+    @property
+    def host_only(self) -> list[str]:
+        """The changes in use that a device cannot make."""
+        return [name for name in ("trivial", "turn", "camera") if getattr(self, name)]
 
 
 class Changes(NamedTuple):
@@ -69,6 +93,11 @@ def augment(
     """torchvision's transforms, with draws from `rng` so that threads cannot reorder them."""
     from torchvision.transforms.v2 import functional as ops
 
+    if settings.turn:
+        image = image.rotate(90 * int(rng.integers(4)), expand=True)
+    if settings.camera:
+        image = ops.horizontal_flip(image) if rng.random() < settings.flip else image
+        return camera_view(image, size, rng, mirrors=settings.flip > 0, turns=settings.turn)
     changes = draw_changes(image.size, settings, rng)
     image = resize(image.crop(changes.box), size)
     if changes.flip:
