@@ -76,7 +76,7 @@ def test_a_state_dict_under_its_in_memory_names_loads(tmp_path):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ('{"model_type": "swin"}', "of type 'swin'"),
+        ('{"model_type": "bert"}', "of type 'bert'"),
         ('{"model_type": "vit", "num_hidden_layers": 1}', "holds no weights"),
         ('{"model_type": "vit", "hidden_size": "wide"}', "cannot be built"),
         ("{", "not valid JSON"),

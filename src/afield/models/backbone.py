@@ -1,20 +1,23 @@
 """The backbone interface: normalised images in, one float32 feature vector per image out."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from timm.layers import Attention, PatchDropout
+from timm.layers import Attention, PatchDropout, PatchDropoutWithIndices
+from timm.models.eva import Eva
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from afield.errors import AfieldError
 from afield.models.architectures.convtran import ConvTran
 from afield.models.architectures.encoder import ClassTokenTransformer
+from afield.models.architectures.from_transformers import pooled_feature
 from afield.models.dry_run import dry_run
 from afield.models.last_block import class_token_only
 from afield.models.spec import BackboneSpec
+from afield.runtime.devices import full_float32
 
 _MIXSTYLE_STRIDES = (4, 8, 16)
 _MOST_TOKENS_UNFUSED = 300  # Beyond that, attention matrices would cost too much memory.
@@ -28,6 +31,7 @@ class Backbone(nn.Module):
         spec: How to build it again, and the input that it expects.
         num_features: The width of the feature.
         fresh: Names of the network's parameters that no pretrained weights filled.
+        ignored: By key, the settings that cannot apply to the network, and what happens instead.
         autocast_dtype: The lower precision that the trainer has asked for, if any.
     """
 
@@ -42,6 +46,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.network: Any = network
         self.spec, self.fresh = spec, fresh
+        self.ignored: dict[str, str] = {}
         self.dropout = nn.Dropout(dropout)
         self.before_pooling = nn.Identity()  # A place for hooks, whatever the network.
         self.autocast_dtype: torch.dtype | None = None
@@ -55,6 +60,8 @@ class Backbone(nn.Module):
         with self._autocast(images), class_token_only(self.network) if sparing else nullcontext():
             if hasattr(self.network, "forward_features") and hasattr(self.network, "forward_head"):
                 features = self._pool(self.before_pooling(self.network.forward_features(images)))
+            elif self.spec.architecture.arguments.get("pooled"):
+                features = self.before_pooling(pooled_feature(self.network, images))
             else:
                 features = self.before_pooling(self.network(images))
         return self.dropout(_as_vectors(features).float())
@@ -107,10 +114,14 @@ class Backbone(nn.Module):
         wider = torch.cat([stem.weight, stem.weight[:, :1]], dim=1).detach()
         stem.weight, stem.in_channels = nn.Parameter(wider), 4
 
-    def drop_patches(self, share: float) -> None:
-        """Set a plain ViT's patch dropout rate. Other networks keep all their patches."""
-        if share and isinstance(self.network, VisionTransformer):
-            self.network.patch_drop = PatchDropout(share, self.network.num_prefix_tokens)
+    def drop_patches(self, share: float) -> bool:
+        """Set a ViT's patch dropout rate. False for a network that needs all its patches."""
+        if not share or not isinstance(self.network, VisionTransformer | Eva):
+            return False
+        # Rotary positions are applied in every block, so they need to know which patches are left.
+        dropout: Any = PatchDropoutWithIndices if isinstance(self.network, Eva) else PatchDropout
+        self.network.patch_drop = dropout(share, self.network.num_prefix_tokens)
+        return True
 
     def compute_in(self, dtype: torch.dtype | None) -> None:
         """Set the autocast dtype, or None for float32, on the device that the weights are on.
@@ -150,11 +161,18 @@ class Backbone(nn.Module):
         if self.spec.pool == "token+mean":
             patches = output[:, self.network.num_prefix_tokens :]
             return torch.cat([feature, patches.mean(dim=1)], dim=1)
+        if self.spec.pool == "token+native":  # Such a network may norm only after it has pooled.
+            return torch.cat([self.network.fc_norm(output[:, 0]), feature], dim=1)
         return feature
 
-    def _autocast(self, images: Tensor) -> torch.autocast:
-        enabled = self.autocast_dtype is not None
-        return torch.autocast(images.device.type, self.autocast_dtype, enabled=enabled)
+    @contextmanager
+    def _autocast(self, images: Tensor) -> Iterator[None]:
+        device, enabled = images.device, self.autocast_dtype is not None
+        with (
+            torch.autocast(device.type, self.autocast_dtype, enabled=enabled),
+            full_float32(device),
+        ):
+            yield
 
 
 def set_precision(model: nn.Module, precision: str) -> None:
@@ -166,7 +184,7 @@ def set_precision(model: nn.Module, precision: str) -> None:
 
 def _as_vectors(output: Any) -> Tensor:
     """One vector per image from whatever a user's module returns."""
-    if isinstance(output, Mapping):  # A transformers model.
+    if isinstance(output, Mapping):  # As models of the first two editions read transformers'.
         states = output.get("last_hidden_state", output.get("logits"))
         output = states[:, 0] if states is not None and states.ndim == 3 else states
     if not isinstance(output, Tensor) or not 2 <= output.ndim <= 4:

@@ -1,28 +1,32 @@
 """Making networks and backbones from settings."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from timm.models.beit import Beit
+from timm.models.eva import Eva
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from afield.errors import AfieldError
 from afield.files import PathLike
+from afield.models.architectures.from_transformers import without_text_tower
 from afield.models.architectures.t2t import T2TViT
 from afield.models.backbone import Backbone
 from afield.models.families import build_network
 from afield.models.loading import load_weights
-from afield.models.pretrained_spec import find_pretrained_spec
+from afield.models.pretrained_spec import PretrainedSpec, find_pretrained_spec, spec_of_module
 from afield.models.repository import Repository
 from afield.models.settings import ConvTranSettings, ModelSettings
-from afield.models.spec import Architecture, BackboneSpec
+from afield.models.spec import OWN_MODULE, BackboneSpec
+from afield.models.tuning import attention_and_norms, attention_and_norms_of_edition_2
 from afield.models.weight_files import read_weights, weights_location
 from afield.options import build_section
 
-OWN_MODULE = "module"
-_NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+log = logging.getLogger(__name__)
 
 
 def create_model(
@@ -60,26 +64,42 @@ def create_backbone(
     settings: ModelSettings,
     convtran: ConvTranSettings | None = None,
     module: nn.Module | None = None,
+    *,
+    legacy: bool = False,
 ) -> Backbone:
-    """The backbone that a run starts from. A user's `module` is copied, never changed."""
+    """The backbone that a run starts from. A user's `module` is copied, never changed.
+
+    Its `ignored` names the settings that cannot apply to it. `legacy` builds it as the first two
+    editions of the recipes did, which their unfinished runs need.
+    """
     if module is None:
-        start = _start_named(settings, convtran or ConvTranSettings(), num_classes=0)
+        start = _start_named(settings, convtran or ConvTranSettings(), 0, legacy)
     else:
-        start = _start_from_module(copy.deepcopy(module), settings)
-    network, spec = start.network, start.spec
-    if isinstance(network, VisionTransformer | T2TViT) and network.cls_token is not None:
-        spec = replace(spec, pool=settings.pool)
+        start = _start_from_module(module, settings, legacy)
+    network = start.network
+    spec = replace(start.spec, pool=_pool_of(network, settings.pool, legacy))
     filled = {id(p) for p in start.pretrained.parameters()} if start.pretrained else set()
     fresh = frozenset(name for name, p in network.named_parameters() if id(p) not in filled)
 
     backbone = Backbone(network, spec, dropout=settings.dropout, fresh=fresh)
-    backbone.drop_patches(settings.drop_patches)
+    if settings.patch_grid and not settings.image_size and start.patch_size is None:
+        backbone.ignored["model.patch_grid"] = f"it takes {spec.image_size} pixels"
+    if settings.pool != "native" and spec.pool == "native":
+        backbone.ignored["model.pool"] = "it gives its own pooled feature"
+    may_drop = not legacy or isinstance(network, VisionTransformer)
+    if settings.drop_patches and not (may_drop and backbone.drop_patches(settings.drop_patches)):
+        backbone.ignored["model.drop_patches"] = "it trains on whole images"
     if settings.freeze_batch_norm:
         backbone.freeze_batch_norm()
     if settings.tune == "head":
         network.requires_grad_(False)
-    elif settings.tune == "attention" and start.pretrained is network:
-        _freeze_all_but_attention(network)
+    elif settings.tune == "attention":
+        choose = attention_and_norms_of_edition_2 if legacy else attention_and_norms
+        if not fresh and (tuned := choose(network)):
+            for parameter in set(network.parameters()) - tuned:
+                parameter.requires_grad_(False)
+        else:
+            backbone.ignored["model.tune"] = "all its layers train"
     return backbone
 
 
@@ -92,7 +112,7 @@ def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None = None) -> Bac
             f"This model was trained on your own module ({spec.name}), and a model file holds no "
             "code. Pass the module again: afield.load(RUN, backbone=module)."
         )
-    return Backbone(copy.deepcopy(module).cpu().float(), spec)
+    return Backbone(_own_copy(module), spec)
 
 
 @dataclass(frozen=True)
@@ -100,50 +120,70 @@ class _Start:
     network: nn.Module
     spec: BackboneSpec
     pretrained: nn.Module | None  # The part of the network that is not random.
+    patch_size: int | None
 
 
-def _start_named(settings: ModelSettings, convtran: ConvTranSettings, num_classes: int) -> _Start:
-    found = find_pretrained_spec(settings.backbone, convtran)
-    spec = replace(found.spec, image_size=found.image_size(settings))
+def _start_named(
+    settings: ModelSettings, convtran: ConvTranSettings, num_classes: int, legacy: bool = False
+) -> _Start:
+    found = find_pretrained_spec(settings.backbone, convtran, legacy)
+    spec = _with_input(found, settings)
     network = build_network(spec.architecture, spec.image_size, num_classes)
+    start = _Start(network, replace(spec, pretraining="none"), None, found.patch_size)
     if settings.weights is not None:
-        return _start_from_file(network, spec, settings.weights)
+        return _from_file(start, settings.weights)
     if settings.pretrained and found.published:
-        weights = found.published(spec.image_size)
-        return _Start(network, spec, load_weights(network, weights, f"of {spec.name}"))
-    return _Start(network, replace(spec, pretraining="none"), None)
+        filled = load_weights(network, found.published(spec.image_size), f"of {spec.name}")
+        return replace(start, spec=spec, pretrained=filled)
+    return start
 
 
-def _start_from_module(module: Any, settings: ModelSettings) -> _Start:
-    module = module.cpu().float()
-    stated = getattr(module, "pretrained_cfg", {})
-    own_size = getattr(getattr(module, "patch_embed", None), "img_size", None)
-    spec = BackboneSpec(
-        settings.backbone,
-        Architecture(OWN_MODULE),
-        image_size=settings.image_size or (own_size or stated.get("input_size", [224]))[-1],
-        pretraining="the module's own weights" if settings.pretrained else "none",
-        **{key: tuple(stated[key]) for key in ("mean", "std") if key in stated},  # type: ignore[arg-type]
-    )
+def _start_from_module(module: nn.Module, settings: ModelSettings, legacy: bool) -> _Start:
+    found = spec_of_module(settings.backbone, module, legacy)
+    module = _own_copy(module)
+    start = _Start(module, _with_input(found, settings), None, found.patch_size)
     if settings.weights is not None:
-        return _start_from_file(module, spec, settings.weights)
-    return _Start(module, spec, module if settings.pretrained else None)
+        return _from_file(start, settings.weights)
+    if settings.pretrained:
+        spec = replace(start.spec, pretraining="the module's own weights")
+        return replace(start, spec=spec, pretrained=module)
+    return start
 
 
-def _start_from_file(network: nn.Module, spec: BackboneSpec, location: str) -> _Start:
+def _own_copy(module: nn.Module) -> nn.Module:
+    return copy.deepcopy(without_text_tower(module)).cpu().float()
+
+
+def _from_file(start: _Start, location: str) -> _Start:
     path = weights_location(location)
     weights = Repository(str(path)).read_weights() if path.is_dir() else read_weights(path)
-    filled = load_weights(network, weights, f"in {location}")
-    return _Start(network, replace(spec, pretraining=f"the weights in {path.name}"), filled)
+    filled = load_weights(start.network, weights, f"in {location}")
+    spec = replace(start.spec, pretraining=f"the weights in {path.name}")
+    return replace(start, spec=spec, pretrained=filled)
 
 
-def _freeze_all_but_attention(network: nn.Module) -> None:
-    """Train only attention and norm layers. A network without attention stays fully trainable."""
-    modules = list(network.modules())
-    attentions = [module for module in modules if "Attention" in type(module).__name__]
-    if attentions:
-        norms = [module for module in modules if isinstance(module, _NORMS)]
-        tuned = {id(p) for module in attentions + norms for p in module.parameters()}
-        for parameter in network.parameters():
-            if id(parameter) not in tuned:
-                parameter.requires_grad_(False)
+def _with_input(found: PretrainedSpec, settings: ModelSettings) -> BackboneSpec:
+    """The spec with the size, mean and std that the settings ask for."""
+    mean, std = settings.mean or found.spec.mean, settings.std or found.spec.std
+    mean, std = mean * (3 // len(mean)), std * (3 // len(std))
+    is_trained = settings.pretrained or settings.weights
+    if found.guessed and is_trained and not (settings.mean and settings.std):
+        log.warning(
+            f"{found.spec.name} does not state the normalization that it expects, so afield "
+            f"guesses a mean of {_numbers(mean)} and a std of {_numbers(std)}. Set model.mean and "
+            "model.std to the values that it was trained with."
+        )
+    return replace(found.spec, image_size=found.image_size(settings), mean=mean, std=std)
+
+
+def _numbers(values: tuple[float, ...]) -> str:
+    return ",".join(f"{value:.3g}" for value in values)
+
+
+def _pool_of(network: Any, wanted: str, legacy: bool) -> str:
+    """The spec's `pool` for the setting's, which needs a class token beside the patches."""
+    kinds = VisionTransformer | T2TViT if legacy else VisionTransformer | T2TViT | Eva | Beit
+    if wanted == "native" or not isinstance(network, kinds) or network.cls_token is None:
+        return "native"
+    averages = getattr(network, "global_pool", None) == "avg"
+    return "token+native" if averages and not legacy else "token+mean"

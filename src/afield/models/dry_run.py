@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from afield.errors import AfieldError, first_line
+from afield.runtime.memory import is_out_of_memory
 
 
 def dry_run(network: nn.Module, function: Callable[[Tensor], Tensor], image_size: int) -> Tensor:
@@ -17,6 +18,8 @@ def dry_run(network: nn.Module, function: Callable[[Tensor], Tensor], image_size
         with torch.no_grad():
             return function(torch.zeros(1, 3, image_size, image_size, device=device))
     except (RuntimeError, AssertionError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise AfieldError(
             f"The backbone cannot take RGB images of {image_size} × {image_size} pixels: "
             f"{first_line(error)}. Choose another --image-size."

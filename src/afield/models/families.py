@@ -1,5 +1,6 @@
 """Building a network, with random weights, from its description. Nothing here downloads."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,30 +14,45 @@ from torch import nn
 from afield.errors import AfieldError, first_line
 from afield.models.architectures.alexnet import AlexNet
 from afield.models.architectures.convtran import ConvTran
+from afield.models.architectures.from_transformers import TransformersNetwork
 from afield.models.architectures.ibn import resnet_ibn_b
 from afield.models.architectures.t2t import T2TViT
 from afield.models.settings import ConvTranSettings
 from afield.models.spec import Architecture
+from afield.runtime.memory import is_out_of_memory
+
+_NOT_OF_LAYERS = ("num_classes", "img_size", "features_only", "pruned")
 
 
 def build_network(architecture: Architecture, image_size: int, num_classes: int = 0) -> nn.Module:
     """A network with timm's `forward_features` and `forward_head`; headless for 0 classes."""
     try:
         return BUILDERS[architecture.family](image_size, num_classes, **architecture.arguments)
-    except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
+    except AfieldError:
+        raise
+    except Exception as error:  # A library's checks of a description raise all kinds.
+        if is_out_of_memory(error):
+            raise
         raise AfieldError(
-            f"A {architecture.family} network cannot be built from {architecture.arguments} "
+            f"A {architecture.family} network cannot be built from {architecture.arguments!s:.300} "
             f"({first_line(error)}). Check the model's description, such as its config.json."
         ) from error
 
 
-def timm_network(image_size: int, num_classes: int, name: str, pretrained: bool = False) -> Any:
+def timm_network(
+    image_size: int,
+    num_classes: int,
+    name: str,
+    model_args: dict[str, Any] | None = None,
+    pretrained: bool = False,
+) -> Any:
     """A model from timm's registry. Only those with a fixed input size are told the size."""
     if not timm.is_model(name):
         raise AfieldError(f"The installed timm ({timm.__version__}) has no model '{name}'.")
-    config = timm.get_pretrained_cfg(name, allow_unregistered=True)
-    create = partial(timm.create_model, name, pretrained=pretrained, num_classes=num_classes)
-    if config is not None and not config.fixed_input_size:
+    config, given = timm.get_pretrained_cfg(name, allow_unregistered=True), model_args or {}
+    layers = layer_arguments(given)
+    create = partial(timm.create_model, name, pretrained, num_classes=num_classes, **layers)
+    if config is not None and not config.fixed_input_size and "img_size" not in given:
         return create()
     try:
         return create(img_size=image_size)
@@ -47,6 +63,12 @@ def timm_network(image_size: int, num_classes: int, name: str, pretrained: bool 
             f"{name} cannot be built for {image_size} pixels: {first_line(error)}. "
             "Leave out --image-size."
         ) from error
+
+
+def layer_arguments(model_args: dict[str, Any]) -> dict[str, Any]:
+    """A file may shape the layers. It may not name other files, as the factory's arguments do."""
+    reserved = {*inspect.signature(timm.create_model).parameters, *_NOT_OF_LAYERS}
+    return {key: value for key, value in model_args.items() if key not in reserved}
 
 
 def _vit(
@@ -97,7 +119,10 @@ def _convtran(
 
 # Each takes the image size, the number of classes, and its architecture's arguments by name.
 BUILDERS: dict[str, Callable[..., nn.Module]] = {
-    "timm": lambda size, classes, name: timm_network(size, classes, name),
+    "timm": lambda size, classes, name, model_args=None: timm_network(
+        size, classes, name, model_args
+    ),
+    "transformers": lambda size, classes, **tower: TransformersNetwork(classes, **tower),
     "vit": _vit,
     "t2t": lambda size, classes, performer: T2TViT(performer, size, classes),
     "ibn": lambda size, classes, depth: resnet_ibn_b(depth, classes),

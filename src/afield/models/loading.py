@@ -9,8 +9,14 @@ from torch import nn
 
 from afield.errors import AfieldError, listing
 from afield.models.architectures.convtran import ConvTran
+from afield.models.architectures.from_transformers import (
+    TransformersNetwork,
+    is_transformers_model,
+    renamed_by_transformers,
+)
 from afield.models.transformers_format import is_transformers_format, to_timm_names
 from afield.models.weight_files import Weights, under_prefix
+from afield.runtime.memory import is_out_of_memory
 
 # Where the backbone's tensors are in afield's own model file.
 MODEL_FILE_PREFIX = "backbone.network."
@@ -18,13 +24,16 @@ _PATCH_KERNEL = "patch_embed.proj.weight"
 
 
 def load_weights(network: nn.Module, weights: Weights, origin: str) -> nn.Module:
-    """Load `weights`, and return the module they filled: `network`, or a ConvTran's trunk.
+    """Load `weights`, and return the module they filled: `network`, or its trunk or tower.
 
     The classifier is loaded if it fits, and position embeddings are resampled to the network's
     grid. `origin` names the weights in an error.
     """
     antialias = True
-    if own := under_prefix(weights, MODEL_FILE_PREFIX):
+    own = under_prefix(weights, MODEL_FILE_PREFIX)
+    if isinstance(network, TransformersNetwork) and not own:
+        network = network.model
+    if own:
         weights = own
     elif is_transformers_format(weights) and not hasattr(network, "config"):
         weights = to_timm_names(weights)
@@ -34,7 +43,7 @@ def load_weights(network: nn.Module, weights: Weights, origin: str) -> nn.Module
 
     weights = _with_resampled_positions(network, weights, antialias)
     fitting, faults = _compare(network, weights)
-    if faults and (converted := _converted_by_timm(network, weights)):
+    if faults and (converted := _converted(network, weights)):
         converted_fitting, converted_faults = _compare(network, converted)
         if not converted_faults:
             fitting, faults = converted_fitting, []
@@ -87,6 +96,17 @@ def _with_resampled_positions(network: Any, weights: Weights, antialias: bool) -
     return weights | {"pos_embed": table}
 
 
+def _converted(network: nn.Module, weights: Weights) -> Weights | None:
+    """The weights as the network's library would read them, if it can."""
+    convert = renamed_by_transformers if is_transformers_model(network) else _converted_by_timm
+    try:
+        return convert(network, weights)
+    except Exception as error:  # Weights of another model; the caller reports how they differ.
+        if is_out_of_memory(error):
+            raise
+        return None
+
+
 def _converted_by_timm(network: nn.Module, weights: Weights) -> Weights | None:
     """timm knows the original authors' names, and how to resize Swin's position tables."""
     module = type(network).__module__
@@ -96,7 +116,4 @@ def _converted_by_timm(network: nn.Module, weights: Weights) -> Weights | None:
     own, given = network.state_dict().get(_PATCH_KERNEL), weights.get(_PATCH_KERNEL)
     if own is not None and given is not None and own.shape != given.shape:
         return None  # timm would resize the patches, hiding that these are another model's weights.
-    try:
-        return convert(dict(weights), network)
-    except Exception:  # Weights of another model; the caller reports how they differ.
-        return None
+    return convert(dict(weights), network)

@@ -30,12 +30,12 @@ BACKBONES = {
     "alextran": "ConvTran on alexnet",
     "resnet18_ibn_b": "ResNet-18 with IBN-b, ImageNet-1k",
     "resnet50_ibn_b": "ResNet-50 with IBN-b, ImageNet-1k",
-    "resnet50.tv_in1k": "torchvision's first ResNet-50, ImageNet-1k (DomainBed's)",
+    "resnet50.tv_in1k": "torchvision's first ResNet-50, ImageNet-1k (DomainBed's paper's)",
     "alexnet": "torchvision's AlexNet, ImageNet-1k",
     "vit_micro": "A ViT of 0.15M parameters for 32 pixels, never pretrained (the demo's)",
 }
 BACKBONE_PATTERNS = {
     "convtran:NAME": "ConvTran on any timm CNN",
     "NAME": "Any timm model, such as resnet18.a1_in1k or swin_tiny_patch4_window7_224",
-    "OWNER/NAME or FOLDER": "A ViT, DeiT, DINOv2 or CLIP in the transformers format",
+    "OWNER/NAME or FOLDER": "A timm or transformers model, on the Hub or saved in a folder",
 }

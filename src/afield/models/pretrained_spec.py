@@ -3,32 +3,49 @@
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import timm
+from timm.models._hub import load_model_config_from_path
 
 from afield.errors import AfieldError, first_line, unknown_name
 from afield.models.architectures import t2t
+from afield.models.architectures.from_transformers import image_tower, is_transformers_model
 from afield.models.families import timm_network
 from afield.models.names import BACKBONES, CONVTRAN_PREFIX, CONVTRAN_TRUNKS, OWN_ARCHITECTURES
+from afield.models.preprocessing import (
+    per_channel,
+    read_processor,
+    stated_input,
+    usual_normalization,
+)
 from afield.models.published import PUBLISHED
-from afield.models.repository import Repository
+from afield.models.repository import Repository, download_error
 from afield.models.settings import ConvTranSettings, ModelSettings
-from afield.models.spec import Architecture, BackboneSpec
-from afield.models.transformers_format import architecture_from_config, input_from_config
+from afield.models.spec import OWN_MODULE, Architecture, BackboneSpec
+from afield.models.transformers_format import architecture_from_config
 from afield.models.weight_files import Weights, read_weights
+from afield.runtime.memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
+
+_SOURCE = r"^(hf[-_]hub|local-dir):"
 
 
 @dataclass(frozen=True)
 class PretrainedSpec:
-    """A named backbone. `published` fetches its weights for an image size, if it has any."""
+    """A named backbone. `published` fetches its weights for an image size, if it has any.
+
+    `guessed` says that no file states the mean and std.
+    """
 
     spec: BackboneSpec
     published: Callable[[int], Weights] | None
     patch_size: int | None = None
+    guessed: bool = False
 
     def image_size(self, settings: ModelSettings) -> int:
         """The input size under `settings`, rounded to whole patches."""
@@ -43,25 +60,56 @@ class PretrainedSpec:
         return whole
 
 
-def find_pretrained_spec(name: str, convtran: ConvTranSettings) -> PretrainedSpec:
-    """Look a name up: afield's own, timm's, then a folder or a Hub repository."""
+def find_pretrained_spec(
+    name: str, convtran: ConvTranSettings, legacy: bool = False
+) -> PretrainedSpec:
+    """Look a name up: afield's own, timm's, then a folder or a Hub repository.
+
+    `legacy` leaves unread what the first two editions did not read, so that their runs resume.
+    """
     if name in CONVTRAN_TRUNKS or name.startswith(CONVTRAN_PREFIX):
-        return _convtran(name, convtran)
+        return _convtran(name, convtran, legacy)
     if name in OWN_ARCHITECTURES:
         return _own(name)
-    location = re.sub(r"^hf[-_]hub:", "", name)
-    if timm.is_model(location.removeprefix("timm/")):
-        return _from_timm(location.removeprefix("timm/"))
+    location = re.sub(_SOURCE, "", name)
+    if timm.is_model(registered := location.removeprefix("timm/")):
+        return _from_timm(registered if legacy else _current_name(registered))
     folder = Path(location).expanduser()
     if folder.is_dir():
-        return _from_repository(name, Repository(str(folder)))
+        return _from_repository(name, Repository(str(folder)), legacy)
     if folder.is_file():
         raise AfieldError(f"{name} is a file. Pass it as --weights, and its model as --backbone.")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", location):
-        return _from_repository(name, Repository(location))
+        return _from_repository(name, Repository(location), legacy)
     if re.search(r"[/\\]", location):
         raise AfieldError(f"The backbone folder {name} does not exist.")
     raise unknown_name("backbone", name, [*BACKBONES, *timm.list_models()])
+
+
+def backbone_folder(name: str) -> Path | None:
+    """The local folder that a backbone's name stands for, if it is one."""
+    location = re.sub(_SOURCE, "", name.removeprefix(CONVTRAN_PREFIX))
+    known = location in (*OWN_ARCHITECTURES, *CONVTRAN_TRUNKS)
+    if known or timm.is_model(location.removeprefix("timm/")):
+        return None
+    return folder if (folder := Path(location).expanduser()).is_dir() else None
+
+
+def spec_of_module(name: str, module: Any, legacy: bool = False) -> PretrainedSpec:
+    """The input of a user's module, as far as timm or transformers knows it."""
+    architecture = Architecture(OWN_MODULE, {} if legacy else {"pooled": True})
+    if is_transformers_model(module) and not legacy:
+        origin, processor = getattr(module, "name_or_path", ""), {}
+        with suppress(AfieldError):  # The module may have outlived its folder.
+            processor = read_processor(Repository(origin)) if origin else {}
+        config = image_tower(module).config.to_dict()
+        return _with_processor(BackboneSpec(name, architecture), config, processor)
+    stated = getattr(module, "pretrained_cfg", {})
+    own_size = getattr(getattr(module, "patch_embed", None), "img_size", None)
+    size = (own_size or stated.get("input_size", [224]))[-1]
+    normalization: Any = {key: tuple(stated[key]) for key in ("mean", "std") if key in stated}
+    spec = BackboneSpec(name, architecture, size, **normalization)
+    return PretrainedSpec(spec, None, guessed=len(normalization) < 2)
 
 
 def _own(name: str) -> PretrainedSpec:
@@ -77,16 +125,23 @@ def _own(name: str) -> PretrainedSpec:
     )
 
 
-def _convtran(name: str, settings: ConvTranSettings) -> PretrainedSpec:
+def _convtran(name: str, settings: ConvTranSettings, legacy: bool) -> PretrainedSpec:
     trunk = find_pretrained_spec(
-        CONVTRAN_TRUNKS.get(name, name.removeprefix(CONVTRAN_PREFIX)), settings
+        CONVTRAN_TRUNKS.get(name, name.removeprefix(CONVTRAN_PREFIX)), settings, legacy
     )
     architecture = trunk.spec.architecture
     if architecture.family == "alexnet":
         architecture = Architecture("alexnet", {"trunk_only": True})
     arguments = {"trunk": asdict(architecture), "encoder": asdict(settings)}
     spec = replace(trunk.spec, name=name, architecture=Architecture("convtran", arguments))
-    return PretrainedSpec(spec, trunk.published)
+    return PretrainedSpec(spec, trunk.published, guessed=trunk.guessed)
+
+
+def _current_name(name: str) -> str:
+    """timm's present name for a model that it has renamed."""
+    old, dot, tag = name.partition(".")
+    current = timm.models.get_deprecated_models().get(old) or old
+    return f"{current.partition('.')[0]}.{tag}" if dot else current
 
 
 def _from_timm(name: str) -> PretrainedSpec:
@@ -109,13 +164,14 @@ def _from_timm(name: str) -> PretrainedSpec:
         except AfieldError:
             raise
         except Exception as error:  # timm passes on whatever the download raised.
+            if is_out_of_memory(error):
+                raise
             if name in PUBLISHED:
                 return read_weights(PUBLISHED[name].fetch())
-            raise AfieldError(
-                f"Cannot download the weights of {name} from the Hugging Face Hub "
-                f"({first_line(error)}). Check the network, or fetch model.safetensors of "
-                f"timm/{name} on another machine and pass it as --weights FILE."
-            ) from error
+            repository = config.hf_hub_id or f"timm/{name}"
+            Repository(repository).check_cached_weights()
+            use = "its weights as --weights FILE"
+            raise download_error(repository, "the weights", error, use) from error
 
     spec = BackboneSpec(
         name,
@@ -129,25 +185,71 @@ def _from_timm(name: str) -> PretrainedSpec:
     return PretrainedSpec(spec, published, int(patch[1]) if patch else None)
 
 
-def _from_repository(name: str, repository: Repository) -> PretrainedSpec:
+def _from_repository(name: str, repository: Repository, legacy: bool) -> PretrainedSpec:
     if (config := repository.read_json("config.json")) is None:
-        raise AfieldError(
-            f"{name} has no config.json, so it is no model in the transformers format."
-        )
+        raise AfieldError(f"{name} has no config.json, so it is no model of timm or transformers.")
     if "afield_version" in config:
         raise AfieldError(f"{name} is a run. Pass it as --weights, and its model as --backbone.")
-    if "model_type" not in config and timm.is_model(str(config.get("architecture"))):
-        found = _from_timm(config["architecture"])
-        stated = config.get("pretrained_cfg", {})
-        inputs = {key: tuple(stated[key]) for key in ("mean", "std") if key in stated}
+    if "model_type" not in config and "architecture" in config:
+        found = _from_timm_repository(name, repository, config, legacy)
     else:
-        architecture = architecture_from_config(config, name)
-        patch_size = architecture.arguments["patch_size"]
-        found = PretrainedSpec(BackboneSpec(name, architecture), None, patch_size)
-        inputs = input_from_config(config, repository.read_json("preprocessor_config.json") or {})
+        spec = BackboneSpec(name, architecture_from_config(config, name))
+        if legacy:
+            processor = repository.read_json("preprocessor_config.json") or {}
+            spec = replace(spec, **stated_input(config, processor, name))
+            found = PretrainedSpec(spec, None)
+        else:
+            found = _with_processor(spec, config, read_processor(repository))
+        if spec.architecture.family == "vit":
+            found = replace(found, patch_size=spec.architecture.arguments["patch_size"])
     pretraining = _KNOWN_PRETRAINING.get(name, f"the weights of {name}")
-    spec = replace(found.spec, name=name, pretraining=pretraining, **inputs)  # type: ignore[arg-type]
-    return PretrainedSpec(spec, lambda size: repository.read_weights(), found.patch_size)
+    spec = replace(found.spec, name=name, pretraining=pretraining)
+    return replace(found, spec=spec, published=lambda size: repository.read_weights())
+
+
+def _with_processor(
+    spec: BackboneSpec, config: dict[str, Any], processor: dict[str, Any]
+) -> PretrainedSpec:
+    stated = stated_input(config, processor, spec.name)
+    spec = replace(spec, **usual_normalization(str(config.get("model_type"))) | stated)
+    tower = config.get("vision_config", config)
+    is_flat = "num_attention_heads" in tower and "depths" not in tower  # Swin's grid shrinks.
+    patch_size = tower.get("patch_size") if is_flat else None
+    guessed = not {"mean", "std"} <= stated.keys()
+    return PretrainedSpec(spec, None, patch_size if isinstance(patch_size, int) else None, guessed)
+
+
+def _from_timm_repository(
+    name: str, repository: Repository, config: dict[str, Any], legacy: bool
+) -> PretrainedSpec:
+    """What `timm.create_model("hf-hub:…")` builds."""
+    if not timm.is_model(str(config["architecture"])):
+        raise AfieldError(
+            f"{name} is a {config['architecture']}, which the installed timm ({timm.__version__}) "
+            "does not have. Run: pip install --upgrade timm"
+        )
+    if legacy:
+        stated, architecture, given = config.get("pretrained_cfg", {}), config["architecture"], {}
+    else:
+        file = repository.find("config.json")
+        assert file is not None
+        try:
+            stated, architecture, given = load_model_config_from_path(file.parent)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise AfieldError(f"timm cannot read {file}: {first_line(error)}.") from error
+        architecture = _current_name(architecture)
+        if "init_values" in config:  # Beside `model_args`, it is left for timm's caller to pass.
+            given = {"init_values": config["init_values"], **given}
+    found = _from_timm(architecture)
+    keys = [key for key in ("mean", "std") if key in stated]
+    inputs: Any = {key: per_channel(stated[key], key, name) for key in keys}
+    if not legacy and (size := given.get("img_size") or stated.get("input_size")):
+        inputs["image_size"] = size if isinstance(size, int) else size[-1]
+    arguments = found.spec.architecture.arguments | ({"model_args": given} if given else {})
+    spec = replace(found.spec, architecture=Architecture("timm", arguments), **inputs)
+    patch_size = found.patch_size and given.get("patch_size", found.patch_size)
+    patch_size = patch_size[-1] if isinstance(patch_size, list) else patch_size
+    return PretrainedSpec(spec, None, patch_size, guessed=len(keys) < 2)
 
 
 _KNOWN_PRETRAINING = {

@@ -1,10 +1,17 @@
 """A model's files, in a local folder or on the Hugging Face Hub."""
 
+import errno
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
 
 from afield.errors import AfieldError, first_line
 from afield.files import read_json_object
@@ -31,30 +38,76 @@ class Repository:
             offline = isinstance(error, LocalEntryNotFoundError)
             if isinstance(error, EntryNotFoundError) and not offline:
                 return None
-            raise AfieldError(
-                f"Cannot download {name} of '{self.location}' from the Hugging Face Hub "
-                f"({'no answer' if offline else first_line(error)}). Check the name and the "
-                f"network, or run `hf download {self.location} --local-dir FOLDER` on another "
-                "machine and pass --backbone FOLDER."
-            ) from error
+            raise download_error(self.location, name, error, "--backbone FOLDER") from error
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.find(name)
-        return read_json_object(path) if path else None
+        return self._read(path, read_json_object) if path else None
 
     def read_weights(self) -> Weights:
         """All the tensors, whether they are in one file or in shards."""
+        files = self.weight_files()
+        return {key: t for path in files for key, t in self._read(path, read_weights).items()}
+
+    def weight_files(self) -> list[Path]:
         for name in _WEIGHT_FILES:
             if path := self.find(name):
-                return read_weights(path)
+                return [path]
             if index := self.read_json(f"{name}.index.json"):
-                weights: Weights = {}
-                for shard in sorted(set(index.get("weight_map", {}).values())):
-                    if (path := self.find(Path(shard).name)) is None:
-                        raise AfieldError(f"{self.location} lacks {shard}, a part of its weights.")
-                    weights |= read_weights(path)
-                return weights
+                shards = sorted(set(index.get("weight_map", {}).values()))
+                return [self._shard(shard) for shard in shards]
         raise AfieldError(
             f"{self.location} holds no weights (no {' or '.join(_WEIGHT_FILES)}). "
             "Name a file with --weights."
         )
+
+    def check_cached_weights(self) -> None:
+        """Raise if the Hub's cache holds a damaged weights file. Nothing is downloaded."""
+        for name in _WEIGHT_FILES:
+            if isinstance(cached := try_to_load_from_cache(self.location, name), str):
+                self._read(Path(cached), read_weights)
+
+    def _shard(self, name: str) -> Path:
+        if (path := self.find(Path(name).name)) is None:
+            raise AfieldError(f"{self.location} lacks {name}, a part of its weights.")
+        return path
+
+    def _read(self, path: Path, read: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+        try:
+            return read(path)
+        except AfieldError as error:
+            if Path(self.location).is_dir():
+                raise
+            # The cache's file is a link. Were only that deleted, it would be made again.
+            raise AfieldError(
+                f"{error} If the download was cut short, delete {path.resolve()} and it will be "
+                "downloaded again."
+            ) from error
+
+
+def download_error(
+    repository: str, name: str, error: BaseException, offline_use: str
+) -> AfieldError:
+    """Why the Hub did not give the file `name`. `offline_use` is the flag that takes a copy."""
+    causes = [error, error.__cause__]
+    if any(isinstance(each, GatedRepoError) for each in causes):
+        return AfieldError(
+            f"'{repository}' is a gated model. Ask for access at https://huggingface.co/"
+            f"{repository}, then log in with `hf auth login` or set HF_TOKEN."
+        )
+    if any(isinstance(each, RepositoryNotFoundError) for each in causes):
+        return AfieldError(
+            f"The Hugging Face Hub shows no model '{repository}', and there is no such folder. "
+            "Check the name. If the model is private, log in with `hf auth login` or set HF_TOKEN."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+        return AfieldError(
+            f"Cannot store {name} of '{repository}' in the Hugging Face cache: {error.strerror}. "
+            "Make room there, or set HF_HOME to another folder."
+        )
+    cause = "no answer" if isinstance(error, LocalEntryNotFoundError) else first_line(error)
+    return AfieldError(
+        f"Cannot download {name} of '{repository}' from the Hugging Face Hub ({cause}). Check the "
+        f"name and the network, or run `hf download {repository} --local-dir FOLDER` on another "
+        f"machine and pass {offline_use}."
+    )

@@ -31,12 +31,23 @@ class ModelSettings:
     pool: Literal["native", "token+mean"] = setting(
         "native", "Pooling; token+mean concatenates a ViT's class token and mean patch token"
     )
-    drop_patches: float = setting(0.0, "Patch dropout rate of a plain ViT", at_least=0, below=1)
+    drop_patches: float = setting(0.0, "Patch dropout rate of a ViT", at_least=0, below=1)
     dropout: float = setting(0.0, "Dropout on the pooled feature", at_least=0, below=1)
     freeze_batch_norm: bool = setting(True, "Freeze pretrained batch-norm statistics")
     tune: Literal["all", "attention", "head"] = setting(
         "all", "Layers to fine-tune; attention means a pretrained transformer's attention and norms"
     )
+    mean: tuple[float, ...] | None = setting(
+        None, "Subtracted from R, G and B in 0 to 1; default the backbone's", at_least=0, at_most=1
+    )
+    std: tuple[float, ...] | None = setting(
+        None, "What R, G and B are then divided by; default the backbone's", above=0
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std"):
+            if (values := getattr(self, name)) is not None and len(values) not in (1, 3):
+                raise AfieldError(f"Setting model.{name} takes 1 or 3 numbers, not {len(values)}.")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+OWN_MODULE = "module"  # The family of a module that the user has built.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -17,7 +18,11 @@ class Architecture:
 
 @dataclass(frozen=True)
 class BackboneSpec:
-    """The architecture, its input, and where its first weights came from."""
+    """The architecture, its input, and where its first weights came from.
+
+    `pool` is "native" (the network's own feature), "token+mean" (that and the mean patch token),
+    or "token+native" (the class token and that, for a network whose own feature is the mean).
+    """
 
     name: str
     architecture: Architecture

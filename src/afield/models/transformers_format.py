@@ -1,4 +1,4 @@
-"""ViTs saved by transformers, read into timm's VisionTransformer. transformers is not imported."""
+"""Models saved by transformers. Plain ViTs become timm's, so they do not need that library."""
 
 import re
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from afield.errors import AfieldError
+from afield.models.architectures.from_transformers import TOWERS, plain_config
 from afield.models.spec import Architecture
 from afield.models.weight_files import Weights
 
@@ -45,10 +46,14 @@ _JOINED = {
 def architecture_from_config(config: dict[str, Any], location: str) -> Architecture:
     """The architecture that a config.json describes. Absent keys take transformers' defaults."""
     kind = config.get("model_type")
+    if isinstance(kind, str) and kind in TOWERS:
+        tower = plain_config(config.get("vision_config", config))
+        return Architecture("transformers", {"model_type": kind, "config": tower})
     if kind not in MODEL_TYPES:
         raise AfieldError(
             f"{location} is a model of type '{kind}'. From the transformers format afield reads "
-            f"{', '.join(MODEL_TYPES)}; for others, use the timm name or pass the module in Python."
+            f"{', '.join([*MODEL_TYPES, *TOWERS])}; for others, use the timm name or pass the "
+            "module in Python."
         )
     clip, dino = kind.startswith("clip"), kind.startswith("dinov2")
     config = config.get("vision_config", config)
@@ -75,20 +80,6 @@ def architecture_from_config(config: dict[str, Any], location: str) -> Architect
         "gated_mlp": gated,
     }
     return Architecture("vit", arguments)
-
-
-def input_from_config(config: dict[str, Any], processor: dict[str, Any]) -> dict[str, Any]:
-    """The image size, mean and std that a model's config and its preprocessor's state."""
-    size = processor.get("crop_size") or processor.get("size")
-    if isinstance(size, dict):
-        size = size.get("height") or size.get("shortest_edge")
-    found = {"image_size": size or config.get("vision_config", config).get("image_size", 224)}
-    if processor.get("do_normalize") is False:
-        return found | {"mean": (0.0,) * 3, "std": (1.0,) * 3}
-    for name in ("mean", "std"):
-        if (value := processor.get(f"image_{name}")) is not None:
-            found[name] = tuple(value) if isinstance(value, list) else (value,) * 3
-    return found
 
 
 def is_transformers_format(weights: Weights) -> bool:

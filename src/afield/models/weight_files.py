@@ -1,8 +1,10 @@
 """Reading tensors out of the files that people publish, without unpickling code."""
 
 import argparse
+import json
 import pickle
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ import torch
 from torch import Tensor
 
 from afield.errors import AfieldError, first_line
-from afield.run_folder import folder_kind
+from afield.run_folder import MODEL_NAME, folder_kind
+from afield.runtime.memory import is_out_of_memory
 
 Weights = dict[str, Tensor]
 
@@ -35,6 +38,15 @@ def weights_location(typed: str) -> Path:
     return path / "final" if folder_kind(path) == "cross-validation" else path
 
 
+def stored_classes(path: Path) -> list[str]:
+    """The classes of afield's model in or at `path`; none for any other weights."""
+    file = path / MODEL_NAME if path.is_dir() else path
+    unreadable = OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError
+    with suppress(*unreadable), safetensors.safe_open(file, "pt") as model:
+        return json.loads(model.metadata()["afield"])["classes"]
+    return []
+
+
 def read_weights(path: Path) -> Weights:
     """The named tensors of a safetensors or PyTorch file, told apart by content."""
     try:
@@ -45,6 +57,8 @@ def read_weights(path: Path) -> Weights:
     try:
         content = safetensors.torch.load_file(path) if is_safetensors else _unpickle(path)
     except Exception as error:  # Both loaders raise all kinds of errors on foreign bytes.
+        if is_out_of_memory(error):
+            raise
         holds_code = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
         cause = (
             "it holds Python objects, and unpickling them could run code. Save the state dict alone"

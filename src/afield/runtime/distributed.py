@@ -89,6 +89,11 @@ class Distributed:
             buffer.copy_(then + change)
 
 
+def backend_for(device: torch.device) -> str:
+    """NCCL between GPUs, where PyTorch has it: on Windows it does not."""
+    return "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+
+
 @contextmanager
 def init_distributed(device: torch.device) -> Iterator[tuple[Distributed, torch.device]]:
     """Join the processes that torchrun started, if it did. Each takes a GPU of its own."""
@@ -104,7 +109,7 @@ def init_distributed(device: torch.device) -> Iterator[tuple[Distributed, torch.
             )
         torch.cuda.set_device(device)
     if started_here := not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+        dist.init_process_group(backend_for(device), timeout=_TIMEOUT)
     try:
         yield Distributed(dist.get_rank(), dist.get_world_size()), device
     finally:

@@ -25,7 +25,8 @@ def fast_linear() -> AbstractContextManager[Any]:
 @cache
 def uses_onednn() -> bool:
     # Nearly all of Intel's CPUs that have bfloat16 have AMX too, and there MKL does well.
-    zen = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    features = torch.cpu.get_capabilities()
+    zen = features.get("avx512_bf16", False) and not features.get("amx_tile", False)
     return zen and torch.backends.mkldnn.is_available()
 
 

@@ -18,7 +18,11 @@ _PREFIX_TOKENS = {
     "dinov2": 1,
     "dinov2_with_registers": 1,
     "clip_vision_model": 1,
+    "dinov3_vit": 1,
+    "siglip_vision_model": 0,
 }
+_NO_CLASS_TOKEN = "it has no class token"
+_NOT_PLAIN = "its attention is not the plain kind (it has rotary or relative positions, say)"
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,8 @@ def find_layout(model: nn.Module) -> TransformerLayout:
     if not found:
         raise AfieldError(
             f"{type(model).__name__} has no transformer blocks that token stylization knows. It "
-            "serves timm's ViTs and Swin, afield's T2T-ViT and ConvTran, and the ViT, DeiT, DINOv2 "
-            "and CLIP models of transformers."
+            "serves timm's ViTs and Swin, afield's T2T-ViT and ConvTran, and the ViT, DeiT, "
+            "DINOv2, DINOv3, CLIP and SigLIP models of transformers."
         )
     if len(found) > 1:
         raise AfieldError(
@@ -64,12 +68,9 @@ def _timm_vit(module: Any) -> TransformerLayout | None:
     blocks = list(container)
     attentions: list[Any] = [getattr(block, "attn", None) for block in blocks]
     if getattr(module, "cls_token", None) is None:
-        return TransformerLayout(module, blocks, prefix, [], "it has no class token")
+        return TransformerLayout(module, blocks, prefix, [], _NO_CLASS_TOKEN)
     if any(getattr(type(each), "forward", None) is not Attention.forward for each in attentions):
-        unsupported_reason = (
-            "its attention is not the plain kind (it has rotary or relative positions, say)"
-        )
-        return TransformerLayout(module, blocks, prefix, [], unsupported_reason)
+        return TransformerLayout(module, blocks, prefix, [], _NOT_PLAIN)
     probes: list[Probe] = [ClassTokenProbe(a.q_norm, a.k_norm, a.num_heads) for a in attentions]
     return TransformerLayout(module, blocks, prefix, probes)
 
@@ -93,6 +94,9 @@ def _transformers_vit(module: Any) -> TransformerLayout | None:
         return None
     blocks = list(next(each for each in module.modules() if isinstance(each, nn.ModuleList)))
     prefix = _PREFIX_TOKENS[model_type] + getattr(config, "num_register_tokens", 0)
+    if not prefix or model_type == "dinov3_vit":
+        reason = _NOT_PLAIN if prefix else _NO_CLASS_TOKEN
+        return TransformerLayout(module, blocks, prefix, [], reason)
     probes: list[Probe] = [
         ClassTokenProbe(getattr(part, query), getattr(part, key), config.num_attention_heads)
         for block in blocks

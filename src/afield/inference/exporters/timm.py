@@ -10,6 +10,7 @@ import torch
 from afield.errors import AfieldError, first_line
 from afield.files import atomic_path, write_json
 from afield.inference.classifier import Classifier
+from afield.models.families import layer_arguments
 from afield.models.spec import BackboneSpec
 
 FILE_NAMES = ("config.json", "model.safetensors")
@@ -65,7 +66,9 @@ def timm_architecture(spec: BackboneSpec) -> tuple[str, dict[str, Any]]:
     if family == "timm":
         config = timm.get_pretrained_cfg(given["name"], allow_unregistered=True)
         resized = config and config.fixed_input_size and config.input_size[-1] != spec.image_size
-        return given["name"].partition(".")[0], {"img_size": spec.image_size} if resized else {}
+        stated = given.get("model_args", {})
+        size = {"img_size": spec.image_size} if resized or "img_size" in stated else {}
+        return given["name"].partition(".")[0], layer_arguments(stated) | size
     if family != "vit":
         raise AfieldError(
             f"timm has no architecture for {spec.name}. Export it to ONNX, or build it with "

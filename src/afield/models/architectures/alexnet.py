@@ -1,5 +1,7 @@
 """torchvision's AlexNet with timm's interface."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models import AlexNet as TorchvisionAlexNet
 
@@ -24,10 +26,20 @@ class AlexNet(nn.Module):
         return self.features(images)
 
     def forward_head(self, maps: Tensor, pre_logits: bool = False) -> Tensor:
-        x = self.avgpool(maps).flatten(1)
+        x = self._pool(maps).flatten(1)
         for layer in list(self.classifier)[: -1 if pre_logits else None]:
             x = layer(x)
         return x
+
+    def _pool(self, maps: Tensor) -> Tensor:
+        """On CUDA, adaptive pooling has no repeatable gradient. The same sums as products do."""
+        if not torch.are_deterministic_algorithms_enabled():
+            return self.avgpool(maps)
+        rows, columns = (
+            F.adaptive_avg_pool1d(torch.eye(side, device=maps.device), count).to(maps.dtype)
+            for side, count in zip(maps.shape[2:], self.avgpool.output_size, strict=True)
+        )
+        return rows.T @ maps @ columns
 
     def forward(self, images: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(images))
