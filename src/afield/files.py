@@ -1,9 +1,12 @@
 """Reading text files, and writing files atomically."""
 
 import codecs
+import hashlib
 import json
 import os
 import re
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +16,12 @@ from afield.errors import AfieldError, cannot_write
 
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
+
+_HOST = hashlib.sha256(os.fsencode(socket.gethostname())).hexdigest()[:8]
+_LARGE_FOLDER = 200
+_partials_of_large_folders: dict[Path, list[str]] = {}
+_ON_WINDOWS = os.name == "nt"
+_PAUSES = (0.05, 0.2, 1, 2, 4, 8, 15)
 
 _WESTERN = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _NON_LATIN = ("cp932", "gb18030", "cp1251")
@@ -36,18 +45,61 @@ def atomic_path(path: Path) -> Iterator[Path]:
         return
     if os.path.islink(path):  # noqa: PTH114 (Path's raise where a folder may not be searched)
         path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f"{_partial_prefix(path)}{_HOST}-{os.getpid()}{PARTIAL_SUFFIX}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path)
         yield partial
         with partial.open("r+b") as written:
             os.fsync(written.fileno())
-        partial.replace(path)
+        _replace(partial, path)
     except OSError as error:
         raise cannot_write(path, error) from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _partial_prefix(path: Path) -> str:
+    """Cut short, so that the longest name that a file can have still has a temporary one."""
+    name = os.fsencode(path.name)
+    return f".{path.name if len(name) <= 200 else hashlib.sha256(name).hexdigest()}."
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Delete what killed writers of `path` left. Another machine's gets a day to prove dead."""
+    folder = path.parent.absolute()
+    with suppress(OSError):
+        if (partials := _partials_of_large_folders.get(folder)) is None:
+            names = os.listdir(folder)  # noqa: PTH208 (it makes no object for each name)
+            partials = [name for name in names if name.endswith(PARTIAL_SUFFIX)]
+            if len(names) > _LARGE_FOLDER:  # Listing it for each file would take quadratic time.
+                _partials_of_large_folders[folder] = partials
+        writer = re.compile(rf"{re.escape(_partial_prefix(path))}(?:(\w+)-)?(\d{{1,9}})\.partial")
+        for found in filter(None, map(writer.fullmatch, partials)):
+            is_old = time.time() - (folder / found[0]).stat().st_mtime > 24 * 3600
+            if is_old or (found[1] in (None, _HOST) and _has_ended(int(found[2]))):
+                (folder / found[0]).unlink()
+
+
+def _has_ended(process: int) -> bool:
+    if _ON_WINDOWS:  # Any signal would stop it there, but a file in use cannot be deleted.
+        return True
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Windows refuses while a reader, such as a virus scanner, has either file open."""
+    for pause in _PAUSES if _ON_WINDOWS else ():
+        with suppress(PermissionError):
+            partial.replace(path)
+            return
+        time.sleep(pause)
+    partial.replace(path)
 
 
 def text_to_replace(output: Path) -> str:

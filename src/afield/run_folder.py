@@ -1,8 +1,9 @@
 """A run's folder: the names of its files, and its lock."""
 
 import json
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -24,10 +25,39 @@ LOCK_NAME = ".lock"
 MODEL_NAME = "model.safetensors"
 # A cross-validation's runs: one for each fold, and the one on all the data.
 FOLDS_NAME, FINAL_NAME = "folds", "final"
+_SUMMARY_KEYS = (
+    *("classes", "sources", "validation_accuracy", "source_accuracy", "selected_step", "seconds"),
+    *("holdout_accuracy", "holdout_balanced_accuracy", "holdout_class_accuracy", "holdout_images"),
+    *("holdout_calibration_error", "holdout_commonest_class", "holdout_commonest_answer"),
+    *("reserved_accuracy", "temperature", "source_calibration_error", "unreadable", "problems"),
+    *("backbone", "pretraining", "image_size", "method", "stylize", "averaging", "steps"),
+)
 
 
 class FolderInUseError(AfieldError):
     """Another process holds the folder's lock."""
+
+
+class DamagedRunError(AfieldError):
+    """One of a run's files is not as afield wrote it."""
+
+
+def damaged(file: Path, cause: str) -> DamagedRunError:
+    """The error for a damaged file of a run, with the cure."""
+    return DamagedRunError(
+        f"{file} is damaged ({cause}). To train the run again, pass --overwrite; in a sweep or "
+        f"a cross-validation, delete {file.parent} instead and give the same command."
+    )
+
+
+def require_keys(file: Path, document: Any, keys: Iterable[str]) -> None:
+    """Raise unless the JSON `document` from `file` has each key, which may be dotted."""
+    for key in keys:
+        value = document
+        for part in key.split("."):
+            if not isinstance(value, dict) or part not in value:
+                raise damaged(file, f"it has no '{key}'")
+            value = value[part]
 
 
 @contextmanager
@@ -83,18 +113,39 @@ class RunFolder:
         return self.summary.is_file() and self.config.is_file()
 
     def read_config(self) -> dict[str, Any]:
-        config = read_json_object(self.config)
+        try:
+            config = read_json_object(self.config)
+        except AfieldError as error:
+            if self.config.is_file() and not isinstance(error.__cause__, OSError):
+                raise self._not_a_config("it is not valid JSON") from error
+            raise
         version = config.get("format_version")
         if "afield_version" not in config or not isinstance(version, int):
-            raise AfieldError(f"{self.config} is not an afield run's. Choose another --out.")
+            raise self._not_a_config("it states no version")
         require_known_format(self.path, version, FORMAT_VERSION)
         return config
 
-    def start(self, config: dict[str, Any]) -> None:
-        """Begin afresh, in place of any run that is here. Needs the lock."""
-        if self.config.exists():
+    def read_summary(self) -> dict[str, Any]:
+        """A trained run's summary, with all the keys that every release has written."""
+        try:
+            summary = read_json_object(self.summary)
+        except AfieldError as error:
+            if isinstance(error.__cause__, OSError):
+                raise
+            raise damaged(self.summary, "it is not valid JSON") from error
+        require_keys(self.summary, summary, _SUMMARY_KEYS)
+        return summary
+
+    def start(self, config: dict[str, Any], overwrite: bool = False) -> None:
+        """Begin afresh, in place of any run that is here. Needs the lock.
+
+        Only with `overwrite` does it replace a run that has lost its config.json.
+        """
+        if self.config.exists() or (overwrite and self._bears_marks()):
             self.clear()
         elif taken := [file.name for file in self._outputs if file.exists()]:
+            if self._bears_marks():
+                raise damaged(self.config, "it is missing")
             raise AfieldError(
                 f"{self.path} is no afield run, and its {listing(taken)} would be replaced. "
                 "Choose another --out."
@@ -102,11 +153,14 @@ class RunFolder:
         write_json(self.config, {"format_version": FORMAT_VERSION, **config})
 
     def clear(self) -> None:
-        """Delete the run, and nothing that afield did not write. Needs the lock."""
-        self.read_config()
+        """Delete the run, damaged or not, and nothing that afield did not write. Needs the lock."""
+        if self.config.exists():
+            with suppress(DamagedRunError):
+                self.read_config()  # Someone else's files are refused, and a newer afield's.
         for file in (*self._outputs, self.config):
             file.unlink(missing_ok=True)
         shutil.rmtree(self.tensorboard, ignore_errors=True)
+        self.remove_partial_files()
 
     def write_records(self, records: list[dict[str, Any]]) -> None:
         write_text(self.results, "".join(json.dumps(record) + "\n" for record in records))
@@ -117,7 +171,7 @@ class RunFolder:
                 json.loads(line) for line in read_text(self.results, 2**27).splitlines() if line
             ]
         except ValueError as error:
-            raise AfieldError(f"{self.results} is damaged: {error}.") from error
+            raise damaged(self.results, str(error)) from error
 
     def finish(self, summary: dict[str, Any]) -> None:
         write_json(self.summary, summary)
@@ -129,6 +183,22 @@ class RunFolder:
             for partial in self.path.glob(f".{file.name}.*{PARTIAL_SUFFIX}"):
                 partial.unlink(missing_ok=True)
 
+    def _not_a_config(self, cause: str) -> AfieldError:
+        if self._bears_marks():
+            return damaged(self.config, cause)
+        return AfieldError(
+            f"{self.config} is not an afield run's ({cause}). Choose another --out, or delete the "
+            "folder if it holds nothing that you need."
+        )
+
+    def _bears_marks(self) -> bool:
+        """Whether afield wrote here. Other programs use the same file names, but not these keys."""
+        for file in (self.config, self.results, self.summary):
+            with suppress(OSError), file.open("rb") as opened:
+                if re.search(rb'"(afield_version|source_accuracy)":', opened.read(2**20)):
+                    return True
+        return False
+
     @property
     def _outputs(self) -> tuple[Path, ...]:
         derived = self.report, self.findings, self.decoder, self.adapted
@@ -137,6 +207,10 @@ class RunFolder:
 
 def folder_kind(folder: Path) -> Literal["sweep", "cross-validation", "run"] | None:
     """What afield keeps in `folder`, finished or not. Other programs write a config.json too."""
+    try:
+        folder.exists()
+    except OSError as error:  # A name that is too long, or a folder that may not be searched.
+        raise AfieldError(f"Cannot use {folder}: {error.strerror}. Choose another path.") from error
     if any(folder.glob("sweep.json")):
         return "sweep"
     if any(folder.glob("crossval.json")) or any(folder.glob(f"{FOLDS_NAME}/*/config.json")):

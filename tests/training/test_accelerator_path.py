@@ -305,12 +305,11 @@ def test_nothing_in_a_step_waits_for_the_gpu(precision, shapes, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("edition", "chosen"), [(1, ["float32", "host", False]), (2, ["float16", "device", True])]
+    ("edition", "chosen"), [(1, ["float32", "host", False]), (2, ["float16", "device", False])]
 )
 def test_work_of_the_first_edition_goes_on_as_it_began(edition, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    monkeypatch.setattr(compiling, "find_spec", lambda name: name)
     settings = resolve_settings({"recipe": "tfs-vit", "backbone": "vit_micro"}, edition=edition)
     method, cuda = (
         build_method(settings, build_backbone(settings)[0], "ab", "abc"),
@@ -319,7 +318,7 @@ def test_work_of_the_first_edition_goes_on_as_it_began(edition, chosen, monkeypa
     assert chosen == [
         execution.precision_of(settings, method, cuda),
         execution.augmentation_of(settings, cuda),
-        execution.compiles(settings, method, cuda, 5000),
+        execution.compiles(settings, method, cuda),
     ]
 
 

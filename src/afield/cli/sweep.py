@@ -36,6 +36,10 @@ def sweep(
     ray_address: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")
     ] = None,
+    redo: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROW", help="Delete this row's runs and train them. May be repeated."),
+    ] = None,
     device: flags.Device = None,
     json: JsonFlag = False,
 ) -> None:
@@ -77,6 +81,8 @@ def _print_status(status: "SweepStatus", as_json: bool) -> None:
     )
     for failure in status.failures[:_MOST_FAILURES_SHOWN]:
         print(printable(f"Failed: {failure['run']} ({failure['folder']}). {failure['error']}"))
+    for warning in status.warnings[:_MOST_FAILURES_SHOWN]:
+        print(printable(f"Warning: {warning['folder']}: {warning['warning']}"))
     if status.seconds is not None and status.disk_bytes is not None:
         minutes, megabytes = status.seconds / 60, status.disk_bytes / 1e6
         time = f"{minutes:,.1f} minutes" if minutes < 120 else f"{minutes / 60:,.0f} hours"

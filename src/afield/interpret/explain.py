@@ -68,7 +68,7 @@ def explain(
     models = [(os.fspath(each), load(each, **options)) for each in runs]
     if any(model.module.depends_on_batch for _, model in models):
         log.warning("Each image is explained alone, so its label may differ from one in a batch.")
-    inputs = InputImages(images, Path(out).expanduser(), models[0][1].preprocessing.intensity)
+    inputs = InputImages(images, Path(out).expanduser(), models[0][1].preprocessing)
     found: list[Explanation] = []
     with Progress(progress).task("Drawing maps", len(inputs.sources)) as advance:
         for item in inputs:

@@ -10,6 +10,7 @@ from typing import Any
 
 from PIL import Image
 
+from afield.data.images.preprocess import Preprocessing
 from afield.data.images.read import UnreadableImageError, read_image
 from afield.data.names import common_folder
 from afield.errors import AfieldError, listing
@@ -39,8 +40,8 @@ class InputImages:
     FOLDERS tells the images apart, and clashing names are numbered. Outputs are not read as inputs.
     """
 
-    def __init__(self, images: Any, out: Path, intensity: str) -> None:
-        self.out, self.intensity = out, intensity
+    def __init__(self, images: Any, out: Path, preprocessing: Preprocessing) -> None:
+        self.out, self.preprocessing = out, preprocessing
         self.given = images
         self.sources = [each for each in expand_images(images) if not self._is_own(each)]
 
@@ -52,7 +53,7 @@ class InputImages:
         shared = len(common_folder(files)) if files else 0
         for source in self.sources:
             try:
-                image = read_image(source, intensity=self.intensity)
+                image = self.read(source)
             except UnreadableImageError as error:
                 log.warning("%s It is skipped.", error)
                 continue
@@ -66,6 +67,11 @@ class InputImages:
             yield InputImage(image, os.fspath(source) if is_file else None, self.out / name)
         if not taken:
             raise AfieldError(f"There is no readable image in {self._given_names()}.")
+
+    def read(self, source: Any) -> Image.Image:
+        """An image at its full size, in the model's intensity range and channels."""
+        how = self.preprocessing
+        return read_image(source, intensity=how.intensity, channels=how.channels)
 
     def _is_own(self, source: Any) -> bool:
         is_output = isinstance(source, Path) and source.name.endswith(_ENDINGS)

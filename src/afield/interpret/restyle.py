@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from afield.data.images.preprocess import Preprocessing, resize
-from afield.data.images.read import UnreadableImageError, read_image
+from afield.data.images.read import UnreadableImageError
 from afield.data.loading.augment import AugmentSettings, augment
 from afield.data.loading.threads import chunks
 from afield.data.open import open_data
@@ -71,9 +71,9 @@ def restyle(
     if fit_images < 1:
         raise AfieldError(f"--fit-images must be at least 1, not {fit_images}.")
     model, shown = load(run, **options), Progress(progress)
-    reader, intensity = TokenReader(model.module), model.preprocessing.intensity
+    reader = TokenReader(model.module)
     folder = RunFolder(find_model_file(run).parent)
-    inputs = InputImages(images, Path(out).expanduser(), intensity)
+    inputs = InputImages(images, Path(out).expanduser(), model.preprocessing)
     subjects = iter(inputs)
     first, second = next(subjects), next(subjects, None)
     if partner is None and second is None:
@@ -83,7 +83,7 @@ def restyle(
     fixed = None
     if partner is not None:
         name = str(partner) if isinstance(partner, str | Path) else None
-        fixed = replace(first, image=read_image(partner, intensity=intensity), path=name)
+        fixed = replace(first, image=inputs.read(partner), path=name)
 
     fitted_to = checksum({}, model.module.backbone.state_dict())
     if refit or (decoder := load_decoder(folder.decoder, fitted_to)) is None:
@@ -146,5 +146,5 @@ def _variations(how: Preprocessing, sources: list[Any], count: int) -> Iterator[
     rng = stream("decoder", "augment")
     for place in np.resize(rng.permutation(len(sources)), count):
         with suppress(UnreadableImageError):
-            image = read_image(sources[place], intensity=how.intensity, min_size=how.decode_size)
+            image = how.read(sources[place])
             yield np.asarray(augment(image, how.size, _VARIED, rng))

@@ -44,7 +44,9 @@ class TokenReader:
 
     def __init__(self, model: Method) -> None:
         self._use(model)
-        blank = torch.zeros(1, 3, *[self.spec.image_size] * 2, device=model.head.weight.device)
+        blank = torch.zeros(
+            1, 3, *[self.spec.image_size] * 2, device=next(model.parameters()).device
+        )
         side = math.isqrt(self.plain(blank)[-1].shape[1])
         size = min(self.spec.image_size * _GRID // side, _LARGEST_INPUT)
         if size > self.spec.image_size:
@@ -130,7 +132,7 @@ def _enlarged(model: Method, size: int) -> Method:
         backbone = rebuild_backbone(replace(model.backbone.spec, image_size=size))
         weights = {name: each.cpu() for name, each in model.backbone.network.state_dict().items()}
         load_weights(backbone.network, weights, "of this model")
-        return Method(backbone, model.task).to(model.head.weight.device)
+        return Method(backbone, model.task).to(next(model.parameters()).device)
 
 
 def _tensor(output: Any) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from afield.errors import AfieldError
+from afield.methods.activations import stages_of
 from afield.methods.contract import Method, Task
 from afield.models.backbone import Backbone
 from afield.models.create import create_backbone
@@ -14,23 +15,37 @@ from afield.runs.settings import Settings
 from afield.seeds import derive_seed
 
 
+def is_legacy(settings: Settings) -> bool:
+    """Whether the run builds its backbone as the first two editions did, so that it can resume."""
+    return settings.edition < 3
+
+
 def build_backbone(settings: Settings, module: nn.Module | None = None) -> tuple[Backbone, str]:
     """A backbone that the run's method can work with, and the name of its stylization."""
     torch.manual_seed(derive_seed(settings.train.seed, "backbone"))
-    backbone = create_backbone(settings.model, settings.convtran, module)
+    backbone = create_backbone(
+        settings.model, settings.convtran, module, legacy=is_legacy(settings)
+    )
     if settings.method_class.needs.class_token and not backbone.has_class_token:
         raise AfieldError(
             f"--method {settings.method_name} needs a class token after every block, and "
             f"{backbone.spec.name} has none. Use a ViT, T2T-ViT or ConvTran."
         )
+    if settings.method_class.needs.activations:
+        stages_of(backbone)  # It refuses a backbone that has none.
     return backbone, attach_stylization(backbone, settings.style)
 
 
 def build_method(
-    settings: Settings, backbone: Backbone, classes: Sequence[str], sources: Sequence[str]
+    settings: Settings,
+    backbone: Backbone,
+    classes: Sequence[str],
+    sources: Sequence[str],
+    **size: int,
 ) -> Method:
+    """`size` is the task's `steps` and `num_images`."""
     train, optim = settings.train, settings.optim
-    task = Task(len(classes), len(sources), train.batch_size, optim.lr, optim.weight_decay)
+    task = Task(len(classes), len(sources), train.batch_size, optim.lr, optim.weight_decay, **size)
     torch.manual_seed(derive_seed(train.seed, "method"))
     return settings.method_class(backbone, task, settings.method)
 
@@ -42,6 +57,11 @@ def check_batches(settings: Settings, sources: int, processes: int = 1) -> None:
         raise AfieldError(
             f"--method {name} compares domains, so it needs at least {needs.sources} source "
             f"domains, and this run has {sources}. Add a source, or use --method erm."
+        )
+    if needs.max_sources and sources > needs.max_sources:
+        raise AfieldError(
+            f"--method {name} holds a network for each source, so it takes at most "
+            f"{needs.max_sources}, and this run has {sources}. Choose some with --source."
         )
     if train.max_domains < needs.sources:
         raise AfieldError(f"--method {name} needs train.max_domains of {needs.sources} or more.")

@@ -1,11 +1,9 @@
 """The command line that repeats a run."""
 
-import os
 import shlex
-from collections.abc import Mapping
 from typing import Any
 
-from afield.data.open import DataSource
+from afield.data.open import DataSource, location_of
 from afield.methods.registry import built_in_name
 from afield.runs.settings import FLAGS, Settings, resolve_settings
 
@@ -16,13 +14,9 @@ def repeating_command(verb: str, data: DataSource, settings: Settings, *more: st
     """The command that reproduces a run: its recipe and overrides. None if it needs Python."""
     method = settings.method_class
     typed_in_python = not built_in_name(method) and settings.method_name == method.__name__
-    if (
-        isinstance(data, Mapping)
-        or typed_in_python
-        or settings.model.backbone.startswith("module:")
-    ):
+    location = location_of(data)
+    if location is None or typed_in_python or settings.model.backbone.startswith("module:"):
         return None
-    location = os.fspath(data)
     words = ["afield", verb, f"./{location}" if location.startswith("-") else location]
     if settings.recipe != "default":
         words += ["--recipe", settings.recipe]

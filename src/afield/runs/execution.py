@@ -1,15 +1,17 @@
 """What "auto" means for a run's precision, compiling and augmentation on its device."""
 
+import logging
 from typing import Literal
 
 import torch
 
 from afield.methods.contract import Method
-from afield.methods.registry import built_in_name
 from afield.runs.settings import Settings
 from afield.runtime.devices import choose_precision
 from afield.training.augmenters import augments_on_device
-from afield.training.fast.compiling import compilable_blocks, compiling_pays
+from afield.training.fast.compiling import compilable_blocks, why_not_compilable
+
+log = logging.getLogger(__name__)
 
 
 def _is_fast(settings: Settings) -> bool:
@@ -27,11 +29,11 @@ def augmentation_of(settings: Settings, device: torch.device) -> Literal["host",
     return "device" if allowed and augments_on_device(settings.augment, device) else "host"
 
 
-def compiles(settings: Settings, method: Method, device: torch.device, steps: int) -> bool:
-    """Whether to compile. Not a user's method by default: it may want second derivatives."""
-    wanted = settings.train.compile == "on"
-    if settings.train.compile == "auto" and built_in_name(settings.method_class):
-        wanted = (
-            _is_fast(settings) and not method.needs.second_order and compiling_pays(device, steps)
-        )
-    return wanted and bool(compilable_blocks(method))
+def compiles(settings: Settings, method: Method, device: torch.device) -> bool:
+    """Whether to compile. "auto" does not: it rests on private torch calls, untried on a GPU."""
+    if settings.train.compile != "on":
+        return False
+    lack = why_not_compilable(device) if compilable_blocks(method) else "it has no plain ViT blocks"
+    if lack:
+        log.warning(f"The model is not compiled: {lack}.")
+    return not lack

@@ -1,17 +1,22 @@
-"""One run as its stages: prepare, fit, calibrate, save, evaluate, report."""
+"""One run as its stages: prepare, choose, fit, calibrate, save, evaluate, report."""
 
+import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from afield.errors import AfieldError, listing
 from afield.inference.classifier import Classifier
 from afield.inference.model_file import ModelMetadata, load_model, save_model
 from afield.inference.scoring import predict_split
-from afield.run_folder import RunFolder
+from afield.run_folder import RunFolder, damaged, folder_kind
 from afield.runs.calibrate import calibrate
+from afield.runs.choose import choose
 from afield.runs.domains import choose_domains
+from afield.runs.effects import describe_tuning, lower_rate_advice
 from afield.runs.findings import embed
 from afield.runs.fit import Records, fit, track
+from afield.runs.health import unscored_images
 from afield.runs.inputs import RunInputs
 from afield.runs.prepare import Prepared, prepare, start_runtime
 from afield.runs.provenance import input_digests
@@ -20,7 +25,10 @@ from afield.runs.result import Run
 from afield.runs.resume import require_same, was_sized_for_gpu
 from afield.runs.settings import Settings
 from afield.runs.tensorboard import TensorBoardLog
+from afield.training.collapse import CollapsedError
 from afield.training.history import DivergedError
+
+log = logging.getLogger(__name__)
 
 
 def run_pipeline(
@@ -34,6 +42,8 @@ def run_pipeline(
 ) -> Run:
     """Start, resume or read the run in `folder`. It keeps the batch size of its `sibling_runs`."""
     began = time.monotonic()
+    if (kind := folder_kind(folder.path)) not in (None, "run") and not folder.config.exists():
+        raise AfieldError(f"{folder.path} holds a {kind}. Choose another --out.")
     with start_runtime(settings.train, progress) as runtime:
         on_main = runtime.distributed.on_main
         if not overwrite and on_main(lambda: _is_finished(inputs, settings, folder, progress)):
@@ -48,9 +58,13 @@ def run_pipeline(
 
         earlier = sibling_runs if overwrite else [folder.path, *sibling_runs]
         prepared = prepare(inputs, settings, runtime, on_main(lambda: was_sized_for_gpu(earlier)))
+        prepared, choices = choose(inputs, settings, prepared, None if overwrite else folder)
         config = describe(inputs, settings, prepared, folder)
+        config["derived"]["choices"] = choices
         with claimed(folder, config, settings, prepared, overwrite) as unfinished:
             if unfinished:
+                if prepared.schedule.steps:
+                    runtime.progress.say(describe_tuning(prepared.settings, prepared.method))
                 try:
                     fitted = fit(prepared, folder.checkpoint, write_records, began)
                 except DivergedError as error:
@@ -78,12 +92,16 @@ def evaluate(prepared: Prepared, model: Classifier) -> Scores:
     loader, split, screening = prepared.loader, prepared.split, prepared.screening
     title = "Scoring the held-out images"
     found = predict_split(model.module, loader, split.test, title, features=embed)
+    unscored = unscored_images(split.test, found)
     holdout = {name: each.with_temperature(model.temperature) for name, each in found.items()}
     reserved = split.reserved if prepared.settings.train.track_holdout else {}
     reserved_accuracy = track(prepared, model.module, reserved)
     unreadable = {screening.listed.name(index) for index in screening.unreadable}
     unreadable.update(*loader.runtime.distributed.gather(loader.reader.unreadable))
-    return Scores(holdout, reserved_accuracy, unreadable)
+    if unreadable:  # A resumed run remembers images that were away only for a while.
+        name = loader.reader.catalogue.name
+        unreadable -= {name(int(index)) for each in found.values() for index in each.indices}
+    return Scores(holdout, reserved_accuracy, unreadable, unscored)
 
 
 def _is_finished(inputs: RunInputs, settings: Settings, folder: RunFolder, progress: bool) -> bool:
@@ -93,11 +111,35 @@ def _is_finished(inputs: RunInputs, settings: Settings, folder: RunFolder, progr
     sources, holdout = choose_domains(inputs.catalogue, settings.domains)
     screening = inputs.screener.screen(settings.data, [*sources, *holdout], progress)
     require_same(folder, settings, screening.fingerprints, input_digests(settings, inputs.module))
+    _require_whole(folder, inputs, settings)
     return True
+
+
+def _require_whole(folder: RunFolder, inputs: RunInputs, settings: Settings) -> None:
+    """Refuse a finished run that has lost a part of its results."""
+    scored, wanted = (
+        folder.read_summary()["holdout_accuracy"],
+        folder.read_config()["data"]["images"],
+    )
+    if lacking := [name for name, count in wanted["test"].items() if count and name not in scored]:
+        raise damaged(folder.summary, f"it has no score for {listing(lacking)}")
+    if not folder.results.is_file() or not folder.read_records():
+        raise damaged(folder.results, "it holds no records")
+    if folder.model.exists():
+        load_model(folder.model, inputs.module, settings.method_class)
+    else:  # It may have been deleted to make room.
+        log.warning(f"{folder.model} is gone. To train it again, pass --overwrite.")
 
 
 def _with_advice(error: DivergedError, prepared: Prepared, folder: RunFolder) -> DivergedError:
     """The error of a diverged run with its cure, once the last good weights are saved."""
+    advice = lower_rate_advice(prepared.settings, prepared.method)
+    again = "Use another --out, or --overwrite."
+    if isinstance(error, CollapsedError):
+        return DivergedError(
+            f"{error} No model was saved. {advice} Or keep the linear probe alone, with --steps 0. "
+            f"{again}"
+        )
     kept = ""
     if (step := error.last_good_step) is not None:
         prepared.loader.runtime.distributed.on_main(
@@ -107,6 +149,5 @@ def _with_advice(error: DivergedError, prepared: Prepared, folder: RunFolder) ->
     cure = "train.precision=float32" if prepared.precision == "float16" else "optim.clip=1"
     return DivergedError(
         f"{error} A non-finite value cannot be trained on, so the run has stopped.{kept} "
-        f"Try a learning rate below {prepared.settings.optim.lr:g} (--set optim.lr=...) or "
-        f"--set {cure}, in another --out or with --overwrite."
+        f"{advice} --set {cure} may also help. {again}"
     )

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from afield.data.checks.screening import Screening
-from afield.data.images.preprocess import Preprocessing
 from afield.data.loading.reader import CatalogueReader
 from afield.data.splits.split import Split, split_data
 from afield.inference.model_file import ModelMetadata
@@ -16,6 +15,11 @@ from afield.models.backbone import set_precision
 from afield.progress import Progress
 from afield.runs.build import build_backbone, build_method, check_batches
 from afield.runs.domains import choose_domains
+from afield.runs.effects import (
+    ignored_settings,
+    warn_of_ignored,
+    warn_of_lost_classes,
+)
 from afield.runs.execution import augmentation_of, compiles, precision_of
 from afield.runs.inputs import RunInputs
 from afield.runs.settings import Settings
@@ -43,6 +47,7 @@ class Prepared:
     precision: str
     compiled: bool
     sized_for_gpu: bool
+    ignored: dict[str, str]  # By key, the settings that have no effect, and what happens instead.
 
 
 @contextmanager
@@ -80,16 +85,22 @@ def prepare(
     if settings.domains.in_domain_test:
         split = _with_in_domain_test(split)
     catalogue = screening.catalogue
-    metadata = ModelMetadata(catalogue.classes_of(sources), tuple(sources), data.intensity)
+    metadata = ModelMetadata(
+        catalogue.classes_of(sources), tuple(sources), data.intensity, channels=data.channels
+    )
 
-    method = build_method(settings, backbone, metadata.classes, sources).to(device)
-    precision = precision_of(settings, method, device)
-    set_precision(method, precision)
-    preprocessing = Preprocessing(backbone.spec.image_size, data.intensity)
+    preprocessing = metadata.preprocessing(backbone.spec.image_size)
     reader = CatalogueReader(catalogue, preprocessing, data.max_unreadable, data.cache_gb)
     loader = Loader(reader, catalogue.labels_for(metadata.classes), runtime)
     sampler = sampler_for(settings.train, split.train, loader.labels)
     schedule = Schedule.of(settings.train, settings.average, sampler)
+    size = {"steps": schedule.steps, "num_images": sampler.images}
+    method = build_method(settings, backbone, metadata.classes, sources, **size).to(device)
+    precision = precision_of(settings, method, device)
+    set_precision(method, precision)
+    ignored = ignored_settings(settings, method, schedule.steps)
+    warn_of_ignored(settings, method, ignored)
+    warn_of_lost_classes(settings, metadata.classes)
     return Prepared(
         settings=settings,
         screening=screening,
@@ -100,8 +111,9 @@ def prepare(
         schedule=schedule,
         stylization=stylization,
         precision=precision,
-        compiled=compiles(settings, method, device, schedule.steps),
+        compiled=compiles(settings, method, device),
         sized_for_gpu=sized_for_gpu,
+        ignored=ignored,
     )
 
 

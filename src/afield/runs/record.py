@@ -1,22 +1,23 @@
 """What a run writes about itself: config.json when it starts, and its report when it ends."""
 
 import logging
-import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from afield.data.open import absolute_location
+from afield.data.open import absolute_location, location_of
 from afield.inference.classifier import Classifier
 from afield.inference.evaluation import Evaluation
 from afield.metrics.calibration import binned_error
 from afield.metrics.predictions import Predictions
 from afield.run_folder import RunFolder, locked
 from afield.runs.command import repeating_command
+from afield.runs.effects import lower_rate_advice
 from afield.runs.findings import gather_findings
 from afield.runs.fit import Fitted
+from afield.runs.health import training_warnings
 from afield.runs.inputs import RunInputs
 from afield.runs.prepare import Prepared
 from afield.runs.provenance import environment, input_digests
@@ -35,6 +36,7 @@ class Scores:
     holdout: dict[str, Predictions]
     reserved_accuracy: dict[str, float]
     unreadable: set[str]
+    unscored: dict[str, int] = field(default_factory=dict)  # Unreadable images, by domain.
 
 
 def describe(
@@ -43,7 +45,8 @@ def describe(
     """The contents of config.json. `settings` are as the user gave them, for any device."""
     split, spec, runtime = prepared.split, prepared.method.backbone.spec, prepared.loader.runtime
     parts = {"train": split.train, "validation": split.validation, "test": split.test}
-    location = None if isinstance(inputs.data, Mapping) else os.fspath(inputs.data)
+    location = location_of(inputs.data)
+    backbone = prepared.method.backbone.parameters()
     again = f"{folder.path.resolve().name}-again"
     ways = {"compiled": prepared.compiled, "augmentation": prepared.settings.augment.place}
     return {
@@ -63,6 +66,8 @@ def describe(
             "eval_every": prepared.schedule.eval_every,
             "batch_size": prepared.settings.train.batch_size,
             "sized_for_gpu": prepared.sized_for_gpu,
+            "tuned_parameters": sum(each.numel() for each in backbone if each.requires_grad),
+            "ignored_settings": prepared.ignored,
         },
         "environment": environment(
             runtime.device, prepared.precision, runtime.distributed.size, **ways
@@ -99,7 +104,7 @@ def claimed(
             require_same(folder, settings, config["data"]["fingerprints"], config["inputs"])
             folder.remove_partial_files()
         else:
-            folder.start(config)
+            folder.start(config, overwrite)
         first = folder.read_config().get("environment", {})
         for name, now in config["environment"].items():
             if first.get(name, now) != now:
@@ -128,6 +133,7 @@ def report(
     findings = gather_findings(model, reader, validation, scores.holdout)
     holdout = Evaluation.of(scores.holdout, reader.catalogue, model.classes).to_json()
     source_bins = findings.reliability.get("sources")
+    cure = lower_rate_advice(prepared.settings, prepared.method)
     summary = {
         "classes": model.classes,
         "sources": model.sources,
@@ -136,6 +142,8 @@ def report(
         "selected_step": fitted.step,
         "kept_share": fitted.kept_share,
         **{f"holdout_{name}": value for name, value in holdout.items()},
+        "holdout_unscored": scores.unscored,
+        "training_warnings": training_warnings(fitted.records, validation, model.classes, cure),
         "reserved_accuracy": scores.reserved_accuracy,
         "temperature": model.temperature,
         "source_calibration_error": source_bins and binned_error(source_bins),

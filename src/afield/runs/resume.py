@@ -9,8 +9,20 @@ from typing import Any
 from afield.errors import AfieldError, listing
 from afield.options import parse_assignments
 from afield.recipes import EDITION
-from afield.run_folder import RunFolder
+from afield.run_folder import RunFolder, require_keys
 from afield.runs.settings import Settings
+
+# The settings that may name files, and the digests in config.json that identify those.
+DIGEST_OF_SETTING = {
+    "model.backbone": "backbone folder",
+    "model.weights": "weights file",
+    "method.name": "method's code",
+}
+_CONFIG_KEYS = (
+    *("command", "recipe", "settings.method.name", "derived.backbone", "environment"),
+    *("data.location", "data.domains", "data.sources", "data.holdout", "data.fingerprints"),
+    *("data.images.train", "data.images.validation", "data.images.test"),
+)
 
 
 def edition_of(*folders: Path) -> int:
@@ -32,21 +44,27 @@ def require_same(
     inputs: Mapping[str, str],
 ) -> None:
     """Refuse settings, data or input files other than the stored ones, naming what differs."""
+    from afield.runs.provenance import changed_inputs  # It imports torch.
+
     config = folder.read_config()
+    require_keys(folder.config, config, _CONFIG_KEYS)
     stored = parse_assignments(config.get("settings", {}))
     # A setting that the run's release did not have yet was at its default.
     stored = {key: field.default for key, field, _ in settings.entries()} | stored
+    known = config.get("inputs", {})
+    # A file that has only moved is the same file.
+    moved = [key for key, name in DIGEST_OF_SETTING.items() if known.get(name, 0) == inputs.get(name)]
     differences = [
         f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(value)}"
         for key, value in settings.result_affecting().items()
-        if json.dumps(stored.get(key)) != json.dumps(value)
+        if json.dumps(stored.get(key)) != json.dumps(value) and key not in moved
     ]
     if "adapted" in config:
         differences = ["it is an adapted model"]
     if not differences:
         differences = _data_differences(config["data"]["fingerprints"], fingerprints)
-        known = config.get("inputs", {})
-        differences += [f"the {name} changed" for name in inputs if known.get(name) != inputs[name]]
+        changed = changed_inputs(known, inputs)
+        differences += [f"the {name} changed" for name in changed]
     if differences:
         raise AfieldError(
             f"{folder.path} holds another run: {listing(differences, 6)}. "

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from afield.errors import AfieldError, first_line, require_known_format
-from afield.files import read_json_object, write_text
+from afield.files import read_text, write_text
 from afield.run_folder import RunFolder, is_locked
 
-FORMAT_VERSION = 2  # Version 1 lacks `edition`.
+FORMAT_VERSION = 3  # Version 2 lacks `plan_folder` and `math`, and version 1 `edition` too.
 FILE_NAME = "sweep.json"
 FAILURE_NAME = "failed.json"
 SMOKE_NOTICE = "Smoke run on generated images and tiny random backbones: the figures mean nothing."
@@ -39,7 +39,7 @@ class SweepIndex:
     """The contents of sweep.json.
 
     `domains` lists each data set's domains, and `fingerprints` their contents. `edition` is the
-    recipe edition, wherever the plan names none.
+    recipe edition, wherever the plan names none. `plan_folder` is where the plan first was.
     """
 
     places: list[RunSlot]
@@ -49,9 +49,11 @@ class SweepIndex:
     baseline: str | None = None
     published: dict[str, Any] = field(default_factory=dict)
     plotted: list[str] = field(default_factory=list)
+    math: bool = False
     smoke: bool = False
     fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
     edition: int = 1
+    plan_folder: str | None = None
 
     @property
     def runs(self) -> list[str]:
@@ -67,11 +69,12 @@ class SweepIndex:
         path = folder / FILE_NAME
         if not path.is_file():
             raise AfieldError(f"{folder} is no sweep: it has no {FILE_NAME}.")
-        document = read_json_object(path, _MAX_BYTES)
+        text = read_text(path, _MAX_BYTES)
         try:
+            document = json.loads(text)
             require_known_format(path, document.pop("format_version"), FORMAT_VERSION)
             return cls([RunSlot(**each) for each in document.pop("places")], **document)
-        except (KeyError, TypeError) as error:
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise AfieldError(
                 f"{path} is damaged ({first_line(error)}). Delete it and start the sweep again: "
                 "finished runs are kept."

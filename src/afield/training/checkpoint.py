@@ -8,6 +8,7 @@ import torch
 
 from afield.errors import AfieldError, first_line
 from afield.files import atomic_path
+from afield.runtime.memory import is_out_of_memory
 
 FORMAT_VERSION = 1
 
@@ -17,6 +18,10 @@ def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
         try:
             torch.save({"format_version": FORMAT_VERSION, **state}, file)
         except RuntimeError as error:  # How torch reports a full disk.
+            if is_out_of_memory(error):
+                raise
+            if isinstance(error.__context__, OSError | KeyboardInterrupt | SystemExit):
+                raise error.__context__ from None
             raise OSError(first_line(error)) from error
 
 
@@ -28,6 +33,8 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=True)
         version = state["format_version"]
     except Exception as error:  # Damaged bytes can make the unpickler raise anything.
+        if is_out_of_memory(error):
+            raise
         raise AfieldError(
             f"The checkpoint {path} is damaged ({first_line(error)[:100]}). "
             "Delete it to start this run again."

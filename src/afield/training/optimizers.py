@@ -55,7 +55,7 @@ class Optimizers:
         self.settings, self.distributed = settings, distributed or Distributed()
         # float16 would round small gradients to zero. A step whose scaled ones overflow is skipped.
         self._scaler = torch.amp.GradScaler(
-            method.head.weight.device.type,
+            next(method.parameters()).device.type,
             init_scale=2.0**12,
             enabled=method.backbone.autocast_dtype == torch.float16,
         )
@@ -154,6 +154,8 @@ class Optimizers:
             {"params": members, "lr": rate, "full_lr": rate, "weight_decay": decay}
             for (rate, decay), members in alike.items()
         ]
+        if group.plain_sgd:
+            return torch.optim.SGD(groups)
         if settings.name == "sgd":
             return torch.optim.SGD(groups, momentum=settings.momentum)
         adam = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam

@@ -39,7 +39,10 @@ def estimate(
     kept: int | None,
     device: str | None,
 ) -> tuple[float, int]:
-    """Seconds on one device, decoding aside, and bytes on disk if only `kept` models stay."""
+    """Seconds on one device, decoding aside, and bytes on disk if only `kept` models stay.
+
+    A run that `auto.*` finds to need stronger tuning takes longer: that depends on its images.
+    """
     costs: dict[tuple[object, ...], Cost] = {}
     seconds = model_bytes = 0.0
     for run in runs:
@@ -68,7 +71,10 @@ def _images(settings: Settings, found: DatasetInfo) -> tuple[float, float]:
     evaluations += 2 * (settings.head.fit and settings.rewind.least_kept < 1)
     held_out = sum(found.sizes[name] for name in settings.domains.holdout)
     scored = evaluations * (sum(validation) + held_out * train.track_holdout) + held_out
-    fitted = min(settings.head.images, sum(sizes)) if settings.head.fit else 0
+    head = settings.head
+    fitted = min(head.images, sum(sizes)) + head.views if head.fit else 0
+    if head.fit and head.whiten:  # The head is fitted again after training.
+        fitted *= 1 + bool(schedule.steps)
     return schedule.steps * sampler.images_per_step, scored + fitted
 
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
+from pathlib import Path
 from typing import Any
 
 from afield.data.names import match_domains, name_key
 from afield.errors import AfieldError, unknown_name
+from afield.runs.resume import DIGEST_OF_SETTING
 from afield.runs.settings import Settings, merge_layers, resolve_settings
 from afield.studies.index import RunSlot
 from afield.studies.sweep.candidates import applies, candidates
@@ -30,6 +32,26 @@ class PlannedRun:
         return resolve_settings(more, assignments=self.values)
 
 
+@dataclass(frozen=True)
+class Move:
+    """A plan that has moved, with the files beside it. Its runs keep the names that they had.
+
+    The paths are in those names. Whether the files are the same is told by their digests.
+    """
+
+    then: Path
+    now: Path
+    known: frozenset[str]
+
+    def undo(self, values: dict[str, Any]) -> dict[str, Any]:
+        paths = {key: Path(values[key]) for key in DIGEST_OF_SETTING if key in values}
+        return values | {
+            key: str(self.then / path.relative_to(self.now))
+            for key, path in paths.items()
+            if path.is_relative_to(self.now)
+        }
+
+
 def shared_settings(plan: Plan, dataset: str) -> dict[str, Any]:
     """The settings of every run. Held-out accuracy is tracked by default, for model selection."""
     tracked = {"train.track_holdout": plan.header.protocol == "holdout"}
@@ -37,7 +59,7 @@ def shared_settings(plan: Plan, dataset: str) -> dict[str, Any]:
 
 
 def expand(
-    plan: Plan, domains: Mapping[str, Sequence[str]]
+    plan: Plan, domains: Mapping[str, Sequence[str]], move: Move | None = None
 ) -> tuple[list[PlannedRun], list[RunSlot]]:
     """The distinct runs and their slots. Seeds vary last, so a full table is ready early."""
     columns = _columns(plan, domains)
@@ -53,7 +75,7 @@ def expand(
             options = enumerate(candidates(row.search, base, fixed, seed, dataset))
             for (number, searched), column in product(options, columns[dataset]):
                 for other, roles in _roles(plan, column, domains[dataset], base):
-                    run = _planned(plan, dataset, row, merge_layers(fixed, searched, roles))
+                    run = _planned(plan, dataset, row, merge_layers(fixed, searched, roles), move)
                     runs.setdefault(run.name, run)
                     places.append(
                         RunSlot(run.name, dataset, row.label, column, seed, number, other, searched)
@@ -119,12 +141,19 @@ def _roles(
             yield other, {"holdout": held, "source": sources if allowed else []}
 
 
-def _planned(plan: Plan, dataset: str, row: Row, values: dict[str, Any]) -> PlannedRun:
+def _name(dataset: str, identity: dict[str, Any]) -> str:
+    text = json.dumps([dataset, identity], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _planned(plan: Plan, dataset: str, row: Row, values: dict[str, Any], move: Move | None) -> PlannedRun:
     settings = resolve_settings({}, assignments=values)
-    identity = json.dumps([dataset, settings.non_default()], sort_keys=True)
+    name = _name(dataset, identity := settings.non_default())
+    if move and name not in move.known:
+        name = _name(dataset, move.undo(identity))
     domains = "+".join(settings.domains.holdout or settings.domains.sources)
     return PlannedRun(
-        name=hashlib.sha256(identity.encode()).hexdigest()[:16],
+        name=name,
         dataset=dataset,
         data=plan.datasets[dataset],
         values=values,

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,15 +15,17 @@ from afield.data.checks.screening import Screening
 from afield.data.open import absolute_location
 from afield.data.settings import DataSettings
 from afield.data.splits.split import split_data
-from afield.errors import AfieldError, listing
+from afield.errors import AfieldError
 from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
 from afield.runs.settings import RECIPE_KEYS, Settings, resolve_settings
-from afield.studies.index import run_folder
+from afield.studies.index import RunSlot, run_folder
 from afield.studies.sweep.expansion import PlannedRun, shared_settings
 from afield.studies.sweep.plan import Plan
 
 log = logging.getLogger(__name__)
+
+_NAMING_INPUTS = ("recipe", "model.backbone", "model.pretrained", "model.weights", "method.name")
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,7 @@ def check_runs(
             if run.dataset in screenings and is_new(roles, settings.data):
                 holdout = settings.domains.holdout
                 split_data(screenings[run.dataset], sources, holdout, settings.data, seed=0)
-            needs = settings.method_class.needs.class_token
+            needs = settings.method_class.needs.class_token, settings.method_class.needs.activations
             if is_new(
                 replace(settings.model, dropout=0), settings.convtran, settings.style.name, needs
             ):
@@ -106,30 +109,30 @@ def check_runs(
             raise AfieldError(f"The run {run.title} cannot work. {error}") from error
 
 
-def check_inputs(runs: Sequence[PlannedRun], sweep: Path) -> None:
-    """Refuse to reuse runs whose weights file, or whose method's code, has changed since."""
-    from afield.runs.provenance import input_digests
+def check_inputs(runs: Sequence[PlannedRun], places: Sequence[RunSlot], sweep: Path) -> None:
+    """Refuse to reuse runs whose weights, backbone folder or method's code has changed since."""
+    from afield.runs.provenance import changed_inputs, input_digests
 
-    digests: dict[tuple[object, ...], dict[str, str]] = {}
-    stale: dict[str, list[str]] = defaultdict(list)
+    digests: dict[str, dict[str, str]] = {}
+    stale: dict[str, set[str]] = defaultdict(set)
     for run in runs:
         folder = run_folder(sweep, run.name)
         try:
             stored = folder.read_config().get("inputs")
-        except AfieldError:  # Not begun; or damaged, which the run or the report will say.
+        except AfieldError:  # Not begun; or damaged, which the run or the status will say.
             continue
         if stored:
-            key = run.values.get("model.weights"), run.values.get("method.name")
+            key = json.dumps([run.values.get(name) for name in _NAMING_INPUTS], default=str)
             if key not in digests:
                 digests[key] = input_digests(run.settings(), None)
-            for name, digest in digests[key].items():
-                if stored.get(name) != digest:
-                    stale[name].append(run.name)
-    for name, names in stale.items():
+            for name in changed_inputs(stored, digests[key]):
+                stale[name].add(run.name)
+    if names := set().union(*stale.values()):
+        rows = dict.fromkeys(place.row for place in places if place.run in names)
         raise AfieldError(
-            f"The {name} changed since {len(names):,} run(s) began, so old and new runs would not "
-            f"compare. Choose another --out, or delete these from {sweep / 'runs'}: "
-            f"{listing(names, 100)}."
+            f"The {' and the '.join(stale)} changed since {len(names):,} run(s) began, so old and "
+            f"new runs would not compare. Choose another --out, or train the row again with: "
+            f"{' '.join(f'--redo {shlex.quote(row)}' for row in rows)}"
         )
 
 

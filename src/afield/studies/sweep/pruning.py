@@ -1,9 +1,10 @@
 """Keeping only the models that source validation chooses."""
 
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
-from afield.files import read_json_object
+from afield.errors import AfieldError
 from afield.studies.index import RunSlot, SweepIndex, run_folder
 
 
@@ -38,5 +39,6 @@ class Pruner:
 
     def _is_done(self, run: str) -> bool:
         if run not in self._scores and (folder := run_folder(self.sweep, run)).is_finished:
-            self._scores[run] = read_json_object(folder.summary)["validation_accuracy"] or 0.0
+            with suppress(AfieldError):  # A damaged run beats no other, and the status names it.
+                self._scores[run] = folder.read_summary()["validation_accuracy"] or 0.0
         return run in self._scores

@@ -2,16 +2,17 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from afield.errors import AfieldError
+from afield.errors import AfieldError, unknown_name
 from afield.files import PathLike
-from afield.run_folder import folder_kind
+from afield.run_folder import RunFolder, folder_kind, locked
 from afield.runs.resume import edition_of
-from afield.studies.index import FILE_NAME, SweepIndex, run_folder
-from afield.studies.sweep.expansion import PlannedRun, expand
+from afield.studies.index import FAILURE_NAME, FILE_NAME, SweepIndex, run_folder
+from afield.studies.sweep.expansion import Move, PlannedRun, expand
 from afield.studies.sweep.on_ray import import_ray, run_on_ray
 from afield.studies.sweep.plan import Plan, read_plan
 from afield.studies.sweep.preflight import (
@@ -38,6 +39,7 @@ def sweep(
     ray: bool = False,
     ray_address: str | None = None,
     device: str | None = None,
+    redo: str | Sequence[str] | None = None,
     progress: bool = True,
 ) -> SweepStatus:
     """Carry out a plan in `out`. The same call again does only what is missing or has failed.
@@ -50,6 +52,7 @@ def sweep(
         jobs: How many runs go at once; by default one for each GPU, or one.
         ray: Start a local Ray and run on it.
         ray_address: Run on this Ray cluster.
+        redo: The labels of rows whose runs are deleted and trained again.
     """
     share = _parse_shard(shard)
     if out is None and not dry_run:
@@ -76,9 +79,12 @@ def sweep(
         if smoke:
             study = shrink(study, (scratch if dry_run else folder) / "smoke-data")
         datasets = {name: dataset_info(study, name, dry_run) for name in study.datasets}
-        runs, index = _checked(study, datasets, earlier, folder, dry_run)
-        index = replace(index, edition=edition)
-        missing = [run for run in runs[share] if not run_folder(folder, run.name).is_finished]
+        now = Path(plan).expanduser().resolve().parent
+        then = Path(earlier.plan_folder) if earlier and earlier.plan_folder else now
+        move = Move(then, now, frozenset(earlier.runs)) if earlier and then != now else None
+        runs, index, redone = _checked(study, datasets, earlier, folder, dry_run, redo or (), move)
+        index = replace(index, edition=edition, plan_folder=str(then))
+        missing = _to_do(runs[share], redone, folder)
         pruner = Pruner(index, folder) if study.header.keep == "chosen" else None
         if dry_run:
             from afield.studies.sweep.estimate import estimate
@@ -90,6 +96,9 @@ def sweep(
 
     devices = [] if on_ray and missing else local_devices(device, jobs)
     index.write(folder)
+    for run in missing:
+        if run.name in redone:
+            _delete(run_folder(folder, run.name))
     if not devices:
         outcomes = run_on_ray(missing, datasets, folder, ray_address, jobs, device)
     else:
@@ -111,9 +120,16 @@ def _checked(
     earlier: SweepIndex | None,
     folder: Path,
     dry_run: bool,
-) -> tuple[list[PlannedRun], SweepIndex]:
+    redo: str | Sequence[str],
+    move: Move | None,
+) -> tuple[list[PlannedRun], SweepIndex, set[str]]:
+    """The plan's runs, their index, and the names of those in the rows to `redo`."""
     domains = {name: list(found.sizes) for name, found in datasets.items()}
-    runs, places = expand(plan, domains)
+    runs, places = expand(plan, domains, move)
+    redo, labels = [redo] if isinstance(redo, str) else redo, [row.label for row in plan.rows]
+    for label in set(redo) - set(labels):
+        raise unknown_name("row", label, labels)
+    redone = {place.run for place in places if place.row in redo}
     screenings = {} if dry_run else {name: screen_all(found) for name, found in datasets.items()}
     fingerprints = {name: screening.fingerprints for name, screening in screenings.items()}
     known = earlier.fingerprints if earlier else {}
@@ -123,9 +139,8 @@ def _checked(
                 f"The data of '{name}' has changed since the sweep in {folder} began, so old and "
                 "new runs would not compare. Choose another --out."
             )
-    unfinished = [run for run in runs if not run_folder(folder, run.name).is_finished]
-    check_inputs(runs, folder)
-    check_runs(unfinished, datasets, screenings, dry_run)
+    check_inputs([run for run in runs if run.name not in redone], places, folder)
+    check_runs(_to_do(runs, redone, folder), datasets, screenings, dry_run)
     index = SweepIndex(
         places=places,
         domains=domains,
@@ -134,10 +149,23 @@ def _checked(
         baseline=plan.header.baseline,
         published=dict(plan.published),
         plotted=list(dict.fromkeys(key for row in plan.rows for key in row.search.grid)),
+        math=plan.header.math,
         smoke=plan.smoke,
         fingerprints=known | fingerprints,
     )
-    return runs, index
+    return runs, index, redone
+
+
+def _to_do(runs: Sequence[PlannedRun], redone: set[str], sweep: Path) -> list[PlannedRun]:
+    return [r for r in runs if r.name in redone or not run_folder(sweep, r.name).is_finished]
+
+
+def _delete(run: RunFolder) -> None:
+    if run.path.is_dir():
+        with locked(run.path):
+            run.config.unlink(missing_ok=True)  # However damaged: this folder is the sweep's own.
+            run.clear()
+            (run.path / FAILURE_NAME).unlink(missing_ok=True)
 
 
 def _parse_shard(shard: str | None) -> slice:

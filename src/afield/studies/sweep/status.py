@@ -23,6 +23,7 @@ class SweepStatus:
     smoke: bool = False
     seconds: float | None = None
     disk_bytes: int | None = None
+    warnings: list[dict[str, str]] = field(default_factory=list)  # Of runs that are done.
 
 
 def sweep_status(folder: PathLike) -> SweepStatus:
@@ -32,15 +33,26 @@ def sweep_status(folder: PathLike) -> SweepStatus:
 
 
 def status_of(index: SweepIndex, sweep: Path) -> SweepStatus:
-    folders = [run_folder(sweep, name) for name in index.runs]
-    states = [state_of(folder) for folder in folders]
-    failures = []
-    for folder, state in zip(folders, states, strict=True):
-        if state == "failed":
+    """A finished run whose files are damaged counts as failed."""
+    count: Counter[str] = Counter()
+    failures, warnings = [], []
+    for name, place in {place.run: place for place in index.places}.items():
+        folder = run_folder(sweep, name)
+        state, about = state_of(folder), {"folder": str(folder.path)}
+        if state == "done":
+            try:
+                folder.read_config()
+                said = folder.read_summary().get("training_warnings", [])
+                warnings += [about | {"warning": each} for each in said]
+            except AfieldError as error:
+                title = f"{place.dataset}/{place.column}, {place.row}, seed {place.seed}"
+                failures.append(about | {"run": title, "error": str(error)})
+                state = "failed"
+        elif state == "failed":
             with suppress(AfieldError):  # It may be tried again at this very moment.
                 failure = read_json_object(folder.path / FAILURE_NAME)
-                about = {key: str(failure.get(key)) for key in ("run", "error")}
-                failures.append({"folder": str(folder.path), **about})
-    count = Counter(states)
+                failures.append(about | {key: str(failure.get(key)) for key in ("run", "error")})
+        count[state] += 1
     counts = count["done"], count["running"], count["failed"], count["waiting"]
-    return SweepStatus(len(states), *counts, failures=failures, smoke=index.smoke)
+    warnings = [] if index.smoke else warnings
+    return SweepStatus(count.total(), *counts, failures, index.smoke, warnings=warnings)

@@ -1,11 +1,15 @@
 """Executing planned runs on this machine. A run that fails is recorded, and the rest go on."""
 
 import multiprocessing
+import os
+import signal
+import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from afield.data.open import absolute_location
@@ -15,6 +19,7 @@ from afield.files import write_json
 from afield.run_folder import FolderInUseError
 from afield.runs.inputs import RunInputs
 from afield.runs.train import require_weights_outside
+from afield.runtime.memory import is_out_of_memory
 from afield.studies.index import FAILURE_NAME, run_folder
 from afield.studies.sweep.expansion import PlannedRun
 from afield.studies.sweep.preflight import DatasetInfo, quiet
@@ -41,8 +46,10 @@ def attempt(
         return "running"
     except AfieldError as error:
         return record_failure(run, sweep, str(error))
-    except Exception as error:  # Out of memory, say, or a fault in a user's method.
+    except Exception as error:  # A fault in a user's method, say.
         message = f"{type(error).__name__}: {first_line(error)}."
+        if is_out_of_memory(error):
+            message = "It ran out of memory. Use fewer --jobs, or a smaller batch or image."
         return record_failure(run, sweep, message, traceback.format_exc())
     return "done"
 
@@ -63,13 +70,12 @@ def record_failure(run: PlannedRun, sweep: Path, error: str, trace: str | None =
 
 def local_devices(device: str | None, jobs: int | None) -> list[str | None]:
     """The device of each run that goes at the same time: by default, one for each GPU."""
-    import torch
-
-    from afield.runtime.devices import choose_device
+    from afield.runtime.devices import choose_device, usable_gpus
 
     choose_device(device or "auto")  # A wrong name stops the sweep here, not each run.
-    gpus = torch.cuda.device_count() if device in (None, "auto", "cuda") else 0
-    return [f"cuda:{job % gpus}" if gpus else device for job in range(jobs or max(gpus, 1))]
+    gpus = usable_gpus() if device in (None, "auto", "cuda") else []
+    devices = [f"cuda:{index}" for index in gpus] or [device]
+    return [devices[job % len(devices)] for job in range(jobs or len(devices))]
 
 
 def run_locally(
@@ -95,10 +101,12 @@ def _in_processes(
     """A pool of one for each device, so that a process that dies takes only its own run along."""
     import torch
 
+    spawn = multiprocessing.get_context("spawn")
+    watched, held = spawn.Pipe(duplex=False)
+
     def new_pool() -> ProcessPoolExecutor:
         threads = max(1, torch.get_num_threads() // len(devices))
-        spawn = multiprocessing.get_context("spawn")
-        return ProcessPoolExecutor(1, spawn, torch.set_num_threads, (threads,))
+        return ProcessPoolExecutor(1, spawn, _start_worker, (watched, threads))
 
     pools, waiting = [new_pool() for _ in devices], list(reversed(runs))
     busy: dict[Future[str], tuple[PlannedRun, int]] = {}
@@ -120,5 +128,23 @@ def _in_processes(
                     pools[slot] = new_pool()
                     yield run, record_failure(run, sweep, "Its process died; memory may be short.")
     finally:
-        for pool in pools:
-            pool.shutdown(cancel_futures=True)
+        with watched, held:
+            if busy:  # Interrupted: the runs will resume from their checkpoints.
+                held.close()
+            for pool in pools:
+                pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(parent: Connection, threads: int) -> None:
+    """End this process when the pipe closes, as it does however the parent dies."""
+
+    def watch() -> None:
+        with suppress(EOFError, OSError):
+            parent.recv_bytes()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which decides.
+    import torch
+
+    torch.set_num_threads(threads)

@@ -21,15 +21,18 @@ from afield.styles.probes import Probe
 
 log = logging.getLogger(__name__)
 
-_LEAST_STEPS = 1000  # Compiling takes about a minute, which a shorter run does not win back.
-_LEAST_CAPABILITY = (7, 5)  # Triton's.
+_LEAST_CAPABILITY = (8, 0)  # Triton's.
 
 
-def compiling_pays(device: torch.device, steps: int) -> bool:
-    """On a CPU it does not: matrix products take most of the time there."""
-    if device.type != "cuda" or steps < _LEAST_STEPS or find_spec("triton") is None:
-        return False
-    return torch.cuda.get_device_capability(device) >= _LEAST_CAPABILITY
+def why_not_compilable(device: torch.device) -> str | None:
+    """What `torch.compile` lacks on `device`, as far as that is known before it is tried."""
+    if device.type != "cuda":
+        return None
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
+        return "Triton needs a GPU of compute capability 8.0 or later"
+    return None
 
 
 def compilable_blocks(model: nn.Module) -> list[Block]:

@@ -41,5 +41,6 @@ def _may_accumulate(method: Method, batch: Batch) -> bool:
 def _take(batch: Batch, places: np.ndarray) -> Batch:
     rows = torch.from_numpy(places)
     domains = batch.domains[rows]
-    sizes = tuple(domains.unique_consecutive(return_counts=True)[1].tolist())
-    return Batch(batch.images[rows], batch.labels[rows], domains, sizes, batch.step, batch.rng)
+    sources, sizes = (tuple(x.tolist()) for x in domains.unique_consecutive(return_counts=True))
+    images, labels, ids = batch.images[rows], batch.labels[rows], batch.ids[rows]
+    return Batch(images, labels, domains, sizes, batch.step, batch.rng, sources, ids)

@@ -1,0 +1,51 @@
+"""A run that went wrong, or whose settings did nothing, says so."""
+
+import shutil
+
+import pytest
+from support import train_tiny
+
+from afield.training.collapse import CollapsedError, require_no_collapse
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "images", "stops"),
+    [
+        (0.698, 0.143, 126, True),
+        (0.95, 0.80, 5000, False),
+        (1.0, 0.5, 8, False),
+        (0.15, 0.14, 99, False),
+    ],
+)
+def test_only_a_large_and_certain_fall_is_a_collapse(before, after, images, stops):
+    try:
+        require_no_collapse(before, after, images, classes=7)
+    except CollapsedError:
+        assert stops
+    else:
+        assert not stops
+
+
+def test_a_finite_divergence_from_scratch_is_recorded_with_its_rate(shapes, tmp_path):
+    run = train_tiny(shapes, tmp_path, set={"optim.fresh_lr": 100})
+    diverged, collapsed = run.summary["training_warnings"]
+    assert "diverged" in diverged and "optim.fresh_lr" in diverged and "optim.lr" not in diverged
+    assert "calls all" in collapsed
+
+
+def test_a_rate_that_moves_nothing_is_named(trained, shapes, tmp_path, caplog):
+    train_tiny(shapes, tmp_path / "a", steps=1)
+    assert "No effect" not in caplog.text
+    run = train_tiny(shapes, tmp_path / "b", steps=1, set={"optim.lr": 0.5})
+    assert "optim.lr=0.5 (layers that start at random train at optim.fresh_lr=" in caplog.text
+    assert "optim.lr" in run.summary["ignored_settings"]
+    train_tiny(shapes, tmp_path / "c", steps=1, weights=trained, set={"optim.fresh_lr": 0.5})
+    assert "optim.fresh_lr=0.5 (no layer" in caplog.text
+
+
+def test_going_on_with_fewer_classes_warns(trained, shapes, tmp_path, caplog):
+    data = shutil.copytree(shapes, tmp_path / "data", ignore=shutil.ignore_patterns("dot"))
+    train_tiny(shapes, tmp_path / "a", weights=trained, steps=0)
+    assert "never answer" not in caplog.text
+    train_tiny(data, tmp_path / "b", weights=trained, steps=0)
+    assert "knows 3 classes" in caplog.text and "never answer dot." in caplog.text
