@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow test-lowest gpu-check lint install
 
 demo: $(READY)
 	$(BIN)/afield demo
@@ -13,6 +13,18 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+# The tests against the lowest versions that pyproject.toml allows. TESTS narrows them.
+test-lowest: $(READY)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/lowest
+	$(BIN)/uv pip install --quiet --python .venv/lowest --resolution lowest-direct \
+		--all-extras --requirements pyproject.toml --editable .
+	.venv/lowest/bin/pytest -m "not slow" $(TESTS)
+
+# It installs nothing, so that it needs no network: without .venv it uses $(PYTHON).
+gpu-check:
+	PYTHONPATH=src $(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py $(DEVICE)
 
 lint: $(READY)
 	$(BIN)/ruff check .

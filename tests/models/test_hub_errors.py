@@ -15,7 +15,11 @@ import torch
 
 import afield
 
-REFUSALS = {"gated": (401, "GatedRepo"), "test_vit": (403, "GatedRepo"), "no": (401, "RepoNotFound")}
+REFUSALS = {
+    "gated": (401, "GatedRepo"),
+    "test_vit": (403, "GatedRepo"),
+    "no": (401, "RepoNotFound"),
+}
 
 
 @pytest.fixture

@@ -53,7 +53,9 @@ def require_same(
     stored = {key: field.default for key, field, _ in settings.entries()} | stored
     known = config.get("inputs", {})
     # A file that has only moved is the same file.
-    moved = [key for key, name in DIGEST_OF_SETTING.items() if known.get(name, 0) == inputs.get(name)]
+    moved = [
+        key for key, name in DIGEST_OF_SETTING.items() if known.get(name, 0) == inputs.get(name)
+    ]
     differences = [
         f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(value)}"
         for key, value in settings.result_affecting().items()

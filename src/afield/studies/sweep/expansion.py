@@ -146,7 +146,9 @@ def _name(dataset: str, identity: dict[str, Any]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def _planned(plan: Plan, dataset: str, row: Row, values: dict[str, Any], move: Move | None) -> PlannedRun:
+def _planned(
+    plan: Plan, dataset: str, row: Row, values: dict[str, Any], move: Move | None
+) -> PlannedRun:
     settings = resolve_settings({}, assignments=values)
     name = _name(dataset, identity := settings.non_default())
     if move and name not in move.known:

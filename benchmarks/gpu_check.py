@@ -1,0 +1,150 @@
+"""Does afield work on this GPU, and what does each speed-up gain? Under eight minutes, offline.
+
+    make gpu-check              (or: make gpu-check DEVICE=cpu, to try the check itself)
+
+It runs the CUDA tests, kills a run and resumes it, and times each speed-up on and off against a
+plain PyTorch loop. Each part is a process with a time limit. The exit status is 1 if any fails.
+"""
+
+import logging.handlers
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import training_speed as speed
+
+from afield.errors import AfieldError
+from afield.runtime.devices import choose_device, choose_precision
+from afield.training.fast.compiling import why_not_compilable
+
+ROOT = Path(__file__).resolve().parents[1]
+SECONDS = {"tests": 210, "resume": 80, "speed": 170}
+ALL_OFF = {"train.precision": "float32", "augment.place": "host", "train.compile": "off"}
+
+
+def tests(device, scratch):
+    import pytest
+
+    files = [
+        ROOT / "tests/training" / name for name in ("test_cuda.py", "test_accelerator_path.py")
+    ]
+    # On a CPU the others are part of `make test`.
+    chosen = ["-k", "cuda or waits_for_the_gpu"] if device == "cuda" else ["-k", "test_cuda"]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={scratch / 'tests'}"]
+    return pytest.main([*map(str, files), *chosen, *options]) == 0
+
+
+def resume(device, scratch):
+    """A run that is killed without warning must end with the weights of an unbroken one."""
+    data = speed.write_photos(scratch / "resume-data", (48, 48), 20)
+
+    def start(out):
+        flags = (
+            f"--recipe tfs-vit --backbone vit_micro --stylize atfs --device {device} --steps 100"
+        )
+        flags += " --batch-size 4 --eval-every 10 --set train.exact=true --holdout a"
+        command = [sys.executable, "-m", "afield", "train", data, "--out", out, *flags.split()]
+        return subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        )
+
+    killed, whole = scratch / "killed", scratch / "whole"
+    with start(killed) as process:
+        next((line for line in process.stderr if line.startswith("Step 20/")), None)
+        process.kill()
+    said = []
+    for process in [start(killed), start(whole)]:
+        said.append(process.communicate()[1])
+        if process.returncode:
+            print(said[-1])
+            return False
+    resumed = [line for line in said[0].splitlines() if line.startswith("Resuming")]
+    files = "model.safetensors", "results.jsonl"
+    same = all((killed / name).read_bytes() == (whole / name).read_bytes() for name in files)
+    print(
+        *resumed or ["It did not resume."], f"Weights and records {'equal' if same else 'DIFFER'}."
+    )
+    return bool(resumed) and same
+
+
+def speed_ups(device, scratch):
+    """The plain loop is handed its batch, while afield decodes, augments and stylizes."""
+    on_gpu = device == "cuda"
+    backbone, count = (speed.DEIT, 48) if on_gpu else ("deit_tiny_patch16_224", 3)
+    speed.LAPS, speed.LAP = (3, 10) if on_gpu else (2, 1)
+    data = speed.write_photos(scratch / "speed-data", (227, 227), 40)
+    mixed = choose_precision("auto", speed.DEVICE, plain_loss=True)
+    ways = {
+        "all off": {},
+        f"{mixed} alone": {"train.precision": mixed},
+        "augmenting on the device alone": {"augment.place": "device"},
+        "both (the default)": (both := {"train.precision": mixed, "augment.place": "device"}),
+    }
+    if lack := why_not_compilable(speed.DEVICE):
+        print(f"Compiling is not timed: {lack}.")
+    else:
+        ways["both, and compiled"] = both | {"train.compile": "on"}
+
+    def report(title, loop, *arguments):
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        seconds = loop(*arguments)[0]
+        memory = f"{torch.cuda.max_memory_allocated() / 2**30:6.1f} GiB" if on_gpu else ""
+        times.append(seconds)
+        print(f"{title:32}{count / seconds:8.1f} images/s{times[0] / seconds:7.2f}x{memory}")
+
+    print(f"{backbone}, random weights, 224 pixels, {count} images a step")
+    times = []
+    report("plain float32 loop", speed.plain_loop, count, backbone)
+    warnings = logging.handlers.BufferingHandler(capacity=1000)
+    logging.getLogger("afield.training.fast").addHandler(warnings)
+    for title, settings in ways.items():
+        report(title, speed.afield_loop, data, ALL_OFF | settings, backbone, count)
+    for record in warnings.buffer:  # The compiler failed, so its line timed something else.
+        print(record.getMessage())
+    return not warnings.buffer
+
+
+PARTS = {"tests": tests, "resume": resume, "speed": speed_ups}
+
+
+def main(device):
+    try:
+        chosen = choose_device(device)
+    except AfieldError as error:
+        sys.exit(f"{error}\nTo try the check itself without a GPU: make gpu-check DEVICE=cpu")
+    name = torch.cuda.get_device_name(chosen) if device == "cuda" else "the CPU, standing in"
+    print(f"torch {torch.__version__} on {name}", flush=True)
+    outcomes = {}
+    with TemporaryDirectory() as scratch:
+        environment = {"HF_HUB_OFFLINE": "1", "AFIELD_HOME": scratch, "AFIELD_TEST_DEVICE": device}
+        environment |= {} if device == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
+        for part, limit in SECONDS.items():
+            print(f"\n== {part}", flush=True)
+            began, command = (
+                time.monotonic(),
+                [sys.executable, "-u", __file__, device, part, scratch],
+            )
+            try:
+                limit = limit if device == "cuda" else None
+                done = subprocess.run(command, env=os.environ | environment, timeout=limit)
+                outcome = "FAILED" if done.returncode else "passed"
+            except subprocess.TimeoutExpired:
+                outcome = "FAILED: out of time"
+            outcomes[part] = f"{outcome} after {time.monotonic() - began:.0f} s"
+    print("", *(f"{part}: {outcome}" for part, outcome in outcomes.items()), sep="\n")
+    return not any("FAILED" in outcome for outcome in outcomes.values())
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case [device, part, scratch]:
+            sys.exit(not PARTS[part](device, Path(scratch)))
+        case [] | ["cuda" | "cpu"] as given:
+            sys.exit(not main(*given or ["cuda"]))
+        case _:
+            sys.exit(__doc__)
