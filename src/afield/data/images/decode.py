@@ -23,6 +23,10 @@ _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" e
 Image.init()
 
 
+class TooManyPixelsError(ValueError):
+    """An image's header states more than `MAX_PIXELS`."""
+
+
 class Decoded(NamedTuple):
     """Pixels in the file's own mode and orientation."""
 
@@ -97,7 +101,7 @@ def _open_heif(file: BinaryIO) -> Any:
 
 def _check_size(size: tuple[int, int]) -> tuple[int, int]:
     if size[0] * size[1] > MAX_PIXELS:
-        raise ValueError(
+        raise TooManyPixelsError(
             f"its {size[0]} x {size[1]} pixels are over the limit of "
             f"{MAX_PIXELS // 10**6} million; scale it down or cut it into tiles"
         )
