@@ -212,12 +212,13 @@ def test_a_wrapped_transformers_model_gives_its_pooled_output():
     assert_close(backbone(images), module(images).pooler_output)
 
 
-def test_stored_models_and_runs_of_edition_2_keep_their_features(tmp_path):
+def test_stored_models_and_runs_of_edition_2_keep_their_features(caplog):
     images = torch.randn(2, 3, 32, 32)
     module = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**FLAT)).eval()
     stored = BackboneSpec("module:SiglipVisionModel", Architecture("module"), 32)
     resumed = create_backbone(ModelSettings(stored.name, image_size=32), module=module, legacy=True)
     assert replace(resumed.spec, pretraining="none") == stored
+    assert "ignore the pooled output" in caplog.text
     first_patch = module(images).last_hidden_state[:, 0]
     assert torch.equal(rebuild_backbone(stored, module)(images), first_patch)
 
@@ -236,6 +237,13 @@ def test_a_guessed_normalization_is_named_and_can_be_set(tmp_path, caplog):
     assert (spec.mean, list(spec.std), caplog.text) == ((0.5,) * 3, STD, "")
     with pytest.raises(afield.AfieldError, match="1 or 3 numbers"):
         ModelSettings(mean=(0.5, 0.5))
+
+
+def test_weights_without_siglips_pooling_head_are_refused(tmp_path):
+    state = transformers_repository(tmp_path, "SiglipVisionModel", FLAT).state_dict()
+    torch.save({key: state[key] for key in state if "head." not in key}, tmp_path / "w.pth")
+    with pytest.raises(afield.AfieldError, match=r"missing \(.*head\."):
+        afield.create_model(str(tmp_path), weights=tmp_path / "w.pth")
 
 
 def test_layer_scale_beside_the_model_args_is_read(tmp_path):

@@ -48,7 +48,8 @@ def _flush_stdout() -> None:
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
     """Let SIGTERM, as from a job scheduler, remove half-written files and stop workers."""
-    if threading.current_thread() is not threading.main_thread():
+    # Under torchrun, a process that waits for the others could not run a handler.
+    if threading.current_thread() is not threading.main_thread() or "LOCAL_RANK" in os.environ:
         yield
         return
 

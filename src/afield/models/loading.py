@@ -30,11 +30,10 @@ def load_weights(network: nn.Module, weights: Weights, origin: str) -> nn.Module
     grid. `origin` names the weights in an error.
     """
     antialias = True
-    own = under_prefix(weights, MODEL_FILE_PREFIX)
-    if isinstance(network, TransformersNetwork) and not own:
-        network = network.model
-    if own:
+    if own := under_prefix(weights, MODEL_FILE_PREFIX):
         weights = own
+    elif isinstance(network, TransformersNetwork):
+        network = network if network.state_dict().keys() & weights.keys() else network.model
     elif is_transformers_format(weights) and not hasattr(network, "config"):
         weights = to_timm_names(weights)
         antialias = "reg_token" in weights  # As transformers resamples each kind.
@@ -62,6 +61,8 @@ def _compare(network: nn.Module, weights: Weights) -> tuple[Weights, list[str]]:
     """The tensors that fit, and the mismatches that are errors."""
     shapes = {key: tensor.shape for key, tensor in network.state_dict().items()}
     classifier = getattr(network, "pretrained_cfg", {}).get("classifier") or "head"
+    if is_transformers_model(network):  # There, SigLIP's `head` is its pooling.
+        classifier = "classifier"
     names = [classifier] if isinstance(classifier, str) else classifier
     head = tuple(f"{name}." for name in names)
 

@@ -98,7 +98,9 @@ def backbone_folder(name: str) -> Path | None:
 def spec_of_module(name: str, module: Any, legacy: bool = False) -> PretrainedSpec:
     """The input of a user's module, as far as timm or transformers knows it."""
     architecture = Architecture(OWN_MODULE, {} if legacy else {"pooled": True})
-    if is_transformers_model(module) and not legacy:
+    if is_transformers_model(module) and legacy:
+        _warn_of_edition(name, "pooled output and processor")
+    elif is_transformers_model(module):
         origin, processor = getattr(module, "name_or_path", ""), {}
         with suppress(AfieldError):  # The module may have outlived its folder.
             processor = read_processor(Repository(origin)) if origin else {}
@@ -196,6 +198,8 @@ def _from_repository(name: str, repository: Repository, legacy: bool) -> Pretrai
         spec = BackboneSpec(name, architecture_from_config(config, name))
         if legacy:
             processor = repository.read_json("preprocessor_config.json") or {}
+            if not processor and read_processor(repository):
+                _warn_of_edition(name, "processor_config.json")
             spec = replace(spec, **stated_input(config, processor, name))
             found = PretrainedSpec(spec, None)
         else:
@@ -205,6 +209,13 @@ def _from_repository(name: str, repository: Repository, legacy: bool) -> Pretrai
     pretraining = _KNOWN_PRETRAINING.get(name, f"the weights of {name}")
     spec = replace(found.spec, name=name, pretraining=pretraining)
     return replace(found, spec=spec, published=lambda size: repository.read_weights())
+
+
+def _warn_of_edition(name: str, unread: str) -> None:
+    log.warning(
+        f"Editions 1 and 2 of the recipes ignore the {unread} of {name}, which can cost much "
+        "accuracy. A new run of the current edition does not."
+    )
 
 
 def _with_processor(
@@ -230,6 +241,8 @@ def _from_timm_repository(
         )
     if legacy:
         stated, architecture, given = config.get("pretrained_cfg", {}), config["architecture"], {}
+        if config.get("model_args"):
+            _warn_of_edition(name, "model_args")
     else:
         file = repository.find("config.json")
         assert file is not None

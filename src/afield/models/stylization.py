@@ -16,7 +16,7 @@ def attach_stylization(backbone: Backbone, settings: StyleSettings) -> str:
     if name == "mixstyle":
         if not (stages := backbone.convolution_stages()):
             raise AfieldError(
-                f"--stylize mixstyle needs a CNN's feature maps, and {backbone.spec.name} has "
+                f"--stylize mixstyle needs a timm CNN's feature maps, and {backbone.spec.name} has "
                 "none. On a transformer, --stylize all is its counterpart."
             )
         MixStyle(settings.probability, settings.beta).attach(stages[: settings.stages])

@@ -47,7 +47,8 @@ def require_same(
     from afield.runs.provenance import changed_inputs  # It imports torch.
 
     config = folder.read_config()
-    require_keys(folder.config, config, _CONFIG_KEYS)
+    if "adapted" not in config:
+        require_keys(folder.config, config, _CONFIG_KEYS)
     stored = parse_assignments(config.get("settings", {}))
     # A setting that the run's release did not have yet was at its default.
     stored = {key: field.default for key, field, _ in settings.entries()} | stored

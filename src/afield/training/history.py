@@ -90,6 +90,10 @@ class History:
     def describe(self) -> str:
         """The running loss and the latest validation, for a progress bar."""
         means = self.means or (self.records[-1]["metrics"] if self.records else {})
-        losses = [f"{name} {value:.3f}" for name, value in means.items() if "loss" in name][:2]
+        losses = [f"{name} {_short(value)}" for name, value in means.items() if "loss" in name][:2]
         accuracy = self.records[-1]["validation_accuracy"] if self.records else None
         return ", ".join(losses + ([] if accuracy is None else [f"validation {accuracy:.1%}"]))
+
+
+def _short(value: float) -> str:
+    return f"{value:.3f}" if abs(value) < 1e5 else f"{value:.2g}"

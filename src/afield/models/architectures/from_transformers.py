@@ -34,7 +34,9 @@ class TransformersNetwork(nn.Module):
         except ImportError as error:
             raise missing_extra(f"A {model_type} model", "transformers", "transformers") from error
         tower = getattr(transformers, TOWERS[model_type])
-        self.model = tower(tower.config_class(**plain_config(config))).train()
+        # Swin's windows are too small to gain from fused attention, which ONNX export fails on.
+        attention = {"attn_implementation": "eager"} if model_type.startswith("swin") else {}
+        self.model = tower(tower.config_class(**plain_config(config), **attention)).train()
         built = self.model.config
         width = getattr(built, "hidden_size", None) or built.hidden_sizes[-1]
         self.head = nn.Linear(width, num_classes) if num_classes else nn.Identity()
