@@ -1,12 +1,16 @@
 """`afield.load`: a run, a model file or an ONNX file. Only the first two import torch."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from afield.data.settings import data_settings
 from afield.errors import AfieldError, missing_extra
 from afield.files import PathLike
+from afield.inference.inputs import read_manifests
 from afield.inference.prediction import PredictionList
+from afield.options import Assignments, parse_assignments
 
 if TYPE_CHECKING:
     from torch import nn
@@ -44,6 +48,25 @@ def load(
     return load_onnx(path)
 
 
-def predict(run: PathLike, images: Any, **options: Any) -> PredictionList:
-    """`afield predict`: unreadable files are logged and left out. `options` are those of `load`."""
-    return PredictionList(load(run, **options).stream(images))
+def predict(
+    run: PathLike, images: Any, *, set: Assignments = None, **options: Any
+) -> PredictionList:
+    """`afield predict`: unreadable files are logged and left out.
+
+    `set` takes `data.*` settings, such as `data.path_column`. `options` are those of `load`.
+    """
+    model, sources = load_with_images(run, images, set, **options)
+    return PredictionList(model.stream(sources))
+
+
+def load_with_images(
+    run: PathLike, images: Any, set: Assignments, **options: Any
+) -> tuple["Predictor", Any]:
+    """A model and its images, each of them as the `data.*` settings say to read them."""
+    given = parse_assignments(set)
+    settings = data_settings(given, "a prediction")
+    sources = read_manifests(images, settings)
+    model = load(run, **options)
+    changed = [name for name in ("intensity", "channels") if f"data.{name}" in given]
+    model.preprocessing = replace(model.preprocessing, **{x: getattr(settings, x) for x in changed})
+    return model, sources

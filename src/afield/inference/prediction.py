@@ -1,11 +1,19 @@
 """What `predict` returns. Nothing here imports torch."""
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from html import escape
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
+from afield.errors import missing_extra
 from afield.inference.inputs import expand_images as expand_images
+
+if TYPE_CHECKING:
+    import pandas
+
+_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -33,5 +41,91 @@ class Prediction:
         return heapq.nlargest(k, self.probabilities.items(), key=lambda item: item[1])
 
 
+@dataclass(frozen=True)
+class RowFormat:
+    """What a row of predictions holds beside `path`, `label` and `confidence`.
+
+    Attributes:
+        top: How many of the likeliest classes.
+        carried: The names of the columns of the tables that listed the images. One that has the
+            name of a predicted column, such as `label`, gets `given_` in front.
+    """
+
+    top: int | None = None
+    novelty: bool = False
+    probabilities: bool = False
+    review: bool = False
+    carried: Sequence[str] = ()
+
+    def nested(self, answer: Prediction) -> dict[str, Any]:
+        """The row for JSON."""
+        row = self._first(answer)
+        if self.top:
+            row["top"] = [{"label": name, "confidence": p} for name, p in answer.top(self.top)]
+        row |= self._flags(answer)
+        if self.probabilities:
+            row["probabilities"] = dict(answer.probabilities)
+        return self._with_carried(row, answer)
+
+    def flat(self, answer: Prediction) -> dict[str, Any]:
+        """The row for a table. The runners-up follow the label, which a rule may have chosen."""
+        row = self._first(answer)
+        if self.top:
+            others = [each for each in answer.top(self.top) if each[0] != answer.label]
+            for rank, (name, share) in enumerate(others[: self.top - 1], start=2):
+                row |= {f"label_{rank}": name, f"confidence_{rank}": share}
+        row |= self._flags(answer)
+        if self.probabilities:
+            row |= {f"probability_{name}": share for name, share in answer.probabilities.items()}
+        return self._with_carried(row, answer)
+
+    def _first(self, answer: Prediction) -> dict[str, Any]:
+        return {"path": answer.path, "label": answer.label, "confidence": answer.confidence}
+
+    def _flags(self, answer: Prediction) -> dict[str, Any]:
+        return {
+            name: getattr(answer, name) for name in ("review", "novelty") if getattr(self, name)
+        }
+
+    def _with_carried(self, row: dict[str, Any], answer: Prediction) -> dict[str, Any]:
+        if not self.carried:
+            return row
+        # Spreadsheets and SQL take `Label` for `label`.
+        predicted, given = {name.casefold() for name in row}, answer.columns or {}
+        for name in self.carried:
+            free = name
+            while free.casefold() in predicted or (free != name and free in self.carried):
+                free = f"given_{free}"
+            row[free] = given.get(name)
+        return row
+
+
 class PredictionList(list[Prediction]):
-    """Predictions in the order of their images."""
+    """Predictions in the order of their images. A notebook shows the first ones as a table."""
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each image, with every probability, and its table's columns and index."""
+        if not find_spec("pandas"):
+            raise missing_extra("to_pandas", "pandas", "tables")
+        import pandas
+
+        how = self._format(probabilities=True)
+        index = [getattr(each.columns, "index", None) for each in self]
+        rows = [how.flat(each) for each in self]
+        if not rows:
+            return pandas.DataFrame(columns=["path", "label", "confidence"])
+        is_indexed = all(label is not None for label in index)
+        return pandas.DataFrame(rows, pandas.Index(index) if is_indexed else None)
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Iterable[Any]) -> str:
+            texts = (f"{x:.3f}" if isinstance(x, float) else str(x) for x in cells)
+            return "<tr>" + "".join(f"<{tag}>{escape(x)}</{tag}>" for x in texts) + "</tr>"
+
+        rows = list(map(self._format(probabilities=False).flat, self[:_SHOWN]))
+        lines = [line("th", row) for row in rows[:1]] + [line("td", row.values()) for row in rows]
+        return f"<table>{''.join(lines)}</table><p>{len(self):,} prediction(s)</p>"
+
+    def _format(self, probabilities: bool) -> RowFormat:
+        carried = dict.fromkeys(name for each in self for name in each.columns or ())
+        return RowFormat(None, True, probabilities, True, list(carried))
