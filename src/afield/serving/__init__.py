@@ -1,0 +1,1 @@
+"""`afield serve`: a model behind HTTP. Nothing here imports torch."""

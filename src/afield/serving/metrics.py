@@ -1,0 +1,58 @@
+"""A server's Prometheus metrics."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.exceptions import HTTPException
+
+from afield.inference.prediction import Prediction
+from afield.serving.traffic import RecentTraffic
+
+
+class Metrics:
+    """They have a registry of their own, so that a process can hold several servers."""
+
+    def __init__(self, traffic: RecentTraffic) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        own: dict = {"namespace": "afield", "registry": self.registry}
+        self._requests = Counter("requests", "Requests to /predict.", ["status"], **own)
+        self._seconds = Histogram("request_seconds", "Time to answer with predictions.", **own)
+        self._labels = Counter("predictions", "Images labelled.", ["label"], **own)
+        self._reviews = Counter("reviews", "Images that the decision rule left to a person.", **own)
+        sizes = (1, 2, 4, 8, 16, 32)
+        self._batches = Histogram("batch_size", "Images scored together.", buckets=sizes, **own)
+        self.in_flight = Gauge("requests_in_flight", "Requests that are under way.", **own)
+
+        def shifted() -> float:
+            return {"shifted": 1, "familiar": 0}.get(traffic.summary()["verdict"], math.nan)
+
+        def novel() -> float:
+            return traffic.summary().get("novel", math.nan)
+
+        Gauge("shifted", "1 if recent images are unlike the sources.", **own).set_function(shifted)
+        Gauge("novel_share", "Recent images with novelty above 1.", **own).set_function(novel)
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """Count the request that the block answers."""
+        began, status = time.monotonic(), 500
+        try:
+            yield
+        except HTTPException as error:
+            status = error.status_code
+            raise
+        else:
+            status = 200
+            self._seconds.observe(time.monotonic() - began)
+        finally:
+            self._requests.labels(status).inc()
+
+    def batch(self, predictions: Sequence[Prediction]) -> None:
+        self._batches.observe(len(predictions))
+        for each in predictions:
+            self._labels.labels(each.label.encode("utf-8", "backslashreplace").decode()).inc()
+            self._reviews.inc(each.review)

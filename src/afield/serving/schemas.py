@@ -1,0 +1,73 @@
+"""The shapes of requests and answers, for the OpenAPI document."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+
+class Guess(BaseModel):
+    label: str
+    confidence: float
+
+
+class Answer(BaseModel):
+    """A row of `afield predict --json --novelty`."""
+
+    path: str | None = Field(description="The file's name, as it was sent.")
+    label: str
+    confidence: float
+    review: bool | None = Field(None, description="Present if the model has a decision rule.")
+    top: list[Guess] | None = None
+    novelty: float | None = Field(description="5% of source images are above 1.")
+    probabilities: dict[str, float] | None = None
+
+
+class Recent(BaseModel):
+    """The test of `afield assess` on the last 256 distinct images."""
+
+    images: int
+    labels: dict[str, int]
+    verdict: Literal["familiar", "shifted"] | None = Field(description="Null below 10 images.")
+    novel: float | None = Field(None, description="The share with a novelty above 1.")
+
+
+class Health(BaseModel):
+    """Without the token, if there is one, it holds only `status`."""
+
+    status: Literal["ok"]
+    version: str | None = None
+    classes: list[str] | None = None
+    image_size: int | None = None
+    adapted: bool | None = None
+    recent: Recent | None = None
+
+
+class Refusal(BaseModel):
+    detail: str
+
+
+_BYTES = {"type": "string", "format": "binary"}
+_FORM = {"type": "object", "required": ["file"], "properties": {"file": _BYTES}}
+PREDICT_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {
+            "multipart/form-data": {"schema": _FORM},
+            "application/octet-stream": {"schema": _BYTES},
+        },
+    }
+}
+PREDICT_RESPONSES: dict[int | str, dict[str, Any]] = {
+    200: {"model": Answer | list[Answer], "description": "An object, or a list for several files."},
+    **{
+        status: {"model": Refusal, "description": cause}
+        for status, cause in {
+            400: "No image, or a broken one.",
+            401: "The bearer token is missing or wrong.",
+            408: "The body came too slowly.",
+            413: "Too many bytes, pixels or files.",
+            415: "Text or JSON in place of an image.",
+            503: "The queue is full. Try again.",
+        }.items()
+    },
+}

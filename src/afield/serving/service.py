@@ -1,0 +1,87 @@
+"""Answering requests: the queue, the decoding threads and the model's thread."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from afield.data.loading.threads import default_threads
+from afield.errors import AfieldError
+from afield.inference.prediction import Prediction
+from afield.inference.predictor import Predictor
+from afield.serving.batcher import Batcher
+from afield.serving.metrics import Metrics
+from afield.serving.settings import Limits
+from afield.serving.traffic import RecentTraffic
+from afield.serving.uploads import Upload, decode, receive_uploads, require_small
+
+
+class Service:
+    """A model that takes requests. Its methods are called from the event loop."""
+
+    def __init__(self, model: Predictor, limits: Limits) -> None:
+        if model.depends_on_batch:
+            raise AfieldError(
+                "This model cannot be served: its answer for an image depends on the other images "
+                "of the batch, which would be other callers'. Use `afield predict`, or train with "
+                "another --method."
+            )
+        self.model, self.limits = model, limits
+        self.traffic = RecentTraffic(model.card)
+        self.metrics = Metrics(self.traffic)
+        self._in_flight = 0
+        self.metrics.in_flight.set_function(lambda: self._in_flight)
+        self._decoders = ThreadPoolExecutor(default_threads(), thread_name_prefix="afield-decode")
+        self._batcher = Batcher(self._score, model.scoring_order(0)[1])
+        side = model.preprocessing.size
+        list(model.score([np.zeros((side, side, 3), np.uint8)]))  # A first call is slow.
+
+    async def predict(self, request: Request) -> list[Prediction]:
+        """A prediction for each file. One that is refused fails the whole request."""
+        require_small(int(request.headers.get("content-length", 0)), self.limits)
+        with self._place_in_queue():
+            uploads = await receive_uploads(request, self.limits)
+            names = [each.name for each in uploads]
+            pixels = await self._decode(uploads)
+            del uploads
+            found = await asyncio.gather(*map(asyncio.wrap_future, self._batcher.submit(pixels)))
+        return [replace(each, path=name) for each, name in zip(found, names, strict=True)]
+
+    def close(self) -> None:
+        self._decoders.shutdown()
+        self._batcher.close()
+
+    @contextmanager
+    def _place_in_queue(self) -> Iterator[None]:
+        """Taken before the body is read, so that the queue bounds the memory too."""
+        if self._in_flight >= self.limits.queue:
+            cause = f"The queue of {self.limits.queue} requests is full. Try again shortly."
+            raise HTTPException(503, cause, {"Retry-After": "1"})
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
+
+    async def _decode(self, uploads: Sequence[Upload]) -> list[np.ndarray]:
+        how = self.model.preprocessing, self.limits
+        futures = [self._decoders.submit(decode, each, *how) for each in uploads]
+        try:
+            return [await asyncio.wrap_future(each) for each in futures]
+        finally:
+            for each in futures:
+                each.cancel()
+            futures.clear()  # A failed one and its traceback would keep the bytes in a cycle.
+
+    def _score(self, pixels: list[np.ndarray]) -> list[Prediction]:
+        outputs = list(self.model.score(pixels))
+        predictions = [self.model.decide(each) for each in outputs]
+        for image, output, prediction in zip(pixels, outputs, predictions, strict=True):
+            self.traffic.add(image, output.features, prediction.label)
+        self.metrics.batch(predictions)
+        return predictions
