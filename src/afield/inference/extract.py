@@ -25,7 +25,8 @@ from afield.version import __version__
 # Larger batches' tensors leave the caches, and the allocator maps them afresh for each layer.
 _PIXELS_ON_CPU = 8 * 224**2
 _MOST_WAITING = 256  # Batches held back until their few misses fill a batch.
-_INERT = ("Identity", "PatchDropout")  # A loaded model has the one where training had the other.
+# A loaded model lacks the patch dropout that training had.
+_INERT = ("Identity", "PatchDropout", "PatchDropoutWithIndices")
 
 
 def extract(
