@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from afield.errors import AfieldError
 from afield.files import read_json_object
 from afield.run_folder import RunFolder
+from afield.views.notebook import data_frame, html_table
 
 if TYPE_CHECKING:
     from afield.inference.classifier import Classifier
@@ -38,6 +39,43 @@ class Run:
         from afield.inference.classifier import load
 
         return load(self.path, **options)
+
+    def to_pandas(self) -> Any:
+        """A DataFrame of `domain`, `role` (source or holdout), `accuracy` and `balanced_accuracy`.
+
+        A source's accuracy is on its validation images.
+        """
+        return data_frame(self._rows(), ["domain", "role", "accuracy", "balanced_accuracy"])
+
+    def _repr_html_(self) -> str:
+        rows = (
+            [
+                cell if isinstance(cell, str) else "–" if cell is None else f"{cell:.1%}"
+                for cell in row.values()
+            ]
+            for row in self._rows()
+        )
+        caption = (
+            f"{self.path}: {self.summary.get('backbone')}, {len(self.classes)} classes, "
+            f"{self.seconds:,.0f} s. Sources are scored on their validation images."
+        )
+        notes = (problem["message"] for problem in self.summary.get("problems", ()))
+        return html_table(caption, ["domain", "role", "accuracy", "balanced"], rows, notes)
+
+    def _rows(self) -> list[dict[str, Any]]:
+        on_sources = self.summary.get("source_accuracy") or {}
+        balanced = self.summary.get("holdout_balanced_accuracy") or {}
+        scores = [(name, "source", on_sources.get(name)) for name in self.sources]
+        scores += [(name, "holdout", score) for name, score in self.holdout_accuracy.items()]
+        return [
+            {
+                "domain": name,
+                "role": role,
+                "accuracy": score,
+                "balanced_accuracy": balanced.get(name),
+            }
+            for name, role, score in scores
+        ]
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -50,8 +50,8 @@ def train(
     The same call resumes an interrupted run, and only reads a finished one.
 
     Args:
-        data: A folder domain/class/image, a manifest, a benchmark's name, or a dict of PyTorch
-            data sets of (image, label), one per domain.
+        data: A folder, one or more manifests, or a benchmark's name; a DataFrame, a Hugging Face
+            data set, or (images, labels); or a dict of PyTorch data sets, one per domain.
         holdout: Domains that are only scored.
         out: The run's folder; by default runs/ and the held-out domain's name.
         backbone: A name, a folder, or your own module from images to features, which is copied.

@@ -1,0 +1,122 @@
+"""`afield.ImageClassifier`: training and prediction as a scikit-learn estimator."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from afield.data.names import tidy
+from afield.data.readers.frames import as_list
+from afield.errors import AfieldError, listing
+from afield.files import PathLike
+from afield.options import Assignments, parse_assignments
+from afield.runs.train import split_backbone, train
+
+
+class ImageClassifier(ClassifierMixin, BaseEstimator):
+    """A scikit-learn classifier of images. Its keywords are those of `afield.train`.
+
+    X is a sequence or a column of paths, PIL images or arrays. Without `out`, nothing is kept on
+    disk but the feature cache. `set_params` also takes one setting, as `set__head__penalty`.
+
+    Attributes:
+        classes_: The labels, sorted, in the order of `predict_proba`'s columns.
+        model_: The trained model, as `afield.load` returns it.
+        summary_: The run's summary.json.
+    """
+
+    def __init__(
+        self,
+        *,
+        holdout: str | Sequence[str] | None = None,
+        out: PathLike | None = None,
+        source: str | Sequence[str] | None = None,
+        recipe: str | None = None,
+        backbone: Any = None,
+        weights: PathLike | None = None,
+        method: Any = None,
+        stylize: str | None = None,
+        steps: int | None = None,
+        seed: int | None = None,
+        image_size: int | None = None,
+        batch_size: int | None = None,
+        eval_every: int | None = None,
+        device: str | None = None,
+        config: PathLike | None = None,
+        set: Assignments = None,
+        overwrite: bool = False,
+        progress: bool = False,
+    ) -> None:
+        self.holdout, self.out, self.source, self.recipe = holdout, out, source, recipe
+        self.backbone, self.weights, self.method, self.stylize = backbone, weights, method, stylize
+        self.steps, self.seed, self.image_size = steps, seed, image_size
+        self.batch_size, self.eval_every, self.device = batch_size, eval_every, device
+        self.config, self.set, self.overwrite, self.progress = config, set, overwrite, progress
+
+    def set_params(self, **params: Any) -> "ImageClassifier":
+        """As for any estimator; `set__optim__lr` changes that one entry of `set`."""
+        single = {name: params.pop(name) for name in list(params) if name.startswith("set__")}
+        super().set_params(**params)
+        if single:
+            keys = (name.removeprefix("set__").replace("__", ".") for name in single)
+            self.set = parse_assignments(self.set) | dict(zip(keys, single.values(), strict=True))
+        return self
+
+    def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> "ImageClassifier":
+        """Train on images and their labels. `domains` and `groups` have a value per image."""
+        y = column_or_1d(y, warn=True)
+        check_classification_targets(y)
+        classes, codes = np.unique(y, return_inverse=True)
+        names = [tidy(str(label)) for label in classes.tolist()]
+        data = _images(X), [names[code] for code in codes], domains, groups
+        options = self.get_params(deep=False)
+        options["set"] = {"data.exact_names": True} | parse_assignments(self.set)
+        with tempfile.TemporaryDirectory() as scratch:
+            run = train(data, **options | {"out": self.out or Path(scratch, "run")})
+            model = run.load(
+                device=str(self.device or "auto"),
+                backbone=split_backbone(self.backbone)[1],
+                method=self.method,
+            )
+        if foreign := [name for name in model.classes if name not in names]:
+            raise AfieldError(
+                f"The settings made the classes {listing(foreign)}, which are not in y. "
+                "Rename and merge the labels in y itself."
+            )
+        self.classes_, self.model_, self.summary_, self._names = classes, model, run.summary, names
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Calibrated probabilities, images × `classes_`."""
+        check_is_fitted(self)
+        model, images = self.model_, _images(X)
+        found = [model.decide(output) for output in model.outputs(images, _raise, cached=True)]
+        if len(found) != len(images):
+            raise AfieldError("X lists a folder or a table. List each image by itself.")
+        rows = [[each.probabilities.get(name, 0.0) for name in self._names] for each in found]
+        return np.array(rows).reshape(len(images), len(self._names))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest of `classes_` for each image."""
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+
+def _images(column: Any) -> list[Any]:
+    """Model selection may hand over a table or an array of one column."""
+    if isinstance(column, str | Path):
+        raise AfieldError("X is one path. Give a list of images, or use afield.train on a folder.")
+    if len(shape := getattr(column, "shape", ())) == 2:
+        if shape[1] != 1:
+            raise AfieldError(f"X has {shape[1]} columns. Give just the one that holds the images.")
+        column = np.asarray(column)[:, 0]
+    return as_list(column)
+
+
+def _raise(error: AfieldError) -> None:
+    raise error
