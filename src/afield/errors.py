@@ -10,7 +10,8 @@ from difflib import get_close_matches
 _COMMAND_LINE = "AFIELD_COMMAND_LINE"
 # A flag and the word after it; or a command in backticks, which stays as it is.
 _FLAG = re.compile(r"`[^`]*`|(?<![^\s(])--(?!nproc)([a-z][a-z-]*+)(?![\w/=]|\.\w)(?: ([^\s,;)]+))?")
-_SWITCHES = {"overwrite": "overwrite=True", "refit": "refit=True", "no-final": "final=False"}
+_SWITCHES = {"overwrite": "overwrite=True", "refit": "refit=True", "deep": "deep=True"}
+_SWITCHES |= {"no-final": "final=False"}
 _TAKE_A_NAME = ("method", "stylize", "device")
 
 

@@ -73,6 +73,14 @@ def counts_of(catalogue):
     }
 
 
+def rows_of(catalogue):
+    """By path: the class, the domain and the part."""
+    return {
+        catalogue.key(i): (catalogue.classes[label], catalogue.domain(i), catalogue.parts[i])
+        for i, label in enumerate(catalogue.label_ids)
+    }
+
+
 def kinds_of(found):
     return sorted({problem.kind for problem in found.problems})
 

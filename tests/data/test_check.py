@@ -8,8 +8,8 @@ import typer
 from data.making import catalogue_of, encoded, grid, kinds_of, make_tree, noise, screened, write
 from typer.testing import CliRunner
 
+from afield.audit.check import check
 from afield.cli.check import check as check_command
-from afield.data.checks.check import check
 from afield.data.checks.screening import Screener
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
@@ -35,6 +35,8 @@ def test_clean_data_has_no_problems(root):
         "domains": {"a": {"cat": 10, "dog": 10}, "b": {"cat": 10, "dog": 10}},
         "problems": [],
         "error": None,
+        "reading": f"Read {root} as folders of classes within folders of domains, so that "
+        "a/cat/00.png is of the class 'cat' in the domain 'a'.",
     }
     lines = [line.split() for line in run(root).stdout.splitlines()]
     assert ["cat", "10", "10", "20"] in lines and ["all", "20", "20", "40"] in lines

@@ -91,6 +91,6 @@ def test_a_catalogue_survives_pickling(tmp_path):
 
 
 def test_the_data_layer_does_not_import_torch():
-    modules = "afield.data.checks.check, afield.data.benchmarks.download, afield.data.splits.split"
+    modules = "afield.audit.check, afield.data.benchmarks.download, afield.data.splits.split"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from afield.data.checks.check import check
+from afield.audit.check import check
 from afield.data.names import Part
 from afield.data.readers.manifests import table
 from afield.errors import AfieldError

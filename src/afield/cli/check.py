@@ -1,54 +1,75 @@
 """`afield check`."""
 
-from typing import TYPE_CHECKING
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 from afield.cli import flags
-from afield.cli.output import JsonFlag, SetOption, print_json, print_table, printable
+from afield.cli.output import JsonFlag, SetOption, print_json, print_table, printable, quoted
 from afield.errors import AfieldError
 
 if TYPE_CHECKING:
-    from afield.data.checks.check import DataReport
+    from afield.audit.report import DataReport
 
-_MAX_COLUMNS = 8
+_DEFAULT_PAGE = Path("afield-check.html")
 
 
-def check(data: flags.Data, assignments: SetOption = None, as_json: JsonFlag = False) -> None:
-    """Count the images by domain and class, and report problems in the data."""
-    from afield.data.checks.check import check as check_data
+def check(
+    data: flags.Data,
+    manifest: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write the data as read, as a manifest.")
+    ] = None,
+    sheet: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="Write what a model will see.")
+    ] = None,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also find near-duplicates, wrong labels and shortcuts.")
+    ] = False,
+    page: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.html", help=f"The pictures of --deep; else {_DEFAULT_PAGE}."),
+    ] = None,
+    backbone: flags.Backbone = None,
+    image_size: flags.ImageSize = None,
+    device: flags.Device = None,
+    assignments: SetOption = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say how the data is read, count its images, and report problems in it."""
+    from afield.audit.check import check as check_data
 
-    report = check_data(data, set=assignments)
+    page = page or (_DEFAULT_PAGE if deep else None)
+    report = check_data(
+        data,
+        set=assignments,
+        manifest=manifest,
+        sheet=sheet,
+        deep=deep,
+        page=page,
+        backbone=backbone,
+        image_size=image_size,
+        device=device,
+        overwrite=overwrite,
+    )
     if as_json:
         print_json(report.to_json())
     else:
-        _print_counts(report)
+        print(f"{printable(report.reading)}\n")
+        print_table(*report.count_table())
         _print_problems(report)
+    for path in filter(None, (manifest, sheet, page)):
+        print(f"Wrote {quoted(path)}", file=sys.stderr)
     if report.error:
         raise AfieldError(report.error)
 
 
-def _print_counts(report: "DataReport") -> None:
-    domains = report.domains
-    totals = [sum(counts.values()) for counts in domains.values()]
-    if len(domains) > _MAX_COLUMNS:
-        by_domain = zip(domains.items(), totals, strict=True)
-        summary = ([domain, len(counts), f"{total:,}"] for (domain, counts), total in by_domain)
-        print_table(["domain", "classes", "images"], summary)
-        return
-    rows = [(name, [counts.get(name, 0) for counts in domains.values()]) for name in report.classes]
-    print_table(
-        ["class", *domains, "all"],
-        ([name, *(f"{n:,}" for n in [*row, sum(row)])] for name, row in [*rows, ("all", totals)]),
-    )
-
-
 def _print_problems(report: "DataReport") -> None:
-    from afield.data.problems import condense, counted
+    from afield.data.problems import condense
 
-    found = counted(len(report.problems), "problem") if report.problems else "No problems"
-    print(
-        f"\n{counted(report.images, 'image')}, {counted(len(report.domains), 'domain')}, "
-        f"{counted(len(report.classes), 'class')}. {found} found."
-    )
+    print(f"\n{report.totals}")
     kind = None
     for problem in condense(report.problems):
         if problem.kind != kind:

@@ -58,6 +58,9 @@ class DataSettings:
     max_validation: int | None = setting(
         None, "Max validation images per source in a stratified split.", at_least=1
     )
+    group_near_duplicates: bool = setting(
+        False, "Keep resized, recompressed and cropped copies on one side of the split."
+    )
     lists: str | None = setting(
         None, "Folder of PACS's official lists. Without it they are downloaded."
     )

@@ -30,12 +30,18 @@ def relabel(found: Listing, where: str, settings: DataSettings) -> None:
     renames = {key(old): new for old, new in pairs_of("rename", settings.rename).items()}
     dropped, seen = set(map(key, settings.drop)), set()
 
+    spellings = {key(label): label for label in counts if key(label) not in renames}
+
+    def spelt(name: str) -> str:
+        """A setting's name of a class as the data spells it, so that 0 joins 0.0."""
+        return name if name in counts else spellings.get(key(name), name)
+
     def kept_parts(label: str) -> list[str]:
         if not label:
-            label = "" if settings.blank_label == SKIP else settings.blank_label
+            label = "" if settings.blank_label == SKIP else spelt(settings.blank_label)
         is_whole = not separator or key(label) in renames or key(label) in dropped
         parts = [label] if is_whole else _split(label, separator)
-        renamed = [renames.get(key(part), part) for part in parts]
+        renamed = [spelt(renames[key(part)]) if key(part) in renames else part for part in parts]
         seen.update(parts, renamed)
         pairs = zip(parts, renamed, strict=True)
         return list(dict.fromkeys(b for a, b in pairs if b and not {key(a), key(b)} & dropped))

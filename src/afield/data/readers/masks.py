@@ -15,7 +15,8 @@ _WORDS = r"masks?|seg[sm]?|segmentations?|gt|ground[\W_]?truths?|labels?|annotat
 _MASK_FOLDER = re.compile(rf"(?<![a-z])({_WORDS})(class|object)?(?![a-z])", re.IGNORECASE)
 _ONLY_MASK_FOLDER = re.compile(_WORDS, re.IGNORECASE)
 _MASK_MARK = re.compile(
-    rf"[\W_]+({_WORDS}|lesion|tumou?r|superpixels)[\W_]*\d{{0,2}}$|^({_WORDS})[\W_]+", re.IGNORECASE
+    rf"[ _.-]+({_WORDS}|lesion|tumou?r|superpixels)[\W_]*\d{{0,2}}$|^({_WORDS})[ _.-]+",
+    re.IGNORECASE,
 )
 _SAMPLE = 5
 

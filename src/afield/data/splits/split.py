@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,11 @@ from afield.data.checks.screening import Screening
 from afield.data.names import Part
 from afield.data.problems import counted
 from afield.data.settings import DataSettings
+from afield.data.similarity.near_duplicates import (
+    find_near_duplicates,
+    linked_digests,
+    read_thumbnails,
+)
 from afield.data.splits.official import is_pacs, is_vlcs, pacs_parts
 from afield.data.splits.stratified import set_aside
 from afield.errors import AfieldError, listing
@@ -52,6 +57,8 @@ def split_data(
     if settings.split == "domainbed":
         parts = _domainbed_parts(screening, sources, holdout, settings.validation, seed)
     else:
+        if settings.group_near_duplicates:
+            screening = _with_near_duplicates_linked(screening, sources, settings)
         parts = _honest_parts(screening, sources, holdout, settings, seed)
 
     def having(part: Part, domains: Sequence[str]) -> dict[str, np.ndarray]:
@@ -84,6 +91,18 @@ def domainbed_order(size: int, trial_seed: int, environment: int) -> np.ndarray:
     """DomainBed's shuffle of a domain's images. Its *out* part is the start of it."""
     seed = domainbed_seed(int(trial_seed), int(environment))
     return np.random.RandomState(seed).permutation(size)
+
+
+def _with_near_duplicates_linked(
+    screening: Screening, sources: Sequence[str], settings: DataSettings
+) -> Screening:
+    """The sources' near-duplicates get one digest, so they are split as identical files are."""
+    indices, digests = screening.catalogue.indices_of(sources), screening.digests.copy()
+    thumbnails = read_thumbnails(screening.catalogue, indices, settings)
+    pairs = find_near_duplicates(thumbnails, digests[indices]).pairs
+    logger.info("Keeping %s of near-duplicates together.", counted(len(pairs), "pair"))
+    digests[indices] = linked_digests(digests[indices], pairs)
+    return replace(screening, digests=digests)
 
 
 def _domainbed_parts(

@@ -23,6 +23,7 @@ from afield.errors import AfieldError, listing
 _IDLE_STEPS = re.compile(r"^(?:\./+)+|(?<=[^/]/)(?:\.?/)+")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9]+://")
 _ABSOLUTE = re.compile(r"/|[a-zA-Z][a-zA-Z0-9]*:/")
+_SERVED = re.compile(r"[a-zA-Z][a-zA-Z0-9]+:/|/data/")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts it before a file's name.
 _FOLDER_OF_TABLES = re.compile(r"annotations?|labels?|meta(data)?|splits?|lists?", re.IGNORECASE)
 # Up to this share of missing files is not searched for: they may have been moved away on purpose.
@@ -211,7 +212,7 @@ def _folded(name: str) -> str:
 
 def _steps(key: str) -> list[str]:
     """The folders and the name in a path or in a server's address."""
-    if _URL.match(key) or key.startswith("/data/"):
+    if _SERVED.match(key):
         key = unquote(key.partition("?d=")[2] or key.partition("?")[0])
     return [_folded(step) for step in key.split("/") if step] or [""]
 

@@ -1,0 +1,115 @@
+"""`afield check`: what is in the data, and what is wrong with it."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from afield.audit.manifest import write_manifest
+from afield.audit.page import PAGE_TITLE, PICTURE_SIZE, write_page
+from afield.audit.report import DataReport
+from afield.audit.sheet import SHEET_MARK, write_sheet
+from afield.data.checks.screening import Screener, Screening, why_unusable
+from afield.data.images.preprocess import Preprocessing
+from afield.data.open import DataSource, catalogue_of, list_data
+from afield.data.settings import DataSettings, data_settings
+from afield.data.stores import FileStore
+from afield.errors import AfieldError
+from afield.files import PathLike
+from afield.options import Assignments
+from afield.progress import Progress
+
+# A quarter of the usual pixels finds copies and wrong labels about as well.
+DEEP_IMAGE_SIZE = 112
+
+
+def check(
+    data: DataSource,
+    *,
+    set: Assignments = None,
+    manifest: PathLike | None = None,
+    sheet: PathLike | None = None,
+    deep: bool = False,
+    page: PathLike | None = None,
+    backbone: PathLike | None = None,
+    image_size: int | None = None,
+    device: str | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> DataReport:
+    """Decode every image, count them by domain and class, and list the problems.
+
+    Args:
+        set: `data.*` settings, as {"data.label_column": "dx"} or ["data.label_column=dx"].
+        manifest: Write the images, labels and domains as they were read to this CSV file.
+        sheet: Write a contact sheet to this PNG file.
+        deep: Also find near-duplicates, likely wrong labels and shortcuts.
+        page: Write the deep findings, with pictures, to this HTML file.
+        backbone: Whose features the deep checks use. The default one runs at 112 pixels.
+        overwrite: Replace files that `check` may not have written.
+    """
+    settings = data_settings(set, "a check")
+    if not deep and (page or backbone):
+        raise AfieldError("--page and --backbone apply only with --deep. Add that.")
+    if image_size is not None and not 8 <= image_size <= 2048:
+        raise AfieldError(f"--image-size must be from 8 to 2048, not {image_size}.")
+    manifest = _output("manifest", manifest, ".csv", None, overwrite)
+    sheet = _output("sheet", sheet, ".png", SHEET_MARK, overwrite)
+    page = _output("page", page, ".html", f"<title>{PAGE_TITLE}<", overwrite)
+    found = list_data(data, settings)
+    if manifest and not isinstance(found.store, FileStore):
+        raise AfieldError("A manifest lists files, and these images are in memory. Leave it out.")
+    if deep:
+        from afield.inference.features import feature_extractor
+
+        size = image_size or (None if backbone else DEEP_IMAGE_SIZE)
+        model = feature_extractor(settings, backbone, image_size=size, device=device)
+    listed = catalogue_of(found, settings)
+    screening = Screener(listed, decode_all=True).examine(settings, listed.domains, progress)
+    catalogue, report = screening.catalogue, _report(screening, settings, found.sentence)
+    how = Preprocessing(image_size or PICTURE_SIZE, settings.intensity, settings.channels)
+    if manifest:
+        write_manifest(manifest, catalogue, found.entries)
+    if sheet:
+        write_sheet(sheet, catalogue, how)
+    if deep:
+        from afield.audit.deep import deep_findings
+        from afield.audit.measure import measure
+
+        measured = measure(catalogue, model, Progress(progress))
+        findings = deep_findings(screening, measured) if len(catalogue) > 1 else []
+        report = replace(report, problems=report.problems + [each.problem for each in findings])
+        if page:
+            write_page(page, report, findings, catalogue, how)
+    return report
+
+
+def _output(
+    flag: str, given: PathLike | None, suffix: str, mark: str | None, overwrite: bool
+) -> Path | None:
+    """The path to write. A file there may be replaced if `mark` shows that `check` wrote it."""
+    if given is None:
+        return None
+    path = Path(given).expanduser()
+    if path.suffix.lower() != suffix:
+        raise AfieldError(f"--{flag} takes a file that ends in {suffix}, not {path}.")
+    with suppress(OSError), path.open("rb") as file:
+        if not overwrite and not (mark and mark.encode() in file.read(1024)):
+            raise AfieldError(f"{path} exists. Choose another --{flag}, or pass --overwrite.")
+    return path
+
+
+def _report(screening: Screening, settings: DataSettings, reading: str) -> DataReport:
+    catalogue = screening.catalogue
+    names, counts = catalogue.classes, catalogue.counts()
+    classes = [name for name, column in zip(names, counts.T, strict=True) if column.any()]
+    domains = {
+        domain: {name: count for name, count in zip(names, row, strict=True) if count}
+        for domain, row in zip(catalogue.domains, counts.tolist(), strict=True)
+    }
+    error = why_unusable(screening, settings)
+    if error is None and len(classes) < 2:
+        error = (
+            f"The data has only the class '{classes[0]}', and training needs two. "
+            "Give the folder that holds the domains, or add a class."
+        )
+    return DataReport(len(catalogue), classes, domains, list(screening.problems), error, reading)

@@ -1,0 +1,43 @@
+"""Writing how the data was read as a plain manifest."""
+
+import csv
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from afield.data.catalogue import Catalogue, Entry
+from afield.data.names import Part
+from afield.files import atomic_path
+from afield.views.spreadsheet import path_cell, text_cell
+
+_PARTS = {Part.NONE: "", Part.TRAIN: "train", Part.VALIDATION: "val", Part.TEST: "test"}
+
+
+def write_manifest(path: Path, catalogue: Catalogue, entries: Sequence[Entry]) -> None:
+    """A CSV file that needs no setting. `entries` are those that the catalogue was built from."""
+    optional = {"group": catalogue.groups.any(), "split": catalogue.parts.any()}
+    header = ["path", "label", "domain", *(name for name, is_used in optional.items() if is_used)]
+    start = path.parent.resolve()
+    with (
+        atomic_path(path) as partial,
+        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        writer = csv.DictWriter(file, header, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        for index in range(len(catalogue)):
+            entry = entries[catalogue.rows["key"][index]]
+            label = catalogue.classes[catalogue.label_ids[index]]
+            texts = {"label": label, "domain": entry.domain, "group": entry.group}
+            writer.writerow(
+                {name: text_cell(text) for name, text in texts.items()}
+                | {
+                    "path": path_cell(_from(start, catalogue.name(index))),
+                    "split": _PARTS[entry.part],
+                }
+            )
+
+
+def _from(start: Path, name: str) -> str:
+    """Relative where the file is below `start`, so that they can be moved together."""
+    path = Path(os.path.abspath(name))  # noqa: PTH100 (a link to an image keeps its name)
+    return (path.relative_to(start) if path.is_relative_to(start) else path).as_posix()

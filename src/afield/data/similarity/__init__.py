@@ -1,0 +1,1 @@
+"""Finding images that are copies of each other, though resized, recompressed or cropped."""
