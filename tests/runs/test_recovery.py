@@ -157,6 +157,15 @@ def python(code, *arguments, **options):
     return subprocess.run(command, stderr=subprocess.PIPE, text=True, **options)
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("command", [["--version"], ["list", "methods"]])
+def test_output_to_a_full_disk_is_one_message(command):
+    with Path("/dev/full").open("w") as full:
+        done = python("from afield.cli.app import main; main()", *command, stdout=full)
+    assert done.returncode == 2 and len(done.stderr.splitlines()) == 1
+    assert "No space left" in done.stderr
+
+
 KILLED_WRITER = """
 import os, pathlib, sys
 from afield.cli.failures import system_failures

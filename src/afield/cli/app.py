@@ -17,6 +17,7 @@ from afield.cli.download import download
 from afield.cli.evaluate import evaluate
 from afield.cli.explain import explain
 from afield.cli.export import export
+from afield.cli.failures import system_failures
 from afield.cli.listing import list_things
 from afield.cli.output import printable
 from afield.cli.predict import predict
@@ -89,7 +90,8 @@ def main(arguments: list[str] | None = None) -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if _is_main_process() else logging.ERROR)
     try:
-        app(arguments, prog_name="afield")
+        with system_failures():
+            app(arguments, prog_name="afield")
     except AfieldError as error:
         print(f"Error: {printable(error)}", file=sys.stderr)
         sys.exit(2)

@@ -48,7 +48,7 @@ class TrainSettings:
         "auto", "auto is bfloat16 where the hardware has it, and else float16 for ERM on CUDA"
     )
     compile: Literal["auto", "on", "off"] = setting(
-        "auto", "Compile transformer blocks; auto does for long runs of built-in methods on CUDA"
+        "auto", "Compile transformer blocks; auto does not, as that is untried on a GPU"
     )
     threads: int | None = setting(
         None, "PyTorch's CPU threads, on which the last digits depend", at_least=1, at_most=1024
