@@ -25,6 +25,7 @@ from afield.training.loop import has_linear_head
 
 _SURVEYED_IMAGES, _PROBE_IMAGES = 300, 200
 _ORIENTED = 2 / 3  # Between no preferred orientation, a half, and a fixed one.
+_MOST_LOSS_AT_A_QUARTER = 0.005
 _SIZE_OF_STEPS = 112  # `auto.steps` is for inputs up to this size.
 
 
@@ -163,7 +164,7 @@ def _tuning(run: Prepared, probed: Probe, images: Sequence[Image.Image]) -> Iter
 def _smaller_size(images: Sequence[Image.Image], full: int, most_loss: float) -> Choice | None:
     # The few patches of the smallest input leave none to drop, and less detail to spare.
     for size, limit, more in (
-        (full // 4, most_loss / 4, {"model.drop_patches": 0.0}),
+        (full // 4, min(most_loss, _MOST_LOSS_AT_A_QUARTER), {"model.drop_patches": 0.0}),
         (full // 2, most_loss, {}),
     ):
         if (loss := survey.detail_loss(images, size)) <= limit:
