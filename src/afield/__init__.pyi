@@ -1,5 +1,5 @@
+from .audit.check import check as check
 from .data.benchmarks.download import download as download
-from .data.checks.check import check as check
 from .data.images.read import read_image as read_image
 from .errors import AfieldError as AfieldError
 from .inference.cache import clear_cache as clear_cache
@@ -10,6 +10,7 @@ from .inference.evaluation import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
 from .inference.exporters.export import Export as Export
 from .inference.exporters.export import export as export
+from .inference.features import embed as embed
 from .inference.prediction import Prediction as Prediction
 from .interpret.explain import Explanation as Explanation
 from .interpret.explain import explain as explain
@@ -25,6 +26,7 @@ from .models.create import create_model as create_model
 from .options import setting as setting
 from .runs.adapt import adapt as adapt
 from .runs.demo import demo as demo
+from .runs.estimator import ImageClassifier as ImageClassifier
 from .runs.result import Run as Run
 from .runs.train import pretrain as pretrain
 from .runs.train import train as train
