@@ -4,14 +4,16 @@ from .data.images.read import read_image as read_image
 from .errors import AfieldError as AfieldError
 from .inference.cache import clear_cache as clear_cache
 from .inference.classifier import Classifier as Classifier
-from .inference.classifier import load as load
-from .inference.classifier import predict as predict
 from .inference.evaluation import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
 from .inference.exporters.export import Export as Export
 from .inference.exporters.export import export as export
 from .inference.features import embed as embed
+from .inference.open import load as load
+from .inference.open import predict as predict
 from .inference.prediction import Prediction as Prediction
+from .inference.prediction import PredictionList as PredictionList
+from .inference.predictor import Predictor as Predictor
 from .interpret.explain import Explanation as Explanation
 from .interpret.explain import explain as explain
 from .interpret.restyle import Restyled as Restyled
@@ -30,6 +32,7 @@ from .runs.estimator import ImageClassifier as ImageClassifier
 from .runs.result import Run as Run
 from .runs.train import pretrain as pretrain
 from .runs.train import train as train
+from .serving.server import serve as serve
 from .studies.crossval.run import CrossValidation as CrossValidation
 from .studies.crossval.run import crossval as crossval
 from .studies.report.report import Report as Report

@@ -24,6 +24,7 @@ from afield.cli.predict import predict
 from afield.cli.pretrain import pretrain
 from afield.cli.report import report
 from afield.cli.restyle import restyle
+from afield.cli.serve import serve
 from afield.cli.sweep import status, sweep
 from afield.cli.train import train
 from afield.errors import AfieldError, command_line
@@ -50,6 +51,7 @@ _COMMANDS = (
     restyle,
     adapt,
     export,
+    serve,
     download,
     pretrain,
     cache,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from torch import nn
@@ -11,7 +10,6 @@ from afield.files import PathLike
 from afield.inference.extract import extract, scoring_order
 from afield.inference.metadata import ModelMetadata
 from afield.inference.model_file import find_model_file, load_model
-from afield.inference.prediction import PredictionList
 from afield.inference.predictor import Batches, Predictor, Tag
 from afield.methods.contract import Method
 from afield.runtime.devices import batches_ahead, choose_device
@@ -52,7 +50,3 @@ def load(
     """`afield.load` for code that needs the torch module. An ONNX file is refused."""
     path = find_model_file(run)
     return Classifier(*load_model(path, backbone, method), device, path)
-
-
-def predict(run: PathLike, images: Any, **options: Any) -> PredictionList:
-    return PredictionList(load(run, **options).stream(images))
