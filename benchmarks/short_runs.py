@@ -18,6 +18,7 @@ import numpy as np
 from afield.inference.scoring import predict_split
 from afield.metrics.intervals import mean_interval
 from afield.metrics.scores import accuracy, balanced_accuracy
+from afield.runs.choose import choose
 from afield.runs.fit import fit
 from afield.runs.inputs import RunInputs
 from afield.runs.prepare import prepare, start_runtime
@@ -27,7 +28,8 @@ from afield.runs.settings import resolve_settings
 def run(data, holdout, assignments, seed, images):
     settings = resolve_settings({"holdout": holdout, "seed": seed}, assignments=assignments)
     with start_runtime(settings.train, progress=False) as runtime:
-        prepared = prepare(RunInputs.open(data, settings.data), settings, runtime)
+        inputs = RunInputs.open(data, settings.data)
+        prepared, _ = choose(inputs, settings, prepare(inputs, settings, runtime))
         fitted = fit(prepared)
         (part,) = prepared.split.test.values()
         sample = {holdout: np.sort(np.random.default_rng(0).permutation(part)[:images])}
