@@ -5,6 +5,7 @@ import shutil
 import pytest
 from support import train_tiny
 
+import afield
 from afield.training.collapse import CollapsedError, require_no_collapse
 
 
@@ -24,6 +25,20 @@ def test_only_a_large_and_certain_fall_is_a_collapse(before, after, images, stop
         assert stops
     else:
         assert not stops
+
+
+def test_a_collapse_stops_the_run_and_its_cure_works(trained, shapes, tmp_path):
+    settings = {"data.validation": 0.4, "model.tune": "all", "head.fit": True}
+    options = {"weights": trained, "set": settings | {"optim.lr": 30}}
+    with pytest.raises(
+        afield.AfieldError, match=r"diverged: validation .* fell .* below 30 .*optim\.lr"
+    ):
+        train_tiny(shapes, tmp_path, **options)
+    assert (
+        not (tmp_path / "summary.json").exists() and not (tmp_path / "model.safetensors").exists()
+    )
+    run = train_tiny(shapes, tmp_path, **options | {"set": settings}, overwrite=True)
+    assert run.validation_accuracy > 0.9 and not run.summary["training_warnings"]
 
 
 def test_a_finite_divergence_from_scratch_is_recorded_with_its_rate(shapes, tmp_path):

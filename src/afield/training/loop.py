@@ -19,6 +19,7 @@ from afield.seeds import derive_seed
 from afield.training.averaging import changing, snapshot
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.checkpoint import load_checkpoint, save_checkpoint
+from afield.training.collapse import require_no_collapse
 from afield.training.fast.micro_batches import micro_batch_updates
 from afield.training.head import fit_head
 from afield.training.history import DivergedError, History
@@ -224,6 +225,7 @@ class Trainer:
             return validation
         before, after = self.start.accuracy, validation.accuracy
         images = sum(map(len, self.validation.values()))
+        require_no_collapse(before, after, images, self.method.task.num_classes)
         self.kept_share = kept_share(self.settings.rewind, before, after, images)
         self.progress.say(
             f"Validation on {images:,} images was {before:.1%} before training and {after:.1%} "
