@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
+from timm.models.resnet import BasicBlock, ResNet
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from afield.methods.contract import Batch, Task
@@ -12,9 +14,20 @@ from afield.models.spec import Architecture, BackboneSpec
 from afield.training.optimizers import Optimizers
 from afield.training.settings import OptimSettings
 
+# The methods whose own layers are far larger than a test's backbone.
+NARROW = {name: {"method.mlp_width": 16} for name in ("dadg", "mmdaae", "mmld", "er", "adrmx")}
+
 
 def backbone_of(network, size=4):
     return Backbone(network, BackboneSpec("test", Architecture("module"), image_size=size))
+
+
+def tiny_resnet():
+    return ResNet(BasicBlock, (1, 1, 1, 1), 0, channels=(4, 6, 8, 10), zero_init_last=False)
+
+
+def tiny_vit(**options):
+    return VisionTransformer(16, 4, num_classes=0, embed_dim=8, depth=4, num_heads=2, **options)
 
 
 def make(name, network=None, size=4, task=None, **settings):
@@ -32,8 +45,9 @@ def batch_of(images=None, labels=None, sizes=(4, 4, 4), step=0, size=4, rng=None
         images = torch.randn(sum(sizes), 3, size, size, generator=generator)
     if labels is None:
         labels = torch.randint(3, (sum(sizes),), generator=generator)
-    domains = torch.tensor(domains or range(len(sizes))).repeat_interleave(torch.tensor(sizes))
-    return Batch(images, labels, domains, sizes, step, rng or np.random.default_rng(step))
+    sources = tuple(domains or range(len(sizes)))
+    domains = torch.tensor(sources).repeat_interleave(torch.tensor(sizes))
+    return Batch(images, labels, domains, sizes, step, rng or np.random.default_rng(step), sources)
 
 
 def gradient(loss, module):
@@ -55,8 +69,13 @@ def first_loss(method, batch):
     return next(method.updates(batch)).loss
 
 
+def zero(module):
+    for parameter in module.parameters():
+        nn.init.zeros_(parameter)
+
+
 def flat(module):
-    return torch.cat([parameter.detach().flatten() for parameter in module.parameters()])
+    return torch.cat([torch.zeros(0), *(each.detach().flatten() for each in module.parameters())])
 
 
 def optimizers_for(method, **settings):

@@ -16,6 +16,7 @@ from methods.bench import (
     moved_by,
     optimizers_for,
     step_gradient,
+    zero,
 )
 from torch import nn, tensor
 from torch.testing import assert_close
@@ -52,11 +53,6 @@ def test_equals_erm_when_switched_off_and_not_otherwise(name, settings):
     if name != "swad":
         method, batch = make(name), batch_of(rng=Rigged(beta=0.5))
         assert not torch.allclose(step_gradient(method, batch), erm_gradient(method, batch))
-
-
-def zero(module):
-    for parameter in module.parameters():
-        nn.init.zeros_(parameter)
 
 
 def with_domain_losses(monkeypatch, losses):

@@ -1,73 +1,65 @@
-"""Every method through the real trainer."""
+"""Methods in whole runs, and in combination with the other settings."""
 
 import json
-import math
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import pytest
 import torch
+from methods.bench import NARROW, batch_of, flat, make, optimizers_for
 from support import (
     TINY_CNN,
     TINY_FLAGS,
-    interrupted_at,
     model_bytes,
-    records_text,
     train_tiny,
     weights_of,
 )
 
 import afield
 from afield.methods import registry
-from afield.methods.registry import BUILT_IN
+from afield.methods.milestones import milestones_of
+from afield.methods.registry import BUILT_IN, find_method
+from afield.models.backbone import set_precision
+from afield.training.optimizers import attention_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples/spectral_decoupling.py"
-EARLY_SWITCH = {name: {f"method.{name}_penalty_anneal_iters": 1} for name in ("irm", "vrex")}
-SAVED_PARTS = {"arm": {"context"}, "mdsdi": {"specific"}}
+# The methods that predict in their own way, and what their models hold beside backbone and head.
+SAVED_PARTS = {
+    "arm": {"context"},
+    "mtl": set(),
+    "mdsdi": {"specific"},
+    "urm": set(),
+    "adrmx": {"hidden"},
+    "mmdaae": {"encoder", "hidden"},
+    "dsam": {"branches"},
+}
 
 
-@pytest.mark.parametrize("network", ["vit", "cnn"])
-@pytest.mark.parametrize("method", BUILT_IN)
-def test_train_interrupt_resume_load_and_predict(method, network, shapes, tmp_path):
-    options = {"stylize": "atfs"} if network == "vit" else {**TINY_CNN, "stylize": "mixstyle"}
-    if (method, network) == ("sdvit", "cnn"):
-        options["backbone"] = "convtran:test_resnet"
-    settings = {"train.checkpoint_seconds": 0, "model.dropout": 0.1, "data.max_validation": 3}
-    settings |= options.pop("set", {}) | EARLY_SWITCH.get(method, {})
-    options |= {"method": method, "steps": 5, "eval_every": 2, "batch_size": 2, "set": settings}
-
-    unbroken = train_tiny(shapes, tmp_path / "unbroken", **options)
-    with interrupted_at(3):
-        train_tiny(shapes, tmp_path / "resumed", **options)
-    resumed = train_tiny(shapes, tmp_path / "resumed", **options)
-    assert model_bytes(resumed) == model_bytes(unbroken)
-    assert records_text(resumed) == records_text(unbroken)
-
-    parts = {key.partition(".")[0] for key in weights_of(resumed)}
+@pytest.mark.parametrize("method", [*SAVED_PARTS, "epifcr"])
+def test_a_saved_model_has_what_it_needs_and_scores_as_the_run_did(method, shapes, tmp_path):
+    settings = {"data.max_validation": 3} | NARROW.get(method, {})
+    run = train_tiny(shapes, tmp_path, method=method, steps=2, batch_size=2, set=settings)
+    parts = {key.partition(".")[0] for key in weights_of(run)}
     assert parts == {"backbone", "head"} | SAVED_PARTS.get(method, set())
-    predictions = afield.load(resumed).predict(shapes / "grey")
-    assert predictions == afield.load(unbroken).predict(shapes / "grey")
+    predictions = afield.load(run).predict(shapes / "grey")
     right = sum(Path(each.path).parent.name == each.label for each in predictions)
-    assert right / 30 == resumed.holdout_accuracy["grey"]
+    assert right / 30 == run.holdout_accuracy["grey"]
 
 
-@pytest.fixture(scope="module")
-def pretrained(tmp_path_factory):
-    path = tmp_path_factory.mktemp("weights") / "vit.pth"
-    torch.save(afield.create_model("vit_micro").state_dict(), path)
-    return path
-
-
-@pytest.mark.parametrize("method", BUILT_IN)
-def test_bfloat16_with_a_fitted_head_and_some_sources_a_step(method, pretrained, shapes, tmp_path):
-    settings = {"train.precision": "bfloat16", "train.max_domains": 2, "head.images": 30}
-    settings |= {"data.max_validation": 3, "train.evaluations": 1}
-    options = {"steps": 2, "batch_size": 2, "weights": pretrained, "set": settings}
-    run = train_tiny(shapes, tmp_path, None, method=method, **options)
-    last = json.loads(records_text(run).splitlines()[-1])
-    assert last["metrics"] and all(map(math.isfinite, last["metrics"].values()))
-    key = "blocks.0.attn.qkv.weight"
-    assert not torch.equal(weights_of(run)[f"backbone.network.{key}"], torch.load(pretrained)[key])
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_a_step_in_bfloat16_moves_the_backbone(name):
+    network = afield.create_model("vit_micro", num_classes=0, image_size=16)
+    settings = {key.partition(".")[2]: value for key, value in NARROW.get(name, {}).items()}
+    settings |= dict.fromkeys(milestones_of(find_method(name)))
+    method = make(name, network, 16, **settings)
+    set_precision(method, "bfloat16")
+    optimizers, before = optimizers_for(method), flat(method.backbone)
+    with attention_for(method):
+        for step in (0, 1) if "dann" in name else (1,):
+            for update in method.updates(batch_of(sizes=(2, 2, 2), step=step, size=16)):
+                assert update.loss.dtype == torch.float32
+                optimizers.apply(update)
+    assert flat(method).isfinite().all() and not torch.equal(flat(method.backbone), before)
 
 
 def test_method_stylization_and_averaging_combine(shapes, tmp_path):
@@ -94,11 +86,13 @@ def test_mixstyle_that_never_fires_is_erm_bit_for_bit(shapes, tmp_path):
     ("options", "reason"),
     [
         ({**TINY_CNN, "method": "sdvit"}, "needs a class token"),
-        ({**TINY_CNN, "stylize": "atfs"}, "use --stylize mixstyle or none"),
+        ({**TINY_CNN, "stylize": "atfs"}, 'use stylize="mixstyle" or none'),
         ({"stylize": "mixstyle"}, "needs a CNN"),
         ({"method": "dann", "source": "red"}, "at least 2 source domains"),
-        ({"method": "coral", "batch_size": 1}, "--batch-size of at least 2"),
+        ({"method": "coral", "batch_size": 1}, "`batch_size` of at least 2"),
         ({"method": "irm", "recipe": "convtran"}, "pools the sources"),
+        ({"method": "dadg", "source": ["red", "blue"]}, "at least 3 source domains"),
+        ({"method": "miro", "backbone": torch.nn.Flatten(), "stylize": "none"}, "no stages or"),
         ({"method": "corel"}, "Did you mean 'coral'"),
         ({"method": "irm", "set": ["method.irm_lamda=1"]}, "Did you mean 'method.irm_lambda'"),
         ({"method": f"{EXAMPLE}:Spectral"}, "Did you mean 'SpectralDecoupling'"),

@@ -1,5 +1,6 @@
 """`afield list`."""
 
+import tomllib
 from dataclasses import fields
 from json import dumps
 from typing import Annotated, Any
@@ -18,7 +19,7 @@ def list_things(
         typer.Argument(
             metavar="[WHAT]",
             help="methods, backbones, recipes, benchmarks, plans or settings; "
-            "or a method or a recipe, for its settings.",
+            "a method or a recipe, for its settings; or a plan, for its text.",
         ),
     ] = None,
     json: JsonFlag = False,
@@ -27,10 +28,24 @@ def list_things(
     if what is None or what in _KINDS:
         found = {kind: _names(kind) for kind in _KINDS if what in (None, kind)}
         if json:
-            print_json(found)
+            print_json(
+                found | ({"method_details": _method_details()} if "methods" in found else {})
+            )
         for kind, names in () if json else found.items():
-            print_table((kind, ""), names.items(), left=2)
+            if kind == "methods":
+                _print_methods(names)
+            else:
+                print_table((kind, ""), names.items(), left=2)
             print()
+        return
+    from afield.studies.sweep.plan import shipped_plans
+
+    if path := shipped_plans().get(what):
+        text = path.read_text("utf-8")
+        if json:
+            print_json({"plan": tomllib.loads(text)})
+        else:
+            print(text, end="")
         return
     settings = _settings(what)
     if json:
@@ -49,7 +64,7 @@ def _names(kind: str) -> dict[str, str]:
     from afield.recipes import recipes
 
     if kind == "methods":
-        return {name: about for name, (_, about) in BUILT_IN.items()} | installed_methods()
+        return {name: entry.about for name, entry in BUILT_IN.items()} | installed_methods()
     if kind == "benchmarks":
         return BENCHMARKS
     if kind == "plans":
@@ -57,6 +72,35 @@ def _names(kind: str) -> dict[str, str]:
 
         return {name: read_plan(path).header.title for name, path in shipped_plans().items()}
     return BACKBONES | BACKBONE_PATTERNS if kind == "backbones" else recipes()
+
+
+def _method_details() -> dict[str, dict[str, Any]]:
+    """Each built-in method's family and needs, unless a package has its name."""
+    from afield.methods.built_in import FAMILIES, NEEDS
+    from afield.methods.registry import installed_methods
+
+    return {
+        name: {"family": family, "needs": [NEEDS[letter] for letter in entry.needs.split()]}
+        for family, members in FAMILIES.items()
+        for name, entry in members.items()
+        if name not in installed_methods()
+    }
+
+
+def _print_methods(about: dict[str, str]) -> None:
+    from afield.methods.built_in import FAMILIES, NEEDS
+    from afield.methods.registry import installed_methods
+
+    installed, rows = installed_methods(), []
+    families = {
+        family: {name: entry.needs for name, entry in members.items() if name not in installed}
+        for family, members in FAMILIES.items()
+    }
+    for family, members in (families | {"Installed": dict.fromkeys(installed, "")}).items():
+        for number, (name, needs) in enumerate(members.items()):
+            rows.append(("" if number else family, name, needs, about[name]))
+    print_table(("family", "method", "needs", ""), rows, left=4)
+    print("Needs: " + "; ".join(f"{letter}, {need}" for letter, need in NEEDS.items()) + ".")
 
 
 def _settings(what: str) -> dict[str, dict[str, Any]]:
@@ -72,7 +116,9 @@ def _settings(what: str) -> dict[str, dict[str, Any]]:
     elif what.lower() in methods or what in methods or ".py" in what:
         values, sections = {}, {"method": find_method(what).Settings}
     else:
-        raise unknown_name("topic", what, [*_KINDS, "settings", *methods, *recipes])
+        raise unknown_name(
+            "topic", what, [*_KINDS, "settings", *methods, *recipes, *_names("plans")]
+        )
     return {
         f"{title}.{field.name}": {
             "default": values.get(f"{title}.{field.name}", field.default),

@@ -4,62 +4,55 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from afield.errors import AfieldError, first_line, unknown_name
+from afield.methods.built_in import BUILT_IN as BUILT_IN
 
 if TYPE_CHECKING:
     from afield.methods.contract import Method
 
 ENTRY_POINT_GROUP = "afield.methods"
 
-# Name, which is also the module's, to class and one line of description.
-BUILT_IN = {
-    "erm": ("ERM", "Empirical risk minimisation: cross-entropy on the pooled sources"),
-    "irm": ("IRM", "Invariant risk minimisation"),
-    "groupdro": ("GroupDRO", "Group DRO: upweights the domains with the highest loss"),
-    "mixup": ("Mixup", "Mixup between pairs of domains"),
-    "mldg": ("MLDG", "Meta-learning: a step on one domain must help another"),
-    "coral": ("CORAL", "Deep CORAL: aligns feature means and covariances across domains"),
-    "mmd": ("MMD", "Maximum mean discrepancy: aligns feature distributions"),
-    "dann": ("DANN", "Domain-adversarial training"),
-    "cdann": ("CDANN", "Class-conditional DANN"),
-    "mtl": ("MTL", "Marginal transfer learning: the head also sees the domain's mean feature"),
-    "sagnet": ("SagNet", "Style-agnostic networks: separate content and style heads"),
-    "arm": ("ARM", "Adaptive risk minimisation: a context channel computed from the batch"),
-    "vrex": ("VREx", "Variance risk extrapolation: penalises the variance of domain losses"),
-    "rsc": ("RSC", "Representation self-challenging: masks the most predictive features"),
-    "selfreg": ("SelfReg", "Contrastive regularisation between images of one class"),
-    "mdsdi": ("MDSDI", "Meta-learning with domain-specific and domain-invariant backbones"),
-    "sdvit": ("SDViT", "Self-distillation from the final logits into a random block"),
-    "swad": ("SWAD", "ERM with SWAD weight averaging"),
-}
+# A package may have taken any other built-in name before afield had it, and keeps it.
+_RESERVED = frozenset(
+    {"erm", "irm", "groupdro", "mixup", "mldg", "coral", "mmd", "dann", "cdann", "mtl", "sagnet"}
+    | {"arm", "vrex", "rsc", "selfreg", "mdsdi", "sdvit", "swad"}
+)
 
 
 def installed_methods() -> dict[str, str]:
     """Methods that other packages offer, with where they are. Nothing is imported."""
+    return {name: entry.value for name, entry in _offered(*sys.path).items()}
+
+
+@cache
+def _offered(*path: str) -> dict[str, EntryPoint]:
+    """Read once for each search path, since a sweep finds its method for every run."""
     offered = entry_points(group=ENTRY_POINT_GROUP)
-    return {entry.name: entry.value for entry in offered if entry.name not in BUILT_IN}
+    return {entry.name: entry for entry in offered if entry.name not in _RESERVED}
 
 
 def built_in_method(name: str) -> "type[Method]":
-    return getattr(importlib.import_module(f"afield.methods.{name}"), BUILT_IN[name][0])
+    return getattr(importlib.import_module(f"afield.methods.{name}"), BUILT_IN[name].class_name)
 
 
 def find_method(method: "str | type[Method]") -> "type[Method]":
     """The class for a built-in name, an entry point's name, `FILE.py:Class`, or a class."""
     if not isinstance(method, str):
         return _checked(method, getattr(method, "__name__", repr(method)))
-    if method.lower() in BUILT_IN:
+    entry = None if method in _RESERVED else _offered(*sys.path).get(method)
+    if method.lower() in BUILT_IN and entry is None:
         return built_in_method(method.lower())
     file, colon, class_name = method.rpartition(":")
     if colon and file.endswith(".py"):
         return _checked(_from_file(Path(file).expanduser(), class_name), method)
     if method.endswith(".py"):
         raise AfieldError(f"Name the class as well as the file: --method {method}:MyMethod.")
-    for entry in entry_points(group=ENTRY_POINT_GROUP, name=method):
+    if entry is not None:
         try:
             return _checked(entry.load(), method)
         except (ImportError, AttributeError) as error:

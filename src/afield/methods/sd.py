@@ -1,0 +1,23 @@
+"""Spectral decoupling (Pezeshki et al., 2021):  loss = CE + λ · mean(logits²)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+
+from afield.methods.contract import Batch, Method, Update
+from afield.options import setting
+
+
+class SD(Method):
+    @dataclass(frozen=True)
+    class Settings:
+        sd_reg: float = setting(
+            0.1, "Weight of the penalty, λ", at_least=0, search=lambda r: 10 ** r.uniform(-5, -1)
+        )
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        logits = self(batch.images)
+        risk, penalty = F.cross_entropy(logits, batch.labels), logits.square().mean()
+        loss = risk + self.settings.sd_reg * penalty
+        yield Update(loss, {"loss": loss, "risk": risk, "penalty": penalty})
