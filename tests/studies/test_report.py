@@ -150,3 +150,77 @@ def test_unlike_runs_are_not_taken_for_seeds(shapes, tmp_path):
         ("shapes (2)", [2]),
     ]
     assert "smoke is a sweep" in report.skipped[0] and "average (domain)" in report.render()
+
+
+def rows_of(tmp_path, results):
+    for algorithm, accuracies in results.items():
+        for seed, accuracy in enumerate(accuracies):
+            record(tmp_path, algorithm, seed, [scoring(accuracy)])
+    return afield.report(tmp_path, selection="validation")
+
+
+def test_paired_tests_with_holms_correction(tmp_path):
+    results = {
+        "ERM": [0.50, 0.60, 0.70, 0.55],
+        "A": [0.56, 0.65, 0.76, 0.60],
+        "B": [0.53, 0.61, 0.75, 0.58],
+        "C": [0.47, 0.59, 0.66, 0.53],
+    }
+    report = rows_of(tmp_path, results)
+    cells = {cell.row: cell for cell in report.cells if cell.is_average}
+    a, b, c = (stats.ttest_rel(results[row], results["ERM"]).pvalue for row in "ABC")
+    assert a < c < b < 2 * c  # So B's adjusted value is raised to C's.
+    assert [cells[row].p_value for row in "ABC"] == pytest.approx([a, b, c])
+    assert [cells[row].p_holm for row in "ABC"] == pytest.approx([3 * a, 2 * c, 2 * c])
+    assert cells["ERM"].p_holm is None and f"{2 * c:.3f}" in report.render()
+
+
+def test_equal_differences_give_no_interval_and_none_is_a_point(tmp_path):
+    results = {"ERM": [0.5, 0.6], "Even": [0.483, 0.583], "Close": [0.48301, 0.58302]}
+    report = rows_of(tmp_path, results | {"Wild": [0.9, 0.3]})
+    cells = {cell.row: cell for cell in report.cells if cell.is_average}
+    assert (cells["Even"].difference_interval, cells["Even"].p_value) == (None, None)
+    assert cells["Wild"].difference_interval == (-1, 1)
+    text = report.render()
+    assert "[-1.7, -1.7]" not in text and "[-1.8, -1.6]" in text and "give no interval" in text
+
+
+def test_the_best_is_bold_and_each_table_has_a_label(study):
+    report = afield.report(study, selection="validation")
+    latex = report.render("latex")
+    assert re.findall(r"\\textbf\{(\S+)", latex) == ["63.0"] * 7
+    assert re.findall(r"\\label\{tab:(.*)\}", latex) == [
+        "one-validation",
+        "two-validation",
+        "all-data-sets-validation",
+    ]
+    assert report.render("markdown").count("**63.0 ± 5.2**") == 7
+    assert report._repr_html_().count("<b>63.0 ± 5.2</b>") == 7
+    assert "<html" not in report._repr_html_() and NASTY not in report._repr_html_()
+
+
+def test_a_report_as_a_data_frame(study):
+    frame = afield.report(study, selection="validation").to_pandas()
+    wide = frame[frame.dataset == "One"].pivot(index="row", columns="holdout", values="mean")
+    assert wide.loc[NASTY, "env0"] == pytest.approx(0.63)
+
+
+@pytest.mark.parametrize(
+    ("math", "label"),
+    [("true", r"a\_b $\alpha_1 < 2$ \$5\%\$"), ("false", r"a\_b \$\textbackslash{}alpha\_1")],
+)
+def test_labels_hold_formulas_where_the_plan_says_so(math, label, shapes, tmp_path):
+    rows = "[[rows]]\nlabel = 'a_b $\\alpha_1 < 2$ $5%$'\nsteps = 0"
+    plan = write_plan(tmp_path, shapes, f'holdout = "grey"\nmath = {math}', rows)
+    afield.sweep(plan, tmp_path / "out", progress=False)
+    assert label in afield.report(tmp_path / "out").render("latex")
+
+
+def test_a_cell_whose_run_went_wrong_is_marked(trained, tmp_path):
+    path = shutil.copytree(trained, tmp_path / "run") / "summary.json"
+    assert "!" not in afield.report(tmp_path).render()
+    trouble = {"training_warnings": ["Training diverged."], "holdout_unscored": {"grey": 2}}
+    path.write_text(json.dumps(trained.summary | trouble))
+    text = afield.report(tmp_path).render()
+    assert f"{100 * trained.holdout_accuracy['grey']:.1f}!" in text
+    assert "on grey. Seed 0: Training diverged. Seed 0: 2 unreadable image(s) of grey" in text

@@ -8,8 +8,8 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from afield.errors import listing
-from afield.metrics.intervals import mean_interval
 from afield.studies.index import RunSlot
+from afield.studies.report.comparisons import holm, paired_test
 from afield.studies.report.records import Study
 from afield.studies.report.selection import Candidate, Target, select
 
@@ -31,6 +31,9 @@ class Cell:
         difference: The mean, over shared seeds, of this row minus the baseline.
         difference_interval: Student's 95% interval of that mean.
         published: The figure that the plan quotes from a paper.
+        p_value: Of the two-sided paired t-test against the baseline.
+        p_holm: That, with Holm's correction for all the comparisons in the column.
+        warning: What went wrong in the chosen runs, such as a divergence.
     """
 
     dataset: str
@@ -48,6 +51,9 @@ class Cell:
     difference: float | None = None
     difference_interval: tuple[float, float] | None = None
     published: float | None = None
+    p_value: float | None = None
+    p_holm: float | None = None
+    warning: str | None = None
 
 
 def target_of(study: Study, dataset: str, column: str, places: Sequence[RunSlot]) -> Target:
@@ -118,7 +124,13 @@ def _cell(study: Study, blank: Cell, places: list[RunSlot], seeds: set[int]) -> 
                 f"{expected - judged} of {expected} candidates lack the runs for this rule"
             ].append(seed)
     missing = "; ".join(f"seed {listing(which, 5)}: {what}" for what, which in lacks.items())
-    return _with_figures(replace(blank, missing=missing or None, chosen=chosen), by_seed)
+    warning = " ".join(
+        f"Seed {seed}: {text}"
+        for seed, choice in chosen.items()
+        for text in study.records[choice["run"]].warnings
+    )
+    cell = replace(blank, missing=missing or None, chosen=chosen, warning=warning or None)
+    return _with_figures(cell, by_seed)
 
 
 def _with_figures(cell: Cell, by_seed: Mapping[int, float]) -> Cell:
@@ -146,16 +158,24 @@ def _average(dataset: str, line: Sequence[Cell], expected: int) -> Cell:
 
 
 def _against(baseline: str, cells: Sequence[Cell]) -> list[Cell]:
-    base = {(c.dataset, c.holdout, c.is_average): c.by_seed for c in cells if c.row == baseline}
-
-    def compared(cell: Cell) -> Cell:
-        other = base.get((cell.dataset, cell.holdout, cell.is_average), {})
-        gaps = [value - other[seed] for seed, value in cell.by_seed.items() if seed in other]
-        if cell.row == baseline or not gaps:
-            return cell
-        interval = mean_interval(gaps)
-        return replace(
-            cell, baseline=baseline, difference=fmean(gaps), difference_interval=interval
-        )
-
-    return list(map(compared, cells))
+    """The cells with their comparisons. Those of one column are a family for Holm's correction."""
+    columns: dict[tuple[str, str, bool], dict[str, int]] = defaultdict(dict)
+    for place, cell in enumerate(cells):
+        columns[cell.dataset, cell.holdout, cell.is_average][cell.row] = place
+    compared = list(cells)
+    for places in (each for each in columns.values() if baseline in each):
+        base, tests = cells[places.pop(baseline)].by_seed, {}
+        for place in places.values():
+            if gaps := [x - base[seed] for seed, x in cells[place].by_seed.items() if seed in base]:
+                tests[place] = paired_test(gaps)
+        adjusted = holm([test.p_value for test in tests.values()])
+        for (place, test), p_holm in zip(tests.items(), adjusted, strict=True):
+            compared[place] = replace(
+                cells[place],
+                baseline=baseline,
+                difference=test.difference,
+                difference_interval=test.interval,
+                p_value=test.p_value,
+                p_holm=p_holm,
+            )
+    return compared

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from afield.errors import AfieldError, first_line
-from afield.files import read_json_object
 from afield.options import parse_assignments
 from afield.run_folder import RunFolder
 from afield.studies.index import FILE_NAME, RunSlot, SweepIndex, run_folder, state_of
@@ -17,6 +16,7 @@ from afield.studies.sweep.plan import describe
 _DEEPEST_RUN = 3
 # What may differ between the runs of one row.
 _WITHIN_A_ROW = ("domains.", "train.seed", "train.device", "train.workers", "train.tensorboard")
+_OPTIONAL = ("sources", "soup")
 _DAMAGE = (AfieldError, KeyError, TypeError, ValueError, AttributeError)
 
 
@@ -68,7 +68,7 @@ def _read_sweep(folder: Path) -> Study:
 
 
 def _read_run(folder: RunFolder, skipped: list[str]) -> RunRecord:
-    summary = read_json_object(folder.summary)
+    summary = folder.read_summary()
     chosen = _checkpoint(summary | {"step": summary["selected_step"]})
     checkpoints = read_lines(folder.results, _checkpoint, skipped)
     checkpoints = [each for each in checkpoints if each.test]
@@ -76,7 +76,10 @@ def _read_run(folder: RunFolder, skipped: list[str]) -> RunRecord:
     if checkpoints and (summary["averaging"] == "swad" or summary.get("kept_share") is not None):
         checkpoints = [chosen._replace(step=summary["steps"])]
     backbone = f"{summary['backbone']} (pretraining: {summary['pretraining']})"
-    return RunRecord(chosen, checkpoints, backbone)
+    warnings = [*summary.get("training_warnings", ())]
+    for domain, images in summary.get("holdout_unscored", {}).items():
+        warnings.append(f"{images:,} unreadable image(s) of {domain} were not scored.")
+    return RunRecord(chosen, checkpoints, backbone, warnings=tuple(warnings))
 
 
 def _checkpoint(record: dict[str, Any]) -> Checkpoint:
@@ -100,6 +103,9 @@ def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
                 continue  # Trained on everything, like a cross-validation's final model.
             settings, data = parse_assignments(config["settings"]), config["data"]
             settings |= {"style.name": config["derived"]["stylize"]}
+            if soup := config.get("soup"):
+                settings = {key: x for key, x in settings.items() if key not in soup["varied"]}
+                settings["soup"] = soup["kind"]
             if set(data["domains"]) - {*data["sources"], *data["holdout"]}:
                 settings["sources"] = "+".join(data["sources"])
             loose.append((str(folder.path), record, settings, data))
@@ -110,9 +116,11 @@ def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
         key
         for key in keys
         if not key.startswith(_WITHIN_A_ROW)
-        and len({repr(each[2].get(key)) for each in loose if key in each[2] or key == "sources"})
+        and len({repr(each[2].get(key)) for each in loose if key in each[2] or key in _OPTIONAL})
         > 1
-    ] or ["method.name", "style.name"]
+    ]
+    if not set(telling) - {"soup"}:
+        telling = ["method.name", "style.name", *telling]
     taken: dict[tuple[object, ...], str] = {}
     contents: dict[str, dict[str, str]] = {}
     trained_on: dict[tuple[str, ...], list[str]] = {}

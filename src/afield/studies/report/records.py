@@ -31,6 +31,7 @@ class RunRecord:
     checkpoints: list[Checkpoint]
     backbone: str = ""
     complete: bool = True
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass

@@ -16,11 +16,13 @@ from afield.studies.report.collect import collect
 from afield.studies.report.records import Study
 from afield.studies.report.selection import RULES
 from afield.studies.report.tables import heading, tables_of
+from afield.views.notebook import data_frame
 from afield.views.pages import data_url, render_page
 from afield.views.spreadsheet import as_csv
 from afield.views.tables import FORMATS as TABLE_FORMATS
 
 if TYPE_CHECKING:
+    import pandas
     from matplotlib.figure import Figure
 
 log = logging.getLogger(__name__)
@@ -55,15 +57,25 @@ class Report:
             return render_page("study.html", tables=tables, pictures=pictures)
         return TABLE_FORMATS[format](tables)
 
+    def to_pandas(self) -> "pandas.DataFrame":
+        """The cells as a data frame, with the columns of the CSV format."""
+        return data_frame(map(_flat, self.to_json()))
+
+    def _repr_html_(self) -> str:
+        """The tables, as a notebook shows them."""
+        tables = tables_of(self.cells, self.study, self.published)
+        return render_page("study_tables.html", tables=tables)
+
     def save_plots(self, folder: PathLike) -> list[Path]:
         """For each data set, bars by column, and accuracy against each setting of a grid."""
         from afield.runs.train import folder_name
+        from afield.views.fonts import save_figure
 
         paths = []
         for name, figure in self._figures():
             paths.append(Path(folder) / f"{folder_name([name])}.png")
             with atomic_path(paths[-1]) as partial:
-                figure.savefig(partial, format="png", dpi=150)
+                save_figure(figure, partial, format="png", dpi=150)
         return paths
 
     def _figures(self) -> Iterator[tuple[str, "Figure"]]:
@@ -161,4 +173,5 @@ def _by_setting(study: Study, dataset: str, key: str) -> dict[str, dict[Any, flo
 def _flat(cell: dict[str, Any]) -> dict[str, Any]:
     low, high = cell.pop("difference_interval") or (None, None)
     del cell["by_seed"], cell["chosen"]
-    return cell | {"difference_low": low, "difference_high": high}
+    last = {name: cell.pop(name) for name in ("p_value", "p_holm", "warning")}
+    return cell | {"difference_low": low, "difference_high": high} | last

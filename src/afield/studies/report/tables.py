@@ -1,5 +1,6 @@
 """Laying cells out as tables of text: one for each data set, and one across them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -48,11 +49,17 @@ def _table(name: str, cells: list[tuple[str, Cell]], study: Study, published: bo
     for column, cell in cells:
         lines[cell.row][column] = cell
     baseline = next((cell.baseline for _, cell in cells if cell.baseline), None)
+    last = [line.get(columns[-1]) for line in lines.values()]
+    comparisons = {f"against {baseline}": list(map(_difference, last))} if baseline else {}
+    if tested := any(cell and cell.p_holm is not None for cell in last):
+        comparisons["p"] = list(map(_p_value, last))
     rows = [
-        [row, *(_figure(line.get(column), published) for column in columns)]
-        + ([_difference(line.get(columns[-1]))] if baseline else [])
-        for row, line in lines.items()
+        [row, *(_figure(line.get(column), published) for column in columns), *compared]
+        for (row, line), *compared in zip(lines.items(), *comparisons.values(), strict=True)
     ]
+    untested = any(
+        cell and cell.baseline and cell.runs > 1 and cell.p_value is None for cell in last
+    )
     seeds = max(cell.runs for _, cell in cells)
     notes = [
         SMOKE_NOTICE if index.smoke else "",
@@ -60,14 +67,41 @@ def _table(name: str, cells: list[tuple[str, Cell]], study: Study, published: bo
         if seeds > 1
         else "Accuracy in percent. With one seed, differences may well be noise.",
         _COLUMNS_ARE[index.protocol],
-        "Differences are paired by seed, with a 95% interval." if baseline and seeds > 1 else "",
+        "Differences in the average are paired by seed, with a 95% interval; p is that of a paired "
+        "t-test, with Holm's correction over the rows."
+        if tested
+        else "",
+        "Where the seeds' differences are all equal, they give no interval." if untested else "",
         "In brackets, the published figure." if published else "",
         *_backbones(study, lines),
         *_gaps(cells),
+        *(f"! {cell.row} on {column}. {cell.warning}" for column, cell in cells if cell.warning),
     ]
     title = ": ".join(filter(None, (index.title, f"{name}, {TITLES[cells[0][1].selection]}")))
-    header = ["", *columns] + ([f"against {baseline}"] if baseline else [])
-    return Table(title, header, rows, [note for note in notes if note])
+    return Table(
+        title,
+        ["", *columns, *comparisons],
+        rows,
+        [note for note in notes if note],
+        bold=_best(list(lines.values()), columns),
+        key=f"{index.title} {name} {cells[0][1].selection}",
+        math=index.math,
+    )
+
+
+def _best(lines: list[dict[str, Cell]], columns: list[str]) -> frozenset[tuple[int, int]]:
+    """Where each column's highest complete figures are. Those that print alike tie."""
+    best = set()
+    for place, column in enumerate(columns, start=1):
+        figures = {
+            number: round(100 * cell.mean, 1)
+            for number, line in enumerate(lines)
+            if (cell := line.get(column)) and cell.mean is not None and not cell.missing
+        }
+        if len(figures) > 1:
+            highest = max(figures.values())
+            best |= {(number, place) for number, figure in figures.items() if figure == highest}
+    return frozenset(best)
 
 
 def _figure(cell: Cell | None, published: bool) -> str:
@@ -78,6 +112,8 @@ def _figure(cell: Cell | None, published: bool) -> str:
         text += f" ± {100 * cell.error:.1f}"
     if cell.missing:
         text = f"{text or 'missing'}*"
+    if cell.warning:
+        text += "!"
     if published and cell.published is not None:
         text += f" ({100 * cell.published:.1f})"
     return text.strip()
@@ -86,10 +122,18 @@ def _figure(cell: Cell | None, published: bool) -> str:
 def _difference(cell: Cell | None) -> str:
     if cell is None or cell.difference is None:
         return ""
-    if cell.difference_interval is None:
-        return f"{100 * cell.difference:+.1f}"
-    low, high = cell.difference_interval
-    return f"{100 * cell.difference:+.1f} [{100 * low:+.1f}, {100 * high:+.1f}]"
+    text = f"{100 * cell.difference:+.1f}"
+    if cell.difference_interval is None or cell.p_value is None:
+        return text
+    # Rounded outwards, so that it never looks narrower than it is.
+    low, high = (1000 * end for end in cell.difference_interval)
+    return f"{text} [{math.floor(low) / 10:+.1f}, {math.ceil(high) / 10:+.1f}]"
+
+
+def _p_value(cell: Cell | None) -> str:
+    if cell is None or cell.p_holm is None:
+        return ""
+    return "<0.001" if cell.p_holm < 0.001 else f"{cell.p_holm:.3f}"
 
 
 def _backbones(study: Study, rows: Iterable[str]) -> list[str]:
