@@ -1,3 +1,5 @@
+import csv
+import json
 import shutil
 
 import pytest
@@ -34,7 +36,7 @@ def test_many_domains_are_held_out_in_folds(shapes, tmp_path):
 
 @pytest.mark.parametrize(
     ("folder", "options", "cause"),
-    [("red", {}, "there is only red"), ("", {"folds": 5}, "from 2 to the 4 domains")],
+    [("red", {}, "only red.*kfold"), ("", {"folds": 5}, "from 2 to the 4 domains")],
 )
 def test_what_cannot_be_cross_validated_is_refused(folder, options, cause, shapes, tmp_path):
     with pytest.raises(afield.AfieldError, match=cause):
@@ -66,3 +68,52 @@ def test_a_folder_never_mixes_two_cross_validations(shapes, tmp_path):
     assert [path.name for path in out.glob("folds/*")] == ["5-red"]
     with pytest.raises(afield.AfieldError, match="no final model"):
         afield.load(out)
+
+
+def test_kfold_holds_out_whole_groups_of_one_site(cli, shapes, tmp_path, monkeypatch):
+    from afield.runs import pipeline
+
+    paths = sorted((shapes / "red").rglob("*.png"))
+    lines = [f"{path},{path.parent.name},{int(path.stem) // 2}\n" for path in paths]
+    (data := tmp_path / "one.csv").write_text("path,label,patient\n" + "".join(lines))
+    seen, fit = [], pipeline.fit
+
+    def spy(prepared, *arguments):
+        parts = [*prepared.split.train.values(), *prepared.split.validation.values()]
+        seen.append({prepared.screening.catalogue.name(i) for part in parts for i in part})
+        return fit(prepared, *arguments)
+
+    monkeypatch.setattr(pipeline, "fit", spy)
+    result = afield.crossval(data, tmp_path / "cv", kfold=2, progress=False, **TINY)
+    with (tmp_path / "cv/images.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert sorted(row["path"] for row in rows) == list(map(str, paths)) and len(seen[2]) == 30
+    assert all(row["path"] not in seen[int(row["fold"]) - 1] for row in rows)
+    assert len({(int(row["path"][-5]) // 2, row["fold"]) for row in rows}) == 5
+    assert result.scores["groups"]["all folds"] == 5 and len(result.to_pandas()) == 2
+    assert list(result.robustness["corrupted"]) == ["blur", "noise", "colour", "scale"]
+
+    arguments = "crossval", data, "--out", tmp_path / "cv", *TINY_FLAGS
+    again = cli(*arguments, "--kfold=2")
+    assert len(seen) == 3 and "30 in 5 group" in again.out and "blur" in again.out
+    for flags, cause in (
+        (["--kfold=3"], "other folds"),
+        (["--kfold=6"], "the 5 groups"),
+        (["--kfold=2", "--adapt"], "Choose one"),
+    ):
+        assert cause in cli(*arguments, *flags).err
+
+
+def test_a_collapse_is_told_everywhere_and_two_domains_get_no_interval(cli, shapes, tmp_path):
+    data = tmp_path / "data"
+    for name in ("red", "grey"):
+        shutil.copytree(shapes / name, data / name)
+    for number, path in enumerate((data / "grey").rglob("*.png")):  # All alike, to the eye.
+        path.write_bytes((shapes / "grey/box/0.png").read_bytes() + bytes(number))
+    arguments = "crossval", data, "--out", tmp_path / "cv", "--no-final", *TINY_FLAGS
+    said, stored = cli(*arguments, "--robustness").out, tmp_path / "cv/crossval.json"
+    for text in (said, stored.read_text(), (tmp_path / "cv/report.html").read_text()):
+        assert "On grey its answers collapse" in text and "blur" in text
+    assert json.loads(stored.read_text())["mean_interval"] is None
+    stored.write_text('{"format_version": 99}')
+    assert "newer afield" in cli(*arguments, "--overwrite").err and "99" in stored.read_text()

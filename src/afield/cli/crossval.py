@@ -11,10 +11,11 @@ from afield.cli.output import (
     SetOption,
     percent,
     print_json,
-    print_table,
     printable,
     quoted,
 )
+from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
+from afield.views.outcomes import with_interval
 
 
 def crossval(
@@ -24,10 +25,18 @@ def crossval(
         int | None,
         typer.Option(metavar="K", help="Number of folds. Default: one per domain, up to 10."),
     ] = None,
+    kfold: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Hold out N parts by group instead. One site is enough."),
+    ] = None,
     final: Annotated[bool, typer.Option(help="Also train a final model on all domains.")] = True,
     adapt: Annotated[
         bool, typer.Option("--adapt", help="Add a column: the accuracy after `afield adapt`.")
     ] = False,
+    robustness: Annotated[
+        bool | None,
+        typer.Option(help="Score under blur, noise, colour and scale. Default: with --kfold."),
+    ] = None,
     holdout: Annotated[
         list[str] | None,
         typer.Option(metavar="DOMAIN", help="Hold out only this domain. May be repeated."),
@@ -49,35 +58,34 @@ def crossval(
     overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """Leave-one-domain-out cross-validation, then a final model on all domains.
+    """Hold out each domain in turn, or parts of one, then train a final model on all.
 
     The same command resumes.
     """
     options = flags.given(locals())
+    from afield.studies.crossval.result import ALL_FOLDS
     from afield.studies.crossval.run import crossval
 
     result = crossval(**options)
     if json:
         print_json(result.to_json())
         return
-    intervals, adapted = result.holdout_interval, result.adapted_accuracy or {}
-    rows: list[tuple[str, float, tuple[float, float] | None, float | None]] = [
-        (name, value, intervals[name], adapted.get(name))
-        for name, value in result.holdout_accuracy.items()
-    ]
-    rows += [
-        ("mean", result.mean, result.mean_interval, result.adapted_mean),
-        (f"worst ({result.worst_domain})", result.worst, intervals[result.worst_domain], None),
-    ]
-    columns = 4 if adapt else 3
-    print_table(
-        ("held out", "accuracy", "95% interval", "adapted")[:columns],
-        [
-            (name, percent(value), " to ".join(map(percent, ends or ())), percent(after))[:columns]
-            for name, value, ends, after in rows
-        ],
-    )
+    adapted = {name: percent(each) for name, each in (result.adapted_accuracy or {}).items()}
+    print_scores(result.scores, "held out", {"adapted": adapted} if adapted else None)
+    if kfold:
+        print_classes(ALL_FOLDS, result.scores["by_class"][ALL_FOLDS])
+    else:
+        after = f", and {percent(result.adapted_mean)} adapted" if adapted else ""
+        mean = with_interval(result.mean, result.mean_interval)
+        worst = f"the worst is {result.worst_domain}, with {percent(result.worst)}"
+        print(printable(f"The mean accuracy is {mean}{after}; {worst}."))
+        if result.mean_interval is None:
+            print("These domains are too few, or score too alike, to give the mean an interval.")
+    print_robustness(result.robustness)
+    print_warnings(result.warnings)
     print(printable(f"Backbone {result.backbone}; pretraining: {result.pretraining}."))
     print(f"Report: {printable(out / 'report.html')}")
     if result.model:
-        print(f"Next: afield predict {quoted(result.model)} IMAGES... --output predictions.csv")
+        print(f"Next: afield assess {quoted(result.model)} NEW-IMAGES... --out DIR")
+    else:
+        print("Next: the same command without --no-final trains a model on all the data.")

@@ -15,7 +15,9 @@ from afield.cli.output import (
     printable,
     quoted,
 )
-from afield.views.warnings import holdout_warnings
+from afield.cli.scores import print_scores, print_warnings
+from afield.run_folder import RunFolder
+from afield.views.warnings import holdout_scores, holdout_warnings
 
 if TYPE_CHECKING:
     from afield.runs.result import Run
@@ -57,7 +59,7 @@ def train(
     from afield.runs.train import train
 
     run = train(**options)
-    print_run(run, json, f"afield predict {quoted(run.path)} IMAGES... --output predictions.csv")
+    print_run(run, json, f"afield assess {quoted(run.path)} NEW-IMAGES... --out DIR")
 
 
 def print_run(run: "Run", as_json: bool, next_command: str) -> None:
@@ -65,14 +67,16 @@ def print_run(run: "Run", as_json: bool, next_command: str) -> None:
     if as_json:
         print_json(summary)
         return
+    sizes = RunFolder(run.path).read_config()["data"]["images"]["validation"]
     sources = summary["source_accuracy"] if len(run.sources) <= _MOST_SOURCES_SHOWN else {}
-    rows = [(name, "source validation", percent(value)) for name, value in sources.items()]
+    rows = [(name, f"{sizes[name]:,}", percent(value)) for name, value in sources.items()]
     if len(sources) != 1:
-        rows.append(("mean", "source validation", percent(run.validation_accuracy)))
-    rows += [(name, "held out", percent(value)) for name, value in run.holdout_accuracy.items()]
-    print_table(("domain", "images", "accuracy"), rows, left=2)
-    for warning in holdout_warnings(summary)[:_MOST_SOURCES_SHOWN]:
-        print(printable(warning))
+        rows.append(("mean", f"{sum(sizes.values()):,}", percent(run.validation_accuracy)))
+    print_table(("source validation", "images", "accuracy"), rows)
+    if run.holdout_accuracy:
+        print()
+        print_scores(holdout_scores(summary), "held out")
+    print_warnings(holdout_warnings(summary))
     print(printable(f"Backbone {summary['backbone']}; pretraining: {summary['pretraining']}."))
     if summary["unreadable"]:
         print(f"{len(summary['unreadable']):,} unreadable file(s) skipped: see summary.json.")

@@ -1,28 +1,30 @@
-"""`afield.adapt`: a copy of a run's model, adjusted to unlabelled images of a new domain."""
+"""`afield.adapt`: a copy of a run's model, adjusted to a new site."""
 
 import logging
 import os
-import time
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from afield.data.open import DataSource
 from afield.errors import AfieldError
 from afield.files import PathLike
+from afield.inference.adaptation import FEW_IMAGES, Source
 from afield.inference.classifier import Classifier, load
-from afield.inference.model_file import find_model_file, save_model
-from afield.inference.prediction import expand_images
-from afield.inference.shift import MOST_IMAGES, Shift, estimate_shift
+from afield.inference.labelled import LabelledImages
+from afield.inference.metadata import ModelMetadata
+from afield.inference.novelty import FeatureStatistics
+from afield.inference.refit import Head
+from afield.inference.shift import MOST_IMAGES
+from afield.inference.site import SiteSample, reference_of
 from afield.methods.contract import Method
-from afield.progress import Progress
-from afield.run_folder import RunFolder, locked
+from afield.options import Assignments
+from afield.runs.adapt_labelled import UNLABELLED_IMAGES, Adapted, fit_labelled, set_head
+from afield.runs.derived import DerivedRun
 from afield.runs.result import Run
-from afield.seeds import stream
-from afield.version import __version__
-from afield.views.run_report import write_adapted_report
+from afield.runs.shares import Shares, parse_shares
 
 log = logging.getLogger(__name__)
 
@@ -32,71 +34,85 @@ def adapt(
     images: Any,
     out: PathLike,
     *,
+    labels: DataSource | None = None,
+    mix: Shares | None = None,
+    tune: bool | None = None,
+    set: Assignments = None,
     overwrite: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> Run:
-    """Remove the shift between the images' features and the sources'. No label is read.
+    """Refit a model to a new site. `out` is a run like any other, and `run` stays as it is.
 
-    Only the head's bias changes. `out` is a run like any other, and `run` stays as it is.
+    It needs the model file alone. What it did is in the result's `summary["adapted"]`.
 
     Args:
-        images: What `predict` takes. Of more than 2,000, that many are drawn.
+        images: What `predict` takes. No label or folder name is read from them.
+        labels: Labelled images of the site: the CSV of `assess`'s page, or any other DATA.
+        mix: The site's share of each class, as {"cat": 0.9} or "even". Others share the rest.
+        tune: Whether to try tuning the backbone too, which is kept if it cross-validates better.
+            By default it is tried from 100 labels on, unless the head already gets 90%.
+        set: `data.*` settings for reading `labels`, and `images` if that is a manifest.
         overwrite: Replace the run in `out`.
         options: Those of `afield.load`.
     """
-    began, source, folder = time.monotonic(), RunFolder(find_model_file(run).parent), RunFolder(out)
-    _require_free(folder, source, overwrite)
-    model = load(run, **options)
+    if labels is None and tune:
+        raise AfieldError("--tune needs labelled images. Give them with --labels.")
+    derived, model = DerivedRun(run, out, overwrite), load(run, **options)
     require_adaptable(type(model.module))
-    if model.card.logit_shift:  # Each adaptation starts afresh.
-        _move_bias(model, np.array(model.card.logit_shift))
+    source = source_of(model)
+    expected = _expected_mix(mix, model.classes) if mix else None
+    if labels is None:
+        site = SiteSample.read(model, images, MOST_IMAGES, set, progress)
+        found = source.adapt(site.features, expected)
+        about: dict[str, Any] = {"class_mix_basis": found.basis, "warnings": found.warnings}
+        fit = Adapted(model, found.head, site.features, found.class_mix, about)
+    else:
+        defaults = {"data.blank_label": "skip"}
+        labelled = LabelledImages.open(model, labels, set=set, defaults=defaults, progress=progress)
+        site = SiteSample.read(model, images, UNLABELLED_IMAGES, set, progress)
+        fit = fit_labelled(model, source, labelled, site, expected, tune)
 
-    listed = list(expand_images(images))
-    drawn = [listed[i] for i in sorted(stream("adapt").permutation(len(listed))[:MOST_IMAGES])]
-    features = []
-    with Progress(progress).task("Reading the new domain", len(drawn)) as advance:
-        for output in model.outputs(drawn, cached=True):
-            features.append(output.features)
-            advance(1)
-    if not features:
-        raise AfieldError("There is no readable image to adapt to. Check the paths.")
-    shift = shift_of(model, np.stack(features))
-    for warning in shift.warnings:
-        log.warning("%s", warning)
-    _move_bias(model, -shift.logits)
-
+    changed = fit.head(fit.features).argmax(axis=1) != site.logits.argmax(axis=1)
     about = {
         "run": os.fspath(run),
-        "images": len(features),
-        "changed": shift.changed,
-        "class_mix": dict(zip(model.classes, shift.class_mix.tolist(), strict=True)),
-        "warnings": shift.warnings,
+        "images": len(changed),
+        "changed": float(changed.mean()),
+        "class_mix": dict(zip(model.classes, fit.class_mix.tolist(), strict=True)),
+        **fit.about,
     }
-    spec = model.module.backbone.spec
-    summary = {
-        "classes": model.classes,
-        "sources": model.sources,
-        "validation_accuracy": None,  # What the original scored is not this model's.
-        "holdout_accuracy": {},
-        "backbone": spec.name,
-        "pretraining": spec.pretraining,
-        "image_size": spec.image_size,
-        "adapted": about,
-        "seconds": round(time.monotonic() - began, 2),
-    }
-    config, records = {}, []
-    with suppress(AfieldError):  # A model file may stand alone.
-        config, records = source.read_config(), source.read_records()
-    card = replace(model.card, logit_shift=tuple(shift.logits.tolist()))
-    with locked(folder.path):
-        _require_free(folder, source, overwrite)
-        folder.start(config | {"afield_version": __version__, "adapted": about})
-        save_model(folder.model, model.module, card)
-        folder.write_records(records)
-        write_adapted_report(folder.report, summary)
-        folder.finish(summary)
-    return Run.read(folder)
+    if model.rule:
+        dropped = "The decision rule was the old model's, and is dropped: `afield calibrate` again."
+        about["warnings"] = [*fit.about["warnings"], dropped]
+    for warning in about["warnings"]:
+        log.warning("%s", warning)
+    set_head(fit.model.module, fit.head)
+    return derived.write(fit.model, _metadata(source, fit), "adapted", about)
+
+
+def _metadata(source: Source, fit: Adapted) -> ModelMetadata:
+    """It keeps what the next `adapt` needs to start afresh, and which images had labels."""
+    tuned_on = (source.card.adaptation or {}).get("tuned_on", [])  # That cannot be undone.
+    labelled, classes = sorted({*tuned_on, *fit.digests}), len(source.card.classes)
+    card = replace(
+        source.card,
+        reference=source.reference,
+        adaptation={"labelled": labelled, "tuned_on": labelled if fit.tuned else tuned_on},
+        rule=None,
+        logit_shift=None,
+        source_head=None,
+        source_reference=None,
+    )
+    if fit.tuned is not None:  # The features have moved, so the sources' statistics are void.
+        return replace(card, reference=FeatureStatistics.fit(*fit.tuned, classes))
+    if np.array_equal(fit.head.weight, source.head.weight):
+        return replace(card, logit_shift=tuple((source.head.bias - fit.head.bias).tolist()))
+    card = replace(card, source_head=np.c_[source.head.weight, source.head.bias])
+    if len(fit.features) < FEW_IMAGES:
+        return card
+    # From now on, novelty and `assess` compare images with this site's.
+    site = FeatureStatistics.fit(fit.features, fit.head(fit.features).argmax(axis=1), classes)
+    return replace(card, reference=site, source_reference=source.reference)
 
 
 def require_adaptable(method: type[Method]) -> None:
@@ -104,30 +120,29 @@ def require_adaptable(method: type[Method]) -> None:
     if method.depends_on_batch:
         raise AfieldError(f"{name} adapts to each batch by itself, so `adapt` does not apply.")
     if not method.ends_in_head():
-        raise AfieldError(f"`adapt` moves the head's bias, and {name} predicts in its own way.")
+        raise AfieldError(f"`adapt` refits the head, and {name} predicts in its own way.")
 
 
-def shift_of(model: Classifier, features: np.ndarray) -> Shift:
-    head, reference = model.module.head, model.card.reference
-    if type(head) is not torch.nn.Linear or head.bias is None:
-        raise AfieldError("`adapt` moves the bias of a linear head, and this model has its own.")
-    if reference is None:
-        raise AfieldError("This model's run did not finish, so it knows nothing of its sources.")
-    weight, bias = (each.detach().cpu().numpy() for each in (head.weight, head.bias))
-    return estimate_shift(features, reference.features, weight, bias, model.classes)
+def source_of(model: Classifier) -> Source:
+    """The model's head and statistics from before any `adapt`, so that each starts afresh."""
+    layer, card = model.module.head, model.card
+    if type(layer) is not torch.nn.Linear or layer.bias is None:
+        raise AfieldError("`adapt` refits a linear head, and this model has its own.")
+    weight, bias = (each.detach().cpu().numpy() for each in (layer.weight, layer.bias))
+    if card.source_head is not None:
+        weight, bias = card.source_head[:, :-1], card.source_head[:, -1]
+    head = Head(weight.astype(np.float64), bias + np.array(card.logit_shift or 0.0))
+    return Source(head, card, card.source_reference or reference_of(model))
 
 
-@torch.no_grad()
-def _move_bias(model: Classifier, change: np.ndarray) -> None:
-    model.module.head.bias.add_(torch.from_numpy(change).to(model.module.head.bias))
-
-
-def _require_free(folder: RunFolder, source: RunFolder, overwrite: bool) -> None:
-    if folder.path.resolve() == source.path.resolve():
-        raise AfieldError(f"{folder.path} is the run itself, which stays. Choose another --out.")
-    if folder.config.exists() and not overwrite:
-        config = folder.read_config()
-        if folder.is_finished or "adapted" not in config:
-            raise AfieldError(
-                f"{folder.path} holds a run. Choose another --out, or pass --overwrite."
-            )
+def _expected_mix(mix: Shares, classes: list[str]) -> np.ndarray:
+    shares = {} if mix in ("even", ["even"]) else parse_shares(mix, classes, "--mix")
+    total, others = sum(shares.values()), len(classes) - len(shares)
+    if (others and total > 1 + 1e-6) or not (others or total):
+        raise AfieldError(
+            f"The shares of --mix add up to {total:g}. Give fractions of 1, such as "
+            f"{classes[0]}=0.9; the classes that are not named share the rest."
+        )
+    rest = max(1 - total, 0) / max(others, 1)
+    found = np.array([shares.get(place, rest) for place in range(len(classes))])
+    return found / found.sum()

@@ -1,9 +1,13 @@
-"""The stage that fits the temperature and the feature statistics, on the sources."""
+"""The stage that fits the temperature, and records the features and looks of the sources."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from afield.data.loading.reader import CatalogueReader
+from afield.errors import AfieldError
+from afield.inference.appearance import IMAGES_MEASURED, Appearance, measure_appearance
 from afield.inference.model_file import ModelMetadata
 from afield.inference.novelty import FeatureStatistics
 from afield.inference.scoring import predict_split
@@ -44,5 +48,21 @@ def calibrate(prepared: Prepared, fitted: Fitted) -> tuple[ModelMetadata, dict[s
     on_main = loader.runtime.distributed.on_main
     temperature = on_main(lambda: fit_temperature(seen.logits[:count], seen.labels[:count]))
     statistics = on_main(lambda: FeatureStatistics.fit(seen.features, seen.labels, classes))
-    metadata = replace(prepared.metadata, temperature=temperature, reference=statistics)
+    trained_on = np.concatenate(list(split.train.values()))
+    counts = np.bincount(loader.labels[trained_on], minlength=classes)
+    metadata = replace(
+        prepared.metadata,
+        temperature=temperature,
+        reference=statistics,
+        class_mix=tuple((counts / counts.sum()).tolist()),
+        appearance=on_main(lambda: _appearance(loader.reader, trained_on)),
+    )
     return metadata, {name: each.with_temperature(temperature) for name, each in validated.items()}
+
+
+def _appearance(reader: CatalogueReader, indices: np.ndarray) -> Appearance | None:
+    sources = []
+    for index in stream("appearance").permutation(indices)[:IMAGES_MEASURED].tolist():
+        with suppress(AfieldError):
+            sources.append(reader.catalogue.source(index))
+    return measure_appearance(sources, reader.preprocessing, threads=reader.thread_safe)

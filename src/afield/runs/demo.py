@@ -1,12 +1,25 @@
-"""The main job on built-in data: a small ViT with and without ATFS."""
+"""The main job on built-in data: train, then take the model to a new site."""
 
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from afield.data.digits import HELD_OUT_STYLE, write_digit_styles
-from afield.files import PathLike
+from afield.data.digits import HELD_OUT_STYLE, write_digit_styles, write_new_site
+from afield.errors import AfieldError
+from afield.files import PathLike, write_text
+from afield.runs.adapt import adapt
+from afield.runs.assess import Assessment, assess
+from afield.runs.decide import calibrate
+from afield.runs.evaluate import evaluate
+from afield.runs.evaluation import Evaluation
 from afield.runs.result import Run
 from afield.runs.train import train
+from afield.seeds import stream
+from afield.views.spreadsheet import as_csv
 
+MAX_ERROR = 0.1
+_TEST_IMAGES = _CALIBRATION_IMAGES = 150
 _FROM_SCRATCH = {
     "model.pool": "token+mean",
     "model.drop_patches": 0.0,
@@ -26,6 +39,17 @@ _FROM_SCRATCH = {
 }
 
 
+@dataclass(frozen=True)
+class Tour:
+    """The result of each step. If no rule could be chosen, `refusal` says why."""
+
+    runs: dict[str, Run]
+    assessment: Assessment
+    refusal: str | None
+    before: Evaluation
+    after: Evaluation
+
+
 def demo(
     out: PathLike = "afield-demo",
     *,
@@ -35,25 +59,50 @@ def demo(
     overwrite: bool = False,
     progress: bool = True,
 ) -> dict[str, Run]:
-    """Render scikit-learn's digits in four styles under `out`, and train twice on three of them.
+    """Train on scikit-learn's digits in three styles, and take the model to a new site.
 
-    Returns the runs by stylization. They show the mechanics, and are no evidence for a method.
+    Returns the runs: "none" and "atfs" by stylization, then "adapted" and "calibrated". They show
+    the mechanics, and are no evidence for a method.
     """
-    data = write_digit_styles(Path(out) / "data")
-    return {
-        stylize: train(
-            data,
-            HELD_OUT_STYLE,
-            Path(out) / stylize,
-            backbone="vit_micro",
-            stylize=stylize,
-            steps=steps,
-            seed=seed,
-            batch_size=16,
-            device=device,
-            set=_FROM_SCRATCH,
-            overwrite=overwrite,
-            progress=progress,
-        )
-        for stylize in ("none", "atfs")
+    options: dict[str, Any] = {"steps": steps, "seed": seed, "device": device}
+    return tour(Path(out), overwrite=overwrite, progress=progress, **options).runs
+
+
+def tour(out: Path, *, progress: bool = True, device: str | None = None, **training: Any) -> Tour:
+    """`training` has keywords of `train`. The digits' own labels stand in for a person's."""
+    data, site = write_digit_styles(out / "data"), out / "new-site"
+    training |= {"backbone": "vit_micro", "batch_size": 16, "set": _FROM_SCRATCH, "device": device}
+    runs = {
+        name: train(data, HELD_OUT_STYLE, out / name, stylize=name, progress=progress, **training)
+        for name in ("none", "atfs")
     }
+    truth = write_new_site(site)
+    paths = [list(truth)[place] for place in stream("demo").permutation(len(truth))]
+    test, rest = paths[:_TEST_IMAGES], paths[_TEST_IMAGES:]
+    drawn, brought = rest[:_CALIBRATION_IMAGES], rest[_CALIBRATION_IMAGES:]
+    common: dict[str, Any] = {"device": device or "auto", "progress": progress}
+
+    model = runs["none"]
+    assessment = assess(model, brought, out / "assessment", **common)
+    labels = _write_labels(out / "labels.csv", map(Path, assessment.to_label), truth)
+    runs["adapted"] = model = adapt(
+        model, brought, out / "adapted", labels=labels, overwrite=True, **common
+    )
+    refusal, labels = None, _write_labels(out / "random.csv", drawn, truth)
+    try:
+        runs["calibrated"] = model = calibrate(
+            model, labels, out / "calibrated", max_error=MAX_ERROR, overwrite=True, **common
+        )
+    except AfieldError as error:  # With few --steps, the model is too poor for it.
+        refusal = str(error)
+    labels = _write_labels(out / "test.csv", test, truth)
+    before = evaluate(runs["none"], labels, **common)
+    return Tour(
+        runs, assessment, refusal, before, evaluate(model, labels, out=out / "test", **common)
+    )
+
+
+def _write_labels(file: Path, paths: Iterable[Path], truth: Mapping[Path, str]) -> Path:
+    rows = [{"path": f"{path.parent.name}/{path.name}", "label": truth[path]} for path in paths]
+    write_text(file, as_csv(rows))
+    return file

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +16,9 @@ from afield.interpret.overlay import overlay, sheet
 from afield.metrics.calibration import reliability
 from afield.metrics.predictions import Predictions
 from afield.seeds import stream
-from afield.views.findings import MISTAKES_SHOWN, Findings
-from afield.views.pages import image_url
+from afield.training.head import even_sample
+from afield.views.findings import EXAMPLES_SHOWN, MISTAKES_SHOWN, Findings
+from afield.views.pages import image_url, thumbnail_url
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ def gather_findings(
     groups = {"sources": sources, "holdout": holdout}
     joined = {name: Predictions.join(each.values()) for name, each in groups.items() if each}
     if not joined:
-        return Findings([], [], {}, [], "")
+        return Findings([], [], {}, [], "", _examples(model, reader))
     catalogue, scored = reader.catalogue, joined.get("holdout") or joined["sources"]
 
     def true_class(answers: Predictions, row: int) -> str:
@@ -81,7 +83,22 @@ def gather_findings(
             for row, (x, y) in enumerate(places.round(3).tolist())
         ],
         projection=projection,
+        examples=_examples(model, reader),
     )
+
+
+def _examples(model: Classifier, reader: CatalogueReader) -> list[dict[str, str]]:
+    """Source images, spread over the classes and the domains."""
+    catalogue, found = reader.catalogue, []
+    sources = {name: catalogue.indices(name) for name in model.sources}
+    drawn = even_sample(sources, catalogue.label_ids, EXAMPLES_SHOWN, stream("examples"))
+    for index in np.concatenate(list(drawn.values())).tolist():
+        with suppress(AfieldError):
+            picture = thumbnail_url(model.preprocessing.read(catalogue.source(index)))
+            found.append(
+                {"label": catalogue.classes[catalogue.label_ids[index]], "picture": picture}
+            )
+    return found
 
 
 def _picture(model: Classifier, reader: CatalogueReader, index: int, label: int) -> str | None:

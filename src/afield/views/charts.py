@@ -15,6 +15,7 @@ from afield.views.pages import image_url
 _MOST_CLASSES_AS_TABLE = 16
 _CONFUSIONS_LISTED = 12
 _GREY = "#c4c9d0"
+PALETTE = [to_hex(colormaps["tab10"](i)) for i in (3, 0, 2, 1, 4, 9, 5, 6, 8)] + ["#1c2430"]
 
 
 def confusion_chart(counts: Iterable[Sequence[Any]]) -> dict[str, Any] | None:
@@ -65,8 +66,7 @@ def scatter_chart(
     """Points coloured by a column. Ten names get a colour, `first` before the commonest."""
     counts = Counter(point[column] for point in points)
     ranked = dict.fromkeys([*(n for n in first if n in counts), *dict(counts.most_common())])
-    palette = [to_hex(colormaps["tab10"](i)) for i in (3, 0, 2, 1, 4, 9, 5, 6, 8)] + ["#1c2430"]
-    colours = dict(zip(ranked, palette, strict=False))
+    colours = dict(zip(ranked, PALETTE, strict=False))
     dots = [(x, y, colours.get(names[column - 2], _GREY)) for x, y, *names in points]
     legend = sorted(colours.items())
     if len(counts) > len(colours):

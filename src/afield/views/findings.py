@@ -1,14 +1,14 @@
 """findings.json: what a report shows of a model's answers, small enough to keep with the run."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from afield.errors import AfieldError, first_line, require_known_format
 from afield.files import read_json_object, write_json
 from afield.metrics.calibration import Bin
 
-FORMAT_VERSION = 1
-MISTAKES_SHOWN = 12
+FORMAT_VERSION = 2  # Version 1 has no examples.
+MISTAKES_SHOWN = EXAMPLES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Findings:
         reliability: Bins of confidence, under "sources" and "holdout".
         points: x and y from 0 to 1, domain and class of a sample of images.
         projection: How the points were laid out.
+        examples: A few training images, each a `label` and a `picture`, for `assess` to show.
     """
 
     confusion: list[tuple[str, str, int]]
@@ -30,6 +31,7 @@ class Findings:
     reliability: dict[str, list[Bin]]
     points: list[tuple[float, float, str, str]]
     projection: str
+    examples: list[dict] = field(default_factory=list)
 
     def write(self, path: Path) -> None:
         write_json(path, {"format_version": FORMAT_VERSION, **asdict(self)}, indent=None)

@@ -7,9 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from afield.views import outcomes
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from PIL.Image import Image
+
+_FILTERS = (
+    "adapted_sentences",
+    "cost_rows",
+    "promise_sentence",
+    "verdict_sentence",
+    "with_interval",
+)
 
 
 def render_page(template: str, **values: Any) -> str:
@@ -18,8 +28,10 @@ def render_page(template: str, **values: Any) -> str:
 
 def data_url(figure: "Figure") -> str:
     """A figure as the source of an <img>."""
+    from afield.views.fonts import save_figure
+
     png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=130, metadata={"Software": None})
+    save_figure(figure, png, format="png", dpi=130, metadata={"Software": None})
     return _as_url(png, "png")
 
 
@@ -28,6 +40,13 @@ def image_url(image: "Image", format: str) -> str:
     encoded = io.BytesIO()
     image.save(encoded, format, quality=85)
     return _as_url(encoded, format)
+
+
+def thumbnail_url(image: "Image", side: int = 128) -> str:
+    """A picture as the source of an <img>, reduced to fit a square."""
+    small = image.copy()
+    small.thumbnail((side, side))
+    return image_url(small, "jpeg")
 
 
 def _as_url(encoded: io.BytesIO, format: str) -> str:
@@ -45,4 +64,6 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters["percent"] = lambda value: "–" if value is None else f"{value:.1%}"
     templates.filters["count"] = "{:,}".format
+    for name in _FILTERS:
+        templates.filters[name] = getattr(outcomes, name)
     return templates

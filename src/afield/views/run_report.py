@@ -7,13 +7,12 @@ from statistics import fmean
 from typing import Any
 
 from afield.files import write_text
-from afield.metrics.intervals import wilson_interval
 from afield.options import parse_assignments
 from afield.views.charts import confusion_chart, reliability_chart, scatter_chart
 from afield.views.curves import learning_curves
 from afield.views.findings import MISTAKES_SHOWN, Findings
 from afield.views.pages import data_url, render_page
-from afield.views.warnings import holdout_warnings
+from afield.views.warnings import accuracy_interval, holdout_scores, holdout_warnings
 
 _MOST_DOMAINS_BY_CLASS = 8
 _MOST_PROBLEMS = 100
@@ -30,17 +29,21 @@ class RunView:
 
 
 def write_run_report(path: Path, run: RunView) -> None:
-    _write(path, "run.html", [run], command=run.config["command"])
+    _write(
+        path,
+        "run.html",
+        [run],
+        command=run.config["command"],
+        warnings=holdout_warnings(run.summary),
+    )
 
 
 def write_crossval_report(
     path: Path, folds: Sequence[RunView], result: Mapping[str, Any], command: str | None
 ) -> None:
-    _write(path, "crossval.html", folds, result=result, command=command)
-
-
-def write_adapted_report(path: Path, summary: Mapping[str, Any]) -> None:
-    write_text(path, render_page("adapted.html", name=path.resolve().parent.name, summary=summary))
+    _write(
+        path, "crossval.html", folds, result=result, command=command, warnings=result["warnings"]
+    )
 
 
 def _write(path: Path, template: str, runs: Sequence[RunView], **more: Any) -> None:
@@ -63,7 +66,6 @@ def _write(path: Path, template: str, runs: Sequence[RunView], **more: Any) -> N
         summary=hardest.summary,
         images=hardest.config["data"]["images"],
         held_out=held_out,
-        holdout_warnings=[warning for run in runs for warning in holdout_warnings(run.summary)],
         by_class=_by_class(held_out),
         curves=_curves(runs),
         confusion=confusion_chart(count for each in findings for count in each.confusion),
@@ -90,15 +92,13 @@ def _curves(runs: Sequence[RunView]) -> str | None:
 
 
 def _held_out(summary: Mapping[str, Any], domain: str) -> dict[str, Any]:
-    row = {
-        key.removeprefix("holdout_"): value[domain]
-        for key, value in summary.items()
-        if key.startswith("holdout_") and isinstance(value, Mapping) and domain in value
-    }
+    row = {key: value[domain] for key, value in holdout_scores(summary).items() if domain in value}
+    intervals = row.get("interval", {})
     return row | {
         "domain": domain,
         "is_source": domain in summary["sources"],
-        "interval": wilson_interval(row["accuracy"], row["images"]),
+        "interval": accuracy_interval(summary, domain),
+        "intervals": intervals,
         "validation": summary["validation_accuracy"],
     }
 

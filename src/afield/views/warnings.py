@@ -1,4 +1,4 @@
-"""Warnings about a misleading accuracy: a majority-class baseline, or collapsed predictions."""
+"""Warnings about a misleading accuracy, the same in the terminal, in JSON and on the pages."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +9,40 @@ from afield.metrics.intervals import wilson_interval
 _COLLAPSED = 2 / 3
 
 
+def holdout_scores(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `Evaluation` in a run's summary. Older runs lack the newer ones."""
+    return {
+        key.removeprefix("holdout_"): value
+        for key, value in summary.items()
+        if key.startswith("holdout_") and isinstance(value, Mapping)
+    }
+
+
+def accuracy_interval(summary: Mapping[str, Any], domain: str) -> tuple[float, float]:
+    """That of a held-out domain: over its groups if it has several, or else over its images."""
+    scores = holdout_scores(summary)
+    stored = scores.get("interval", {}).get(domain, {}).get("accuracy")
+    low, high = stored or wilson_interval(scores["accuracy"][domain], scores["images"][domain])
+    return low, high
+
+
 def holdout_warnings(summary: Mapping[str, Any]) -> list[str]:
-    """Warnings about each held-out domain of a run's summary."""
+    """Warnings about a run's training, and about each of its held-out domains."""
+    return [*summary.get("training_warnings", ()), *score_warnings(holdout_scores(summary))]
+
+
+def score_warnings(scores: Mapping[str, Any]) -> list[str]:
+    """Warnings about each domain, from the fields of `Evaluation` and the `unscored` images."""
     found = []
-    for domain, accuracy in summary["holdout_accuracy"].items():
-        truth = summary["holdout_commonest_class"][domain]
-        answer = summary["holdout_commonest_answer"][domain]
-        low, _ = wilson_interval(accuracy, summary["holdout_images"][domain])
-        if low <= truth["share"] < 1:
+    for domain, accuracy in scores["accuracy"].items():
+        truth, answer = scores["commonest_class"][domain], scores["commonest_answer"][domain]
+        images = scores["images"][domain]
+        if unscored := scores.get("unscored", {}).get(domain):
+            found.append(
+                f"On {domain} only {images:,} of {images + unscored:,} images were scored: the "
+                "others could not be read."
+            )
+        if wilson_interval(accuracy, images)[0] <= truth["share"] < 1:
             how = "no better" if accuracy <= truth["share"] else "not clearly better"
             found.append(
                 f"On {domain} the model is {how} than always guessing '{truth['label']}', "

@@ -1,8 +1,8 @@
-"""Cross-validation over domains: how a model will do at the next one."""
+"""`afield.crossval`: how a model will do at the next domain, or on more images of its own."""
 
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,7 +11,7 @@ from afield.data.names import match_domains
 from afield.data.open import DataSource
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, write_json
-from afield.metrics.intervals import mean_interval, wilson_interval
+from afield.metrics.intervals import mean_interval
 from afield.options import Assignments
 from afield.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
 from afield.runs.command import repeating_command
@@ -21,34 +21,11 @@ from afield.runs.result import Run
 from afield.runs.resume import edition_of
 from afield.runs.settings import FLAGS, Settings, resolve_settings
 from afield.runs.train import folder_name, require_weights_outside, split_backbone
+from afield.studies.crossval.result import CrossValidation, training_warnings
+from afield.views.warnings import accuracy_interval, holdout_scores, score_warnings
 
-FORMAT_VERSION = 1
 _MOST_FOLDS_BY_DEFAULT = 10
-
-
-@dataclass(frozen=True)
-class CrossValidation:
-    """The result of a cross-validation.
-
-    Intervals are 95%: a domain's over its images, and the mean's over the domains.
-    The adapted figures are there if they were asked for. Nothing else depends on them.
-    """
-
-    holdout_accuracy: dict[str, float]
-    holdout_interval: dict[str, tuple[float, float]]
-    mean: float
-    mean_interval: tuple[float, float] | None
-    worst: float
-    worst_domain: str
-    folds: list[list[str]]
-    backbone: str
-    pretraining: str
-    model: str | None  # The run on all the data.
-    adapted_accuracy: dict[str, float] | None = None
-    adapted_mean: float | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+_LEAST_DOMAINS_FOR_INTERVAL = 3
 
 
 def crossval(
@@ -56,8 +33,10 @@ def crossval(
     out: PathLike,
     *,
     folds: int | None = None,
+    kfold: int | None = None,
     final: bool = True,
     adapt: bool = False,
+    robustness: bool | None = None,
     config: PathLike | None = None,
     set: Assignments = None,
     overwrite: bool = False,
@@ -68,8 +47,12 @@ def crossval(
 
     Args:
         folds: Hold the domains out in this many groups; by default one each, up to ten groups.
+        kfold: Hold out this many parts of the images instead, which one domain is enough for.
+            Groups and copies stay together.
         final: Whether to train the model on all the data, which `afield.load(out)` opens.
         adapt: Also give each domain's accuracy after `afield.adapt`, on images that it did not see.
+        robustness: Also score 200 held-out images under blur, noise, colour and scale. By default
+            that is done with `kfold`.
         flags: The keywords of `afield.train`. `source` limits the domains that take part, and
             `holdout` those that get a turn.
     """
@@ -79,11 +62,25 @@ def crossval(
     out = Path(out).expanduser()
     begun = [] if overwrite else sorted(out.glob(f"{FOLDS_NAME}/*/"))
     settings = resolve_settings(flags, config, set, edition_of(*begun))
+    if kfold is not None:
+        _check_kfold(settings, folds, adapt)
     if adapt:
         from afield.runs.adapt import require_adaptable
 
         require_adaptable(settings.method_class)
     inputs = RunInputs.open(data, settings.data, module)
+    require_weights_outside(settings, out)
+    more = ["--folds", str(folds)] * bool(folds) + ["--kfold", str(kfold)] * bool(kfold)
+    more += ["--no-final"] * (not final) + ["--adapt"] * adapt
+    more += {True: ["--robustness"], False: ["--no-robustness"], None: []}[robustness]
+    again = "--out", f"{out.resolve().name}-again"
+    command = repeating_command("crossval", data, settings, *more, *again)
+    if kfold is not None:
+        from afield.studies.crossval.held_out import Scorer
+        from afield.studies.crossval.kfold import run_kfold
+
+        wishes = {"final": final, "robustness": robustness is not False, "overwrite": overwrite}
+        return run_kfold(Scorer(inputs, settings, progress), out, kfold, command, **wishes)
     catalogue = inputs.catalogue
     named = settings.domains
     turns = match_domains(named.holdout, catalogue.domains)
@@ -92,7 +89,7 @@ def crossval(
     if len({*domains, *turns}) < 2:
         raise AfieldError(
             f"Cross-validation holds out whole domains, and there is only {listing(domains)}. "
-            "Use `afield train` without --holdout."
+            "Hold out parts of it with --kfold 5."
         )
 
     def folder_of(held: Sequence[str]) -> Path:
@@ -113,28 +110,37 @@ def crossval(
 
     from afield.runs.build import check_batches
     from afield.runs.pipeline import run_pipeline
+    from afield.studies.crossval.adapted import adapted_accuracy
     from afield.studies.crossval.folder import prepare_folder
+    from afield.studies.crossval.held_out import Scorer
 
     for group in groups:  # No fold may fail after hours of others.
         check_batches(settings, len(choose_domains(catalogue, settings_of(group).domains)[0]))
-    require_weights_outside(settings, out)
-    planned = {folder_of(held): settings_of(held) for held in (*groups, ())}
-    prepare_folder(out, planned, inputs, overwrite)
-    runs = [run(group) for group in groups]
-    result = _summarise(runs, groups, str(run(()).path) if final else None)
+    planned = {folder_of(held): (inputs, settings_of(held)) for held in (*groups, ())}
+    prepare_folder(out, planned, overwrite)
+    runs, scorer = [run(group) for group in groups], Scorer(inputs, settings, progress)
+    result = _summarise(runs, groups, run(()) if final else None)
     if adapt:
-        from afield.studies.crossval.adapted import adapted_accuracy
-
-        by_fold = (adapted_accuracy(each, inputs, settings, progress) for each in runs)
+        by_fold = (adapted_accuracy(each, scorer) for each in runs)
         adapted = dict(sorted(item for fold in by_fold for item in fold.items()))
         result = replace(result, adapted_accuracy=adapted, adapted_mean=fmean(adapted.values()))
-
-    more = (
-        ["--folds", str(folds)] * bool(folds) + ["--no-final"] * (not final) + ["--adapt"] * adapt
-    )
-    again = "--out", f"{out.resolve().name}-again"
-    _write(out, runs, result, repeating_command("crossval", data, settings, *more, *again))
+    if robustness:
+        result = replace(result, robustness=scorer.robustness(runs))
+    _write(out, runs, result, command)
     return result
+
+
+def _check_kfold(settings: Settings, folds: int | None, adapt: bool) -> None:
+    given = {"--folds": folds, "--adapt": adapt, "--holdout": settings.domains.holdout}
+    if clashing := [flag for flag, value in given.items() if value]:
+        raise AfieldError(
+            f"{clashing[0]} is for holding out whole domains, and --kfold holds out parts of every "
+            "domain. Choose one."
+        )
+    if settings.data.split != "stratified":
+        raise AfieldError(
+            f"--kfold makes its own splits. Leave out data.split={settings.data.split}."
+        )
 
 
 def _write(out: Path, runs: list[Run], result: CrossValidation, command: str | None) -> None:
@@ -157,23 +163,37 @@ def _folds(domains: Sequence[str], count: int | None) -> list[list[str]]:
     return [list(domains[start::count]) for start in range(count)]
 
 
-def _summarise(runs: list[Run], folds: list[list[str]], model: str | None) -> CrossValidation:
+def _summarise(runs: list[Run], folds: list[list[str]], final: Run | None) -> CrossValidation:
     scored = {domain: run for run, fold in zip(runs, folds, strict=True) for domain in fold}
-    accuracy = {domain: scored[domain].holdout_accuracy[domain] for domain in sorted(scored)}
+    scores: dict[str, dict[str, Any]] = {}
+    for domain in sorted(scored):
+        for key, values in holdout_scores(scored[domain].summary).items():
+            if domain in values:
+                scores.setdefault(key, {})[domain] = values[domain]
+    accuracy = scores["accuracy"]
     worst = min(accuracy, key=accuracy.__getitem__)
-    interval = mean_interval(list(accuracy.values()))
+    named = {f"Without {listing(fold, 3)}": run for run, fold in zip(runs, folds, strict=True)}
+    named |= {"The final model": final} if final else {}
     return CrossValidation(
         holdout_accuracy=accuracy,
-        holdout_interval={
-            domain: wilson_interval(value, scored[domain].summary["holdout_images"][domain])
-            for domain, value in accuracy.items()
-        },
+        holdout_interval={name: accuracy_interval(scored[name].summary, name) for name in accuracy},
         mean=fmean(accuracy.values()),
-        mean_interval=interval and (max(interval[0], 0.0), min(interval[1], 1.0)),
+        mean_interval=_mean_interval(list(accuracy.values())),
         worst=accuracy[worst],
         worst_domain=worst,
         folds=folds,
         backbone=runs[0].summary["backbone"],
         pretraining=runs[0].summary["pretraining"],
-        model=model,
+        model=str(final.path) if final else None,
+        scores=scores,
+        warnings=training_warnings(named) + score_warnings(scores),
     )
+
+
+def _mean_interval(accuracies: list[float]) -> tuple[float, float] | None:
+    """None where it would say nothing, or too much: two domains, or all with one score."""
+    ends = mean_interval(accuracies)
+    if ends is None or len(accuracies) < _LEAST_DOMAINS_FOR_INTERVAL:
+        return None
+    low, high = max(ends[0], 0.0), min(ends[1], 1.0)
+    return (low, high) if 1e-9 < high - low < 1 else None

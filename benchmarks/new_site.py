@@ -1,0 +1,113 @@
+"""`assess` and `adapt` on the held-out domains of finished runs, as Markdown tables.
+
+    python benchmarks/new_site.py RUN... [--draws N]
+
+Each run's features are computed once and kept in RUN/new_site.npz. A held-out domain is cut into
+halves. One is the folder that a user brings, and supplies any labels; the other is scored; then
+they change places. Figures are balanced accuracy, averaged over a run's domains.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from scipy.special import softmax
+
+from afield.inference.familiarity import compare_batch
+from afield.inference.picking import pick_to_label
+
+LABELS, SKEW, BATCHES = (1, 2, 5, 10, 20), 8, (5, 10, 30, 100)
+
+
+def open_run(run):
+    """The run's `Source`, and the features and labels of each held-out domain."""
+    import afield
+    from afield.inference.labelled import LabelledImages
+    from afield.runs.adapt import source_of
+
+    model, data = afield.load(run), json.loads((run / "config.json").read_text())["data"]
+    if not (stored := run / "new_site.npz").exists():
+        images = LabelledImages.open(model, data["absolute_location"], domain=data["holdout"])
+        found = images.predict(model, "Features", features=True)
+        np.savez(stored, **{d: np.c_[each.features, each.labels] for d, each in found.items()})
+    domains = [(rows[:, :-1], rows[:, -1].astype(int)) for rows in np.load(stored).values()]
+    return source_of(model), domains
+
+
+def balanced(head, features, labels, mix=None):
+    """The mean of the classes' accuracies, or their mean under a mix."""
+    recalls = np.bincount(labels, head(features).argmax(axis=1) == labels) / np.bincount(labels)
+    return 100 * np.average(recalls, weights=mix)
+
+
+def measure(source, features, labels, draws):
+    rng, found, classes = np.random.default_rng(0), defaultdict(list), labels.max() + 1
+    for draw in range(draws):
+        order = rng.permutation(len(labels))
+        order = order[np.argsort(labels[order], kind="stable")]
+        for brought, scored in ((order[::2], order[1::2]), (order[1::2], order[::2])):
+            x, y, test = features[brought], labels[brought], (features[scored], labels[scored])
+            members = [np.flatnonzero(y == c) for c in range(classes)]
+
+            def refitted(rows, x=x, y=y, test=test):
+                rest = np.delete(x, rows, 0)
+                return balanced(
+                    source.refit(x[rows], y[rows], rest, source.likely_mix(rest)), *test
+                )
+
+            found["not adapted"].append(balanced(source.head, *test))
+            found["no labels"].append(balanced(source.adapt(x).head, *test))
+            stated = source.adapt(x, np.bincount(y) / len(y))
+            found["no labels, mix stated"].append(balanced(stated.head, *test))
+            for count in LABELS:
+                rows = np.concatenate([rng.permutation(each)[:count] for each in members])
+                found[f"{count} a class"].append(refitted(rows))
+            for count in (2, 5):
+                picked = pick_to_label(x, source.head(x), count * classes)
+                found[f"{count} × classes, picked by `assess`"].append(refitted(picked))
+                drawn = rng.permutation(len(y))[: count * classes]
+                found[f"{count} × classes, drawn at random"].append(refitted(drawn))
+
+            common = members[(draw + int(brought[0])) % classes]
+            few = max(len(common) // SKEW, 1)
+            rows = np.concatenate([each if each is common else each[:few] for each in members])
+            mix = np.bincount(y[rows]) / len(rows)
+            for name, stated in (("skewed", None), ("skewed, mix stated", mix)):
+                head = source.adapt(x[rows], stated).head
+                for score, weights in (("balanced accuracy", None), ("accuracy", mix)):
+                    gain = balanced(head, *test, weights) - balanced(source.head, *test, weights)
+                    found[f"{name}: gain in {score}"].append(gain)
+
+    for size in BATCHES:
+        for _ in range(20):
+            batch = features[rng.permutation(len(labels))[:size]]
+            test = compare_batch(batch, source.reference, len(source.card.sources))
+            found[f"called shifted, of {size} images"].append(100 * (test.verdict == "shifted"))
+    shares = softmax(source.head(features) / source.card.temperature, axis=1)
+    error = shares.max(axis=1).mean() - np.mean(shares.argmax(axis=1) == labels)
+    found["mean confidence minus accuracy"].append(100 * error)
+    return {name: np.mean(values) for name, values in found.items()}
+
+
+def print_table(columns):
+    """`columns` has, by run, the figures of each of its domains."""
+    print("| |", " | ".join(columns), "| mean |\n|---|" + "--:|" * (len(columns) + 1))
+    for name in next(iter(columns.values()))[0]:
+        cells = [np.mean([each[name] for each in domains]) for domains in columns.values()]
+        print(f"| {name} |", " | ".join(f"{x:.1f}" for x in (*cells, np.mean(cells))), "|")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("runs", nargs="+", type=Path)
+    parser.add_argument("--draws", type=int, default=3)
+    options = parser.parse_args()
+    opened = {run.name: open_run(run) for run in options.runs}
+    print_table(
+        {
+            name: [measure(source, *domain, options.draws) for domain in domains]
+            for name, (source, domains) in opened.items()
+        }
+    )

@@ -1,0 +1,94 @@
+"""How accuracy falls when images are blurred, noisy, of another colour or at another scale."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageFilter
+
+from afield.data.images.preprocess import resize
+from afield.data.loading.threads import chunks
+from afield.inference.predictor import Predictor
+from afield.inference.scoring import Loader
+from afield.metrics.decision import DecisionRule
+from afield.seeds import stream
+
+MOST_IMAGES = 200  # Each goes through the model nine times.
+LEVELS = ("mild", "strong")
+
+
+def _blur(pixels: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    return np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(share * len(pixels))))
+
+
+def _noise(pixels: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    return pixels + rng.normal(0, 255 * share, pixels.shape)
+
+
+def _colour(pixels: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+    """One channel is stronger, one weaker, and the gamma is higher or lower."""
+    gains, gamma = 1 + share * rng.permutation([-1, 0, 1]), (1 + 2 * share) ** rng.choice([-1, 1])
+    return 255 * gains * (pixels / 255) ** gamma
+
+
+def _scale(pixels: np.ndarray, factor: float, rng: np.random.Generator) -> np.ndarray:
+    """Everything is smaller, and the edge is repeated around it."""
+    small = np.asarray(resize(Image.fromarray(pixels), max(1, round(factor * len(pixels)))))
+    spare = len(pixels) - len(small)
+    return np.pad(small, [(spare // 2, spare - spare // 2)] * 2 + [(0, 0)], mode="edge")
+
+
+_CORRUPTIONS = {
+    "blur": (_blur, (0.01, 0.03)),
+    "noise": (_noise, (0.04, 0.12)),
+    "colour": (_colour, (0.1, 0.3)),
+    "scale": (_scale, (0.7, 0.4)),
+}
+_CASES = [(name, level) for name in _CORRUPTIONS for level in range(len(LEVELS))]
+
+
+def corrupted_answers(
+    model: Predictor, loader: Loader, indices: np.ndarray, count: int = MOST_IMAGES
+) -> np.ndarray:
+    """For `count` of the images, a row: the true class, then the answer as it is and in each case.
+
+    The images are spread evenly over the model's classes.
+    """
+    indices = stream("robustness").permutation(indices[loader.labels[indices] >= 0])
+    labels = loader.labels[indices]
+    order = np.argsort(labels, kind="stable")
+    ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    drawn = indices[np.sort(order[np.argsort(ranks, kind="stable")[:count]])].tolist()
+    rule, rows = model.rule or DecisionRule(), [np.zeros((0, 2 + len(_CASES)), int)]
+    with loader.runtime.progress.task("Testing robustness", len(drawn)) as advance:
+        for read, pixels in loader.pixels(chunks(drawn, model.scoring_order(len(drawn))[1])):
+            views = [pixels, *(_corrupt(read, pixels, *case) for case in _CASES)]
+            columns = [loader.labels[read]]
+            for _, logits, _ in model.extract(enumerate(views), features=False, cached=True):
+                weights = np.exp((logits - logits.max(axis=1, keepdims=True)) / model.temperature)
+                columns.append(rule.apply(weights / weights.sum(1)[:, None], model.classes).labels)
+            rows.append(np.stack(columns, axis=1))
+            advance(len(read))
+    return np.concatenate(rows)
+
+
+def robustness_table(parts: Iterable[np.ndarray]) -> dict[str, Any] | None:
+    """From `corrupted_answers`: `images`, `clean`, and `corrupted` by kind and level."""
+    rows = np.concatenate(list(parts))
+    if not len(rows):
+        return None
+    right = rows[:, 1:] == rows[:, :1]
+    recalls = [right[rows[:, 0] == label].mean(axis=0) for label in np.unique(rows[:, 0])]
+    clean, *others = np.mean(recalls, axis=0).tolist()
+    corrupted: dict[str, dict[str, float]] = {name: {} for name in _CORRUPTIONS}
+    for (name, level), score in zip(_CASES, others, strict=True):
+        corrupted[name][LEVELS[level]] = score
+    return {"images": len(rows), "clean": clean, "corrupted": corrupted}
+
+
+def _corrupt(read: list[int], pixels: list[np.ndarray], name: str, level: int) -> list[np.ndarray]:
+    change, amounts = _CORRUPTIONS[name]
+    return [
+        change(each, amounts[level], stream(name, index)).round().clip(0, 255).astype(np.uint8)
+        for index, each in zip(read, pixels, strict=True)
+    ]

@@ -1,0 +1,184 @@
+"""A model's scores on labelled images, by domain and by class."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import softmax
+
+from afield.data.catalogue import Catalogue
+from afield.errors import unknown_name
+from afield.metrics import scores
+from afield.metrics.classification import Resampler, classification_scores
+from afield.metrics.decision import DecisionRule
+from afield.metrics.predictions import Predictions
+from afield.views.notebook import data_frame, html_table
+from afield.views.outcomes import HEADLINE, score_cells
+
+if TYPE_CHECKING:
+    import pandas
+
+_NOT_BY_DOMAIN = ("warnings", "robustness", "rows")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model's scores on labelled images. All but the last three fields are by domain.
+
+    Attributes:
+        balanced_accuracy: The mean of the classes' accuracies.
+        calibration_error: The expected gap between confidence and accuracy, over ten bins.
+        commonest_class: Its `label` and `share`, which always guessing it would score.
+        commonest_answer: Its `label`, its `share` of the answers, and the `share_of_other_classes`
+            that were given it.
+        auroc: The mean over the classes, each against the rest. None for images of one class.
+        interval: The 95% intervals of the accuracies, `macro_f1` and `auroc`.
+        groups: The number of groups that the intervals resample, or None where there are none.
+        by_class: `images`, `sensitivity`, `specificity`, `precision`, `auroc` and `interval`.
+        confusion: The number of images by true class and then by answer.
+        review: The `share` that the model's rule marks for review, the `error` on the others, and
+            their `interval`. None if it marks none by design.
+        warnings: Reasons not to take the figures at face value.
+        robustness: If it was asked for, the balanced accuracy under each kind of corruption.
+        rows: For each image, its `path`, `domain`, `truth`, `label`, `confidence` and `correct`.
+    """
+
+    accuracy: dict[str, float]
+    balanced_accuracy: dict[str, float]
+    class_accuracy: dict[str, dict[str, float]]
+    images: dict[str, int]
+    calibration_error: dict[str, float]
+    commonest_class: dict[str, dict[str, Any]]
+    commonest_answer: dict[str, dict[str, Any]]
+    macro_f1: dict[str, float] = field(default_factory=dict)
+    auroc: dict[str, float | None] = field(default_factory=dict)
+    interval: dict[str, dict[str, tuple[float, float] | None]] = field(default_factory=dict)
+    groups: dict[str, int | None] = field(default_factory=dict)
+    by_class: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict, repr=False)
+    confusion: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict, repr=False)
+    review: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    warnings: list[str] | None = None
+    robustness: dict[str, Any] | None = None
+    rows: list[dict[str, Any]] | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        answers: Mapping[str, Predictions],
+        catalogue: Catalogue,
+        classes: Sequence[str],
+        rule: DecisionRule | None = None,
+    ) -> "Evaluation":
+        rule = rule or DecisionRule()
+        rows = {name: _scores(each, catalogue, classes, rule) for name, each in answers.items()}
+        names = [each.name for each in fields(cls) if each.name not in _NOT_BY_DOMAIN]
+        by_field: dict[str, Any] = {
+            name: {domain: row[name] for domain, row in rows.items()} for name in names
+        }
+        return cls(**by_field)
+
+    def to_json(self) -> dict[str, Any]:
+        """Everything but `rows`."""
+        found = {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name, value in found.items() if name != "rows"}
+
+    def to_pandas(self, by: str = "domain") -> "pandas.DataFrame":
+        """A DataFrame with a row for each "domain", each "class" of a domain, or each "image"."""
+        if by == "image":
+            return data_frame(self.rows or [])
+        if by == "domain":
+            return data_frame(self._by_domain()).set_index("domain")
+        if by != "class":
+            raise unknown_name("kind of row", by, ["domain", "class", "image"])
+        rows = [
+            {"domain": domain, "class": name} | {k: v for k, v in each.items() if k != "interval"}
+            for domain, classes in self.by_class.items()
+            for name, each in classes.items()
+        ]
+        return data_frame(rows).set_index(["domain", "class"])
+
+    def _repr_html_(self) -> str:
+        header, rows = ("domain", "images", *HEADLINE.values()), score_cells(self.to_json())
+        return html_table("Evaluation, with 95% intervals", header, rows, self.warnings or ())
+
+    def _by_domain(self) -> list[dict[str, Any]]:
+        names = ("images", *HEADLINE, "calibration_error")
+        return [
+            {"domain": domain} | {name: getattr(self, name).get(domain) for name in names}
+            for domain in self.accuracy
+        ]
+
+
+def image_rows(
+    answers: Predictions,
+    catalogue: Catalogue,
+    classes: Sequence[str],
+    rule: DecisionRule | None = None,
+) -> Iterator[dict[str, Any]]:
+    """A row for each image. It has `review` if there is a rule."""
+    probabilities, (truth, names) = _probabilities(answers), _truth(answers, catalogue, classes)
+    labels, review = (rule or DecisionRule()).apply(probabilities, classes)
+    for row, index in enumerate(answers.indices.tolist()):
+        yield {
+            "path": catalogue.name(index),
+            "domain": catalogue.domain(index),
+            "truth": names[truth[row]],
+            "label": classes[labels[row]],
+            "confidence": float(probabilities[row, labels[row]]),
+            "correct": bool(truth[row] == labels[row]),
+        } | ({"review": bool(review[row])} if rule else {})
+
+
+def _probabilities(answers: Predictions) -> np.ndarray:
+    """In float64, as `predict` has them. Near 1, float32 would tie them."""
+    return softmax(answers.logits.astype(np.float64), axis=1)
+
+
+def _truth(
+    answers: Predictions, catalogue: Catalogue, classes: Sequence[str]
+) -> tuple[np.ndarray, list[str]]:
+    """Indices into the model's classes, followed by the data's for those that the model lacks."""
+    own = len(classes) + catalogue.label_ids[answers.indices].astype(np.int64)
+    return np.where(answers.labels < 0, own, answers.labels), [*classes, *catalogue.classes]
+
+
+def _scores(
+    answers: Predictions, catalogue: Catalogue, classes: Sequence[str], rule: DecisionRule
+) -> dict[str, Any]:
+    """One domain's value of each field of `Evaluation`."""
+    probabilities, (truth, names) = _probabilities(answers), _truth(answers, catalogue, classes)
+    labels, review = rule.apply(probabilities, classes)
+    right, groups = labels == truth, catalogue.groups[answers.indices]
+    spelt = catalogue.label_ids[answers.indices]
+    sizes, hits = np.bincount(spelt), np.bincount(spelt, right)
+    recalls = {catalogue.classes[c]: float(hits[c] / sizes[c]) for c in np.flatnonzero(sizes)}
+    favourite = int(np.bincount(labels).argmax())
+    given = labels[truth != favourite] == favourite
+    return classification_scores(truth, labels, probabilities, groups, names) | {
+        "accuracy": float(right.mean()),
+        "balanced_accuracy": float(np.mean(list(recalls.values()))),
+        "class_accuracy": recalls,
+        "images": len(truth),
+        "calibration_error": scores.calibration_error(answers),
+        "commonest_class": _commonest(spelt, catalogue.classes),
+        "commonest_answer": _commonest(labels, classes)
+        | {"share_of_other_classes": float(given.mean()) if len(given) else 0.0},
+        "review": _review(right, review, Resampler(groups)) if rule.can_review else None,
+    }
+
+
+def _commonest(labels: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    counts = np.bincount(labels)
+    return {"label": names[int(counts.argmax())], "share": float(counts.max() / len(labels))}
+
+
+def _review(right: np.ndarray, review: np.ndarray, resampler: Resampler) -> dict[str, Any]:
+    return {
+        "share": float(review.mean()),
+        "error": None if review.all() else float(1 - right[~review].mean()),
+        "interval": {
+            "share": resampler.proportion(review, np.ones(len(review), bool)),
+            "error": resampler.proportion(~right, ~review),
+        },
+    }

@@ -1,0 +1,139 @@
+"""K-fold cross-validation by group: how a model will do on more images from the same place."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from afield.data.checks.screening import Screening
+from afield.data.names import Part
+from afield.errors import AfieldError, listing
+from afield.files import write_json, write_text
+from afield.inference.robustness import MOST_IMAGES, corrupted_answers, robustness_table
+from afield.metrics.folds import deal_folds, link
+from afield.metrics.intervals import wilson_interval
+from afield.metrics.predictions import Predictions
+from afield.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
+from afield.runs.build import check_batches
+from afield.runs.domains import choose_domains
+from afield.runs.evaluate import write_rows
+from afield.runs.evaluation import Evaluation, image_rows
+from afield.runs.inputs import RunInputs
+from afield.runs.pipeline import run_pipeline
+from afield.runs.result import Run
+from afield.studies.crossval.folder import prepare_folder
+from afield.studies.crossval.held_out import Scorer
+from afield.studies.crossval.result import ALL_FOLDS, CrossValidation, training_warnings
+from afield.views.evaluation import domain_charts
+from afield.views.pages import render_page
+from afield.views.warnings import score_warnings
+
+
+def run_kfold(
+    scorer: Scorer,
+    out: Path,
+    count: int,
+    command: str | None,
+    *,
+    final: bool,
+    robustness: bool,
+    overwrite: bool,
+) -> CrossValidation:
+    """Each fold is marked as the data's test part, which a run leaves out, and is scored after."""
+    inputs, settings, progress = scorer.inputs, scorer.settings, scorer.progress
+    sources = choose_domains(inputs.catalogue, settings.domains)[0]
+    check_batches(settings, len(sources))
+    screening = inputs.screener.screen(settings.data, sources, progress)
+    held = _deal(screening, sources, count, settings.train.seed)
+    folders = {name: out / FOLDS_NAME / f"{i}-of-{count}" for i, name in enumerate(held, 1)}
+    own = {folders[name]: _without(inputs, screening, part) for name, part in held.items()}
+    planned = {path: (each, settings) for path, each in {**own, out / FINAL_NAME: inputs}.items()}
+    prepare_folder(out, planned, overwrite)
+
+    def train(title: str, path: Path) -> Run:
+        if progress:
+            print(f"{title}, in {path}.", file=sys.stderr)
+        siblings = list(planned)
+        return run_pipeline(
+            *planned[path], RunFolder(path), sibling_runs=siblings, progress=progress
+        )
+
+    answers: dict[str, Predictions] = {}
+    catalogue, corrupted, runs = screening.catalogue, [], {}
+    for name, part in held.items():
+        runs[name] = train(f"Holding out {name} of {count}", folders[name])
+        model, images = scorer.open(runs[name], catalogue, {name: part})
+        answers |= images.predict(model, "Scoring the held-out images")
+        if robustness:
+            corrupted.append(
+                corrupted_answers(model, images.loader, part, MOST_IMAGES // count + 1)
+            )
+    if final:
+        runs["final"] = train("Training on all the data", out / FINAL_NAME)
+
+    pooled, first = Predictions.join(answers.values()), next(iter(runs.values()))
+    scores = Evaluation.of(answers | {ALL_FOLDS: pooled}, catalogue, first.classes).to_json()
+    unscored = {ALL_FOLDS: sum(map(len, held.values())) - len(pooled.indices)}
+    together = {"accuracy": {ALL_FOLDS: scores["accuracy"][ALL_FOLDS]}, "unscored": unscored}
+    accuracy = {name: scores["accuracy"][name] for name in held}
+    worst = min(accuracy, key=accuracy.__getitem__)
+    result = CrossValidation(
+        holdout_accuracy=accuracy,
+        holdout_interval={
+            name: scores["interval"][name]["accuracy"]
+            or wilson_interval(value, 1)  # One group is one observation.
+            for name, value in accuracy.items()
+        },
+        mean=fmean(accuracy.values()),
+        mean_interval=scores["interval"][ALL_FOLDS]["accuracy"],
+        worst=accuracy[worst],
+        worst_domain=worst,
+        folds=[[name] for name in held],
+        backbone=first.summary["backbone"],
+        pretraining=first.summary["pretraining"],
+        model=str(runs["final"].path) if final else None,
+        kfold=count,
+        scores=scores,
+        robustness=robustness_table(corrupted) if robustness else None,
+        warnings=training_warnings(runs) + score_warnings(scores | together),
+    )
+    rows = [
+        row | {"fold": number}
+        for number, each in enumerate(answers.values(), 1)
+        for row in image_rows(each, catalogue, first.classes)
+    ]
+    write_rows(out / "images.csv", rows)
+    drawn = domain_charts(scores, ALL_FOLDS, pooled, first.classes)
+    shown = {"result": result.to_json(), "scores": scores, "all": ALL_FOLDS, "drawn": drawn}
+    page = render_page("kfold.html", name=out.resolve().name, command=command, **shown)
+    write_text(out / "report.html", page)
+    write_json(out / "crossval.json", result.to_json())
+    return result
+
+
+def _deal(screening: Screening, sources: list[str], count: int, seed: int) -> dict[str, np.ndarray]:
+    """Each fold's images. Groups and copies stay together, and the data's own test part out."""
+    catalogue = screening.catalogue
+    pool = catalogue.indices_of(sources)
+    pool = pool[catalogue.parts[pool] != Part.TEST]
+    units, labels = link(catalogue.groups[pool], screening.digests[pool]), catalogue.label_ids[pool]
+    if not 2 <= count <= (most := len(np.unique(units))):
+        what = "groups" if catalogue.groups[pool].any() else "distinct images"
+        raise AfieldError(f"--kfold must be from 2 to the {most:,} {what}, not {count}.")
+    folds = deal_folds(labels, units, count, seed)
+    if rare := [c for c in np.unique(labels) if len(np.unique(folds[labels == c])) < 2]:
+        raise AfieldError(
+            f"All the images of {listing(catalogue.classes[c] for c in rare)} are in one group or "
+            "fold, whose model would never see the class. Add images of it from other groups."
+        )
+    return {f"fold {fold + 1}": pool[folds == fold] for fold in range(count)}
+
+
+def _without(inputs: RunInputs, screening: Screening, held: np.ndarray) -> RunInputs:
+    """No command repeats a single fold, so its inputs name no data."""
+    rows = screening.listed.rows.copy()
+    rows["part"][np.delete(np.arange(len(rows)), screening.unreadable)[held]] = Part.TEST
+    screener = replace(inputs.screener, listed=replace(screening.listed, rows=rows))
+    return replace(inputs, data={}, screener=screener)
