@@ -1,3 +1,4 @@
+from . import testing as testing
 from .audit.check import check as check
 from .data.benchmarks.download import download as download
 from .data.images.read import read_image as read_image
@@ -23,6 +24,7 @@ from .methods.contract import Group as Group
 from .methods.contract import Method as Method
 from .methods.contract import Needs as Needs
 from .methods.contract import Task as Task
+from .methods.contract import TrainingImages as TrainingImages
 from .methods.contract import Update as Update
 from .models.create import create_model as create_model
 from .options import setting as setting
@@ -37,6 +39,7 @@ from .studies.crossval.run import CrossValidation as CrossValidation
 from .studies.crossval.run import crossval as crossval
 from .studies.report.report import Report as Report
 from .studies.report.report import report as report
+from .studies.soup.run import soup as soup
 from .studies.sweep.run import sweep as sweep
 from .studies.sweep.status import SweepStatus as SweepStatus
 from .studies.sweep.status import sweep_status as sweep_status

@@ -25,6 +25,7 @@ from afield.cli.pretrain import pretrain
 from afield.cli.report import report
 from afield.cli.restyle import restyle
 from afield.cli.serve import serve
+from afield.cli.soup import soup
 from afield.cli.sweep import status, sweep
 from afield.cli.train import train
 from afield.errors import AfieldError, command_line
@@ -47,6 +48,7 @@ _COMMANDS = (
     sweep,
     status,
     report,
+    soup,
     explain,
     restyle,
     adapt,
