@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 from afield.cli.adapt import adapt
+from afield.cli.assess import assess
 from afield.cli.cache import cache
+from afield.cli.calibrate import calibrate
 from afield.cli.check import check
 from afield.cli.crossval import crossval
 from afield.cli.demo import demo
@@ -42,6 +44,9 @@ _COMMANDS = (
     demo,
     check,
     train,
+    assess,
+    adapt,
+    calibrate,
     evaluate,
     predict,
     crossval,
@@ -51,7 +56,6 @@ _COMMANDS = (
     soup,
     explain,
     restyle,
-    adapt,
     export,
     serve,
     download,
