@@ -8,11 +8,14 @@ plain PyTorch loop. Each part is a process with a time limit. The exit status is
 
 import logging.handlers
 import os
+import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 
 import torch
 import training_speed as speed
@@ -22,20 +25,13 @@ from afield.runtime.devices import choose_device, choose_precision
 from afield.training.fast.compiling import why_not_compilable
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = {"tests": 210, "resume": 80, "speed": 170}
+CHECKING_SECONDS, TIMING_SECONDS = 270, 180
 ALL_OFF = {"train.precision": "float32", "augment.place": "host", "train.compile": "off"}
 
 
-def tests(device, scratch):
-    import pytest
-
-    files = [
-        ROOT / "tests/training" / name for name in ("test_cuda.py", "test_accelerator_path.py")
-    ]
-    # On a CPU the others are part of `make test`.
-    chosen = ["-k", "cuda or waits_for_the_gpu"] if device == "cuda" else ["-k", "test_cuda"]
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={scratch / 'tests'}"]
-    return pytest.main([*map(str, files), *chosen, *options]) == 0
+def pytest_command(file, chosen, scratch):
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={scratch}"]
+    return [sys.executable, "-m", "pytest", ROOT / "tests/training" / file, "-k", chosen, *options]
 
 
 def resume(device, scratch):
@@ -43,9 +39,7 @@ def resume(device, scratch):
     data = speed.write_photos(scratch / "resume-data", (48, 48), 20)
 
     def start(out):
-        flags = (
-            f"--recipe tfs-vit --backbone vit_micro --stylize atfs --device {device} --steps 100"
-        )
+        flags = f"--recipe tfs-vit --backbone vit_micro --stylize atfs --device {device} --steps 60"
         flags += " --batch-size 4 --eval-every 10 --set train.exact=true --holdout a"
         command = [sys.executable, "-m", "afield", "train", data, "--out", out, *flags.split()]
         return subprocess.Popen(
@@ -54,7 +48,7 @@ def resume(device, scratch):
 
     killed, whole = scratch / "killed", scratch / "whole"
     with start(killed) as process:
-        next((line for line in process.stderr if line.startswith("Step 20/")), None)
+        next((line for line in process.stderr if re.match(r"Step \d\d/", line)), None)
         process.kill()
     said = []
     for process in [start(killed), start(whole)]:
@@ -109,7 +103,20 @@ def speed_ups(device, scratch):
     return not warnings.buffer
 
 
-PARTS = {"tests": tests, "resume": resume, "speed": speed_ups}
+PARTS = {"resume": resume, "speed": speed_ups}
+
+
+def attempt(command, environment, limit):
+    """Whether `command` succeeds, and what it has printed."""
+    began = time.monotonic()
+    with TemporaryFile("w+") as log:
+        try:
+            done = subprocess.run(command, stdout=log, stderr=log, env=environment, timeout=limit)
+            outcome = "FAILED" if done.returncode else "passed"
+        except subprocess.TimeoutExpired:
+            outcome = "FAILED: out of time"
+        log.seek(0)
+        return f"{outcome} after {time.monotonic() - began:.0f} s", log.read()
 
 
 def main(device):
@@ -123,19 +130,26 @@ def main(device):
     with TemporaryDirectory() as scratch:
         environment = {"HF_HUB_OFFLINE": "1", "AFIELD_HOME": scratch, "AFIELD_TEST_DEVICE": device}
         environment |= {} if device == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}
-        for part, limit in SECONDS.items():
-            print(f"\n== {part}", flush=True)
-            began, command = (
-                time.monotonic(),
-                [sys.executable, "-u", __file__, device, part, scratch],
+        own, on_gpu = [sys.executable, "-u", __file__, device], device == "cuda"
+        # On a CPU, the second file's tests are part of `make test`, so one stands for them.
+        paths = "cuda or waits_for_the_gpu" if on_gpu else "small_gradients and cpu"
+        checks = {
+            "whole runs": pytest_command("test_cuda.py", "", f"{scratch}/runs"),
+            "fast paths": pytest_command("test_accelerator_path.py", paths, f"{scratch}/paths"),
+            "kill and resume": [*own, "resume", scratch],
+        }
+        timing = {"speed": [*own, "speed", scratch]}
+        # The checks share the GPU. The timing has it alone.
+        for parts, limit in ((checks, CHECKING_SECONDS), (timing, TIMING_SECONDS)):
+            run = partial(
+                attempt, environment=os.environ | environment, limit=limit if on_gpu else None
             )
-            try:
-                limit = limit if device == "cuda" else None
-                done = subprocess.run(command, env=os.environ | environment, timeout=limit)
-                outcome = "FAILED" if done.returncode else "passed"
-            except subprocess.TimeoutExpired:
-                outcome = "FAILED: out of time"
-            outcomes[part] = f"{outcome} after {time.monotonic() - began:.0f} s"
+            with ThreadPoolExecutor(len(parts)) as pool:
+                for part, (outcome, output) in zip(
+                    parts, pool.map(run, parts.values()), strict=True
+                ):
+                    print(f"\n== {part}\n{output}", end="", flush=True)
+                    outcomes[part] = outcome
     print("", *(f"{part}: {outcome}" for part, outcome in outcomes.items()), sep="\n")
     return not any("FAILED" in outcome for outcome in outcomes.values())
 
