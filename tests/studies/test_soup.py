@@ -34,6 +34,8 @@ def test_a_uniform_soup_is_the_mean_and_is_scored_like_a_run(runs, shapes, tmp_p
     assert rows == {"erm, atfs", "atfs, soup=uniform"}
     with pytest.raises(afield.AfieldError, match="holds a run"):
         soup(runs, tmp_path / "soup")
+    with pytest.raises(afield.AfieldError, match="it is a soup"):
+        train_tiny(shapes, tmp_path / "soup", set={"optim.fresh_lr": 1e-3})
     with pytest.raises(afield.AfieldError, match="was made from another run"):
         soup([runs[0], mixed], tmp_path / "again")
 

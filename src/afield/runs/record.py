@@ -9,12 +9,12 @@ from typing import Any
 
 from afield.data.open import absolute_location, location_of
 from afield.inference.classifier import Classifier
-from afield.inference.evaluation import Evaluation
 from afield.metrics.calibration import binned_error
 from afield.metrics.predictions import Predictions
 from afield.run_folder import RunFolder, locked
 from afield.runs.command import repeating_command
 from afield.runs.effects import lower_rate_advice
+from afield.runs.evaluation import Evaluation
 from afield.runs.findings import gather_findings
 from afield.runs.fit import Fitted
 from afield.runs.health import training_warnings

@@ -18,6 +18,11 @@ DIGEST_OF_SETTING = {
     "model.weights": "weights file",
     "method.name": "method's code",
 }
+_NOT_TRAINED = {
+    "calibrated": "a calibrated model",
+    "adapted": "an adapted model",
+    "soup": "a soup of other runs",
+}
 _CONFIG_KEYS = (
     *("command", "recipe", "settings.method.name", "derived.backbone", "environment"),
     *("data.location", "data.domains", "data.sources", "data.holdout", "data.fingerprints"),
@@ -47,7 +52,8 @@ def require_same(
     from afield.runs.provenance import changed_inputs  # It imports torch.
 
     config = folder.read_config()
-    if "adapted" not in config:
+    made = [f"it is {what}" for key, what in _NOT_TRAINED.items() if config.get(key)]
+    if not made:
         require_keys(folder.config, config, _CONFIG_KEYS)
     stored = parse_assignments(config.get("settings", {}))
     # A setting that the run's release did not have yet was at its default.
@@ -62,8 +68,7 @@ def require_same(
         for key, value in settings.result_affecting().items()
         if json.dumps(stored.get(key)) != json.dumps(value) and key not in moved
     ]
-    if "adapted" in config:
-        differences = ["it is an adapted model"]
+    differences = made[:1] or differences
     if not differences:
         differences = _data_differences(config["data"]["fingerprints"], fingerprints)
         changed = changed_inputs(known, inputs)
