@@ -66,6 +66,12 @@ def test_a_table_for_each_split(tmp_path, place):
     assert kinds_of(catalogue) == ["unlabelled"]
 
 
+def test_one_table_for_the_folders_of_a_split(tmp_path):
+    paths = [f"{part}/{name}" for part in ("train", "test") for name in NAMES[:2]]
+    write(make_tree(tmp_path, paths) / "labels.csv", table(paths, ["1,", ",1"] * 2, "file,cat,dog"))
+    assert rows_of(catalogue_of(tmp_path))["test/1.png"] == ("dog", tmp_path.name, 3)
+
+
 def test_a_table_for_each_domain(tmp_path):
     for site in ("leeds", "york"):
         write(make_tree(tmp_path / site, NAMES) / "labels.csv", table(NAMES))

@@ -89,6 +89,7 @@ FORMS = {
     "parquet": lambda rows: parquet_of([{**record, "blob": b"\xff"} for record in records(rows)]),
     "json lines": lambda rows: "\n\n".join(map(json.dumps, records(rows))),
     "json array": lambda rows: json.dumps(records(rows), indent=2),
+    "json with scores": lambda rows: json.dumps([r | {"labels": {"a": 1}} for r in records(rows)]),
     "json on one line": lambda rows: json.dumps(records(rows)),
     "list": lambda rows: text((row[:2] for row in rows), " "),
     "list with header": lambda rows: "# mine\n" + text((r[:2] for r in [HEADER, *rows]), "  "),

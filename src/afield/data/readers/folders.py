@@ -151,6 +151,10 @@ def _by_tables(
     each = [table.found for table in tables]
     found = join_tables(each, names, root, _only_domain(root), settings, rest.entries)
     found.reading[:0] = rest.reading
+    parts = [] if any(e.part for e in found.entries) else [_part_of(e.key) for e in found.entries]
+    if all(parts) and len(set(parts)) > 1:
+        found.entries = [e._replace(part=p) for e, p in zip(found.entries, parts, strict=True)]
+        found.reading.append("the split from the folders")
     in_folders = {entry.key for entry in rest.entries}
     if unlisted := [path for path in unlisted if path not in in_folders]:
         message = (
@@ -170,7 +174,8 @@ def _are_accidental(entries: list[Entry]) -> bool:
 
 
 def _doubtful_classes(root: Path, labels: set[str], are_sources: bool) -> Iterator[Problem]:
-    suspects = sorted(name for name in labels if is_arrangement(name) and name_key(name) != "train")
+    usual = {"train", "valid"}  # A vehicle, and the opposite of invalid.
+    suspects = sorted(n for n in labels if is_arrangement(n) and name_key(n) not in usual)
     if are_sources:
         message = (
             f"In {root}, {listing(sorted(labels), 3)} are read as classes, but seem to say where "
@@ -196,8 +201,8 @@ def _why_nothing(
         )
     elif tree.total:
         found = f"{root} holds {counted(tree.total, 'image')}, but none inside a class folder."
-    if problems:
-        found += f" {problems[0].message}"
+    if causes := [problem.message for problem in problems if problem.kind != "masks"]:
+        found += f" {causes[0]}"
     paths = islice(tree.paths(), 0, None, tree.total // 1000 + 1)
     if advice := name_pattern_advice([Path(path).name for path in paths]):
         return found + advice

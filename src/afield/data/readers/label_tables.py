@@ -88,7 +88,7 @@ def choose_tables(
             continue
         if not by_folder and (not chosen or is_part):
             raise error
-        reasons[path] = f"cannot be read. {error}"
+        reasons[path] = f"is not used. {error}"
     return chosen, [Problem("unused_table", str(p), f"{p} {why}") for p, why in reasons.items()]
 
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from afield.data.names import Part, is_image_folder, name_key, part_named, tidy
 from afield.data.readers.tree import Folder
 
-_SIZE_OR_NUMBER = r"[\W_]*(\d*|set|data|part[\W_]*\d+)"
 _ARRANGEMENT = re.compile(
-    r"(train(ing)?|test(ing)?|val(id(ation)?)?)?[\W_]*(images?|imgs?|jpegimages|data|dataset)?"
-    + _SIZE_OR_NUMBER,
+    r"((train(ing)?|test(ing)?|val(id(ation)?)?|images?|imgs?|jpegimages|data)[\W_]*)+"
+    r"(set|(part[\W_]*)?\d+)?",
     re.IGNORECASE,
 )
 _NUMBERED = re.compile(
@@ -31,7 +30,7 @@ class ClassRoot(NamedTuple):
 
 def is_arrangement(name: str) -> bool:
     """Whether a folder's name, such as `test1` or `images`, says how files are kept."""
-    return name[:1].isalpha() and bool(_ARRANGEMENT.fullmatch(name))
+    return bool(_ARRANGEMENT.fullmatch(name))
 
 
 def is_numbered_source(name: str) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 SIDE = 48
 # From coarse to fine: the side, the Gauss-Newton steps, and the least correlation to go on with.
-_LEVELS = ((12, 6, 0.85), (24, 3, 0.85), (SIDE, 3, 0.85))
+_LEVELS = ((12, 7, 0.8), (24, 4, 0.85), (SIDE, 3, 0.85))
 _MOST_STRETCH, _MOST_SHIFT = 1.45, 0.35
 _TILE = 8
 # Detail fainter than this, against the picture's own contrast, is noise from compression.

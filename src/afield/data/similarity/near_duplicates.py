@@ -13,7 +13,8 @@ from afield.data.similarity.alignment import SIDE, likeness
 from afield.data.similarity.neighbours import neighbour_pairs
 from afield.data.stores import FileStore
 
-LEAST_LIKENESS = 0.9
+# A pair is a copy if it is very alike, or fairly alike while neither image has a look-alike.
+_VERY_ALIKE, _FAIRLY_ALIKE, _LOOK_ALIKE = 0.92, 0.8, 0.6
 _NEIGHBOURS = 4
 _LAYOUT_SIDE = 6
 
@@ -46,7 +47,10 @@ def find_near_duplicates(
         candidates.append(neighbour_pairs((features - features.mean(axis=0))[own], _NEIGHBOURS))
     pairs = own[np.unique(np.concatenate(candidates), axis=0)]
     scores = likeness(thumbnails, pairs)
-    is_copy = scores >= LEAST_LIKENESS
+    look_alikes = pairs[(scores >= _LOOK_ALIKE) & (scores < _FAIRLY_ALIKE)]
+    is_copy = scores >= np.where(
+        np.isin(pairs, look_alikes).any(axis=1), _VERY_ALIKE, _FAIRLY_ALIKE
+    )
     return NearDuplicates(np.sort(pairs[is_copy]), scores[is_copy])
 
 

@@ -24,7 +24,7 @@ Reader = Callable[[Row], str]
 _PADDING = re.compile(r"^[\s\u200b]+|[\s\u200b]+$")
 _LIST_AS_TEXT = re.compile(r"""\[["'].*["']\]|\{"choices":.*\}""")
 _TRUTH = {"1": True, "1.0": True, "1,0": True, "true": True}
-_TRUTH |= {"0": False, "0.0": False, "0,0": False, "false": False}
+_TRUTH |= {"0": False, "0.0": False, "0,0": False, "false": False, "": False}
 # Columns of 0 and 1 that exclude each other less often are taken for unrelated facts.
 _LEAST_ONE_HOT = 0.8
 
@@ -97,6 +97,7 @@ def one_hot_columns(
         for position, name in enumerate(header.cells)
         if name.strip() and position != taken.get("path")
         if all(_truth(row, position) is not None for row in rows)
+        if any("".join(row.cells[position : position + 1]).strip() for row in rows)
     ]
     if is_sure:
         return binary
@@ -113,20 +114,19 @@ def one_hot_reader(source: Source, header: Row, positions: list[int]) -> Reader:
     def read(row: Row) -> str:
         marks = {position: _truth(row, position) for position in positions}
         for position in (position for position, mark in marks.items() if mark is None):
-            if value := read_cell(source, row, "label", position):
-                raise _not_one_hot(source, row, names[position], value)
+            raise _not_one_hot(source, row, names[position], row.cells[position].strip())
         return SEVERAL.join(names[position] for position, mark in marks.items() if mark)
 
     return read
 
 
 def _truth(row: Row, position: int) -> bool | None:
-    return _TRUTH.get(row.cells[position].strip().lower()) if position < len(row.cells) else None
+    return _TRUTH.get("".join(row.cells[position : position + 1]).strip().lower())
 
 
 def _not_one_hot(source: Source, row: Row, name: str, value: str) -> AfieldError:
     cause = (
-        f"'{name}' is '{value}', and several label columns must hold 0 or 1. "
+        f"'{name}' is '{value:.40}', and several label columns must hold 0 or 1. "
         "Name just one in data.label_column, whose values are then the classes."
     )
     return row_error(source, row.number, cause)

@@ -141,8 +141,8 @@ def no_path_column(source: Source, header: Row, root: Path) -> AfieldError:
     example = next(("/".join((*folder, name)) for folder, name, image in files if image), None)
     cause = (
         f"no column is known to hold the path. The columns are: {listing(_names(header), 20)}. "
-        "Name it with data.path_column=NAME, or build the paths from several columns with "
-        "data.path_template, in which {NAME} stands for a column's cell."
+        "Name it with data.path_column=NAME, or by its position from 1 if that row is no header; "
+        "or build the paths with data.path_template, in which {NAME} stands for a column's cell."
     )
     found = f" The images have paths like {example}." if example else ""
     return row_error(source, header.number, cause + found)

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from afield.data.readers.manifests.columns import header_score
 from afield.data.readers.manifests.exports import ANSWER, EXPORTS, Export, Record
 from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size, row_error
+from afield.data.settings import DataSettings
 from afield.errors import AfieldError, first_line
 
 _MAX_KEYS = 1000
@@ -18,12 +20,13 @@ JSON_START = re.compile(rf"""(?:[\s\[]|{_COMMENT})*+\{{\s*["'}}]""")
 _BETWEEN_RECORDS = re.compile(rf"(?:[\s,\[\]]|{_COMMENT})*+")
 
 
-def json_table(path: Path, text: str) -> Manifest:
+def json_table(path: Path, text: str, settings: DataSettings) -> Manifest:
     """A table with a column for each key of the records."""
     check_size(path, rows=max(text.count("{"), text.count("[") // _LISTS_PER_ROW))
     objects = _objects(path, text)
     _, first = next(objects)
-    if export := next((export for export in EXPORTS if export.fits(first)), None):
+    is_row = header_score([key for key, value in first.items() if isinstance(value, str)], settings)
+    if not is_row and (export := next((each for each in EXPORTS if each.fits(first)), None)):
         records = list(enumerate(_exported(path, export, first, objects), 1))
         keys = _keys(path, records)
         return Manifest(Row(1, _names(keys)), _rows(records, keys), export.name, skips_blanks=True)

@@ -83,7 +83,7 @@ def join_tables(
     has_parts = len({part for _, part in named} | {entry.part for entry in others}) > 1
     result = Listing(list(others), FileStore(str(root)), [])
     for table, name, (domain, part) in zip(tables, names, named, strict=True):
-        domain = (domain or tidy(name.stem)) if by_name else only_domain
+        domain = (domain or (only_domain if part else tidy(name.stem))) if by_name else only_domain
         result.entries += (
             Entry(e.domain or domain, e.label, key, e.part or Part(part * has_parts), e.group)
             for e, key in zip(table.entries, keys_from(root, table), strict=True)

@@ -38,7 +38,7 @@ def read_text_table(path: Path, settings: DataSettings) -> Manifest:
         raise row_error(path, text.count("\n", 0, position) + 1, cause)
     text = _CODE_FENCE.sub("", text) if "```" in text else text
     if JSON_START.match(text):
-        return json_table(path, text)
+        return json_table(path, text, settings)
     delimiter = _delimiter(path, text, settings)
     if not delimiter and is_by_position(settings):
         delimiter = " "

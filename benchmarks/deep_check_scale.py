@@ -1,0 +1,39 @@
+"""Time and memory of the deep checks' searches on made-up thumbnails and features.
+
+    python benchmarks/deep_check_scale.py [IMAGES]
+
+One image in a hundred has a cropped copy. The backbone's own time is not included.
+"""
+
+import resource
+import sys
+import time
+
+import numpy as np
+from PIL import Image
+
+from afield.audit.labels import suspect_labels
+from afield.data.similarity.near_duplicates import find_near_duplicates, thumbnail
+
+count = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
+rng, copies = np.random.default_rng(0), count // 100
+labels = np.arange(count) % 10
+features = rng.standard_normal((count, 768), np.float32)
+features[np.arange(count), labels] += 6
+features[-copies:] = features[:copies] + 0.3 * rng.standard_normal((copies, 768), np.float32)
+scenes = rng.integers(0, 256, (count, 10, 10), np.uint8)
+thumbnails = np.stack([thumbnail(Image.fromarray(scene)) for scene in scenes])
+for place in range(copies):
+    crop = Image.fromarray(thumbnails[place]).crop((2, 0, 47, 45))
+    thumbnails[count - copies + place] = thumbnail(crop)
+
+began = time.process_time()
+pairs = find_near_duplicates(thumbnails, np.arange(count), features).pairs
+searched = time.process_time()
+suspect_labels(features, labels, np.zeros(count, int), np.arange(count))
+found = int((pairs[:, 1] - pairs[:, 0] == count - copies).sum())
+print(
+    f"{count:,} images: {found} of {copies} copies and {len(pairs) - found} other pairs in "
+    f"{searched - began:.0f} s; labels in {time.process_time() - searched:.0f} s; "
+    f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB at most"
+)
