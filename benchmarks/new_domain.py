@@ -1,4 +1,4 @@
-"""Calibration, novelty and `adapt` on each domain of PACS, with a head on frozen features.
+"""Calibration and novelty on each domain of PACS, with a head on frozen features.
 
     python benchmarks/new_domain.py PACS [--backbone NAME] [--image-size PIXELS]
 
@@ -20,7 +20,6 @@ from afield.data.open import open_data
 from afield.data.settings import DataSettings
 from afield.inference.novelty import FeatureStatistics
 from afield.inference.scoring import Loader, predict_split
-from afield.inference.shift import estimate_shift
 from afield.metrics.calibration import binned_error, fit_temperature, reliability
 from afield.metrics.predictions import Predictions
 from afield.runs.build import build_backbone, build_method
@@ -28,8 +27,7 @@ from afield.runs.settings import resolve_settings
 from afield.runtime.context import Runtime
 from afield.training.head import logistic_head
 
-PER_CLASS, VALIDATION, ADAPTED_ON, DRAWS = 130, 450, 50, 70
-MIXES = {"balanced": 1, "one class 10x": 10, "one class only": 1e4}
+PER_CLASS, VALIDATION = 130, 450
 
 
 def compute_features(catalogue, settings, cache):
@@ -69,7 +67,7 @@ def measure(features, labels, held_out, classes, settings):
     def error(confidences, rows):
         return binned_error(reliability(confidences[rows], right[rows]))
 
-    figures = {
+    return {
         "accuracy": right[target].mean(),
         "calibration error, held out, no temperature": error(raw, target),
         "calibration error, held out": error(confidence, target),
@@ -79,26 +77,6 @@ def measure(features, labels, held_out, classes, settings):
         "AUROC of novelty for mistakes": roc_auc_score(~right[target], novelty[target]),
         "AUROC of confidence for mistakes": roc_auc_score(right[target], confidence[target]),
     }
-    source_mean = reference.features.means.mean(axis=0)
-    for name, boost in MIXES.items():
-        results = []
-        for draw in range(DRAWS):
-            odds = np.where(labels[target] == draw % len(classes), boost, 1.0)
-            odds /= np.bincount(labels[target])[labels[target]]
-            seen = rng.choice(len(target), ADAPTED_ON, replace=False, p=odds / odds.sum())
-            odds[seen] = 0  # Scored on the other images, in the same mix.
-            new = features[target[seen]]
-            shift = estimate_shift(new, reference.features, weight, bias, classes)
-            gains = [
-                np.average((logits[target] - moved).argmax(1) == labels[target], weights=odds)
-                - np.average(right[target], weights=odds)
-                for moved in (shift.logits, weight @ (new.mean(axis=0) - source_mean))
-            ]
-            results.append([*gains, bool(shift.warnings)])
-        titles = ("gain of adapt", "gain of matching means", "warned")
-        means = np.mean(results, axis=0)
-        figures |= {f"{name}: {title}": x for title, x in zip(titles, means, strict=True)}
-    return figures
 
 
 def main():

@@ -4,7 +4,8 @@
 
 Each run's features are computed once and kept in RUN/new_site.npz. A held-out domain is cut into
 halves. One is the folder that a user brings, and supplies any labels; the other is scored; then
-they change places. Figures are balanced accuracy, averaged over a run's domains.
+they change places. Figures are balanced accuracy, averaged over a run's domains. False alarms are
+counted on source validation images, against statistics of training images alone.
 """
 
 import argparse
@@ -16,24 +17,72 @@ import numpy as np
 from scipy.special import softmax
 
 from afield.inference.familiarity import compare_batch
+from afield.inference.novelty import FeatureStatistics
 from afield.inference.picking import pick_to_label
 
 LABELS, SKEW, BATCHES = (1, 2, 5, 10, 20), 8, (5, 10, 30, 100)
 
 
-def open_run(run):
-    """The run's `Source`, and the features and labels of each held-out domain."""
-    import afield
+def compute_features(run, model):
+    """Rows of features, class and domain: of "train", "validation" and "test" images."""
+    from afield.data.settings import DataSettings
+    from afield.data.splits.split import split_data
     from afield.inference.labelled import LabelledImages
+    from afield.runs.inputs import RunInputs
+    from afield.training.head import even_sample
+
+    config = json.loads((run / "config.json").read_text())
+    data, cap = config["data"], config["settings"]["data"]["max_validation"]
+    settings, seed = DataSettings(max_validation=cap), config["settings"]["train"]["seed"]
+    screener = RunInputs.open(data["absolute_location"], settings).screener
+    screening = screener.screen(settings, [*data["sources"], *data["holdout"]])
+    split = split_data(screening, data["sources"], data["holdout"], settings, seed)
+    loader = LabelledImages.open(model, data["absolute_location"]).loader
+    train = even_sample(split.train, loader.labels, 200, np.random.default_rng(0))
+    for name, parts in {"train": train, "validation": split.validation, "test": split.test}.items():
+        found = LabelledImages(loader, parts).predict(model, name, features=True).values()
+        yield (
+            name,
+            np.vstack([np.c_[x.features, x.labels, 0 * x.labels + i] for i, x in enumerate(found)]),
+        )
+
+
+def measure_run(run, draws):
+    """The figures of each held-out domain."""
+    import afield
     from afield.runs.adapt import source_of
 
-    model, data = afield.load(run), json.loads((run / "config.json").read_text())["data"]
+    model = afield.load(run)
     if not (stored := run / "new_site.npz").exists():
-        images = LabelledImages.open(model, data["absolute_location"], domain=data["holdout"])
-        found = images.predict(model, "Features", features=True)
-        np.savez(stored, **{d: np.c_[each.features, each.labels] for d, each in found.items()})
-    domains = [(rows[:, :-1], rows[:, -1].astype(int)) for rows in np.load(stored).values()]
-    return source_of(model), domains
+        np.savez(stored, **dict(compute_features(run, model)))
+    parts = {name: (x[:, :-2], *x[:, -2:].T.astype(int)) for name, x in np.load(stored).items()}
+    alarms = false_alarms(parts["train"], parts["validation"], len(model.sources))
+    features, labels, domains = parts["test"]
+    return [
+        measure(source_of(model), features[domains == each], labels[domains == each], draws)
+        | alarms
+        for each in np.unique(domains)
+    ]
+
+
+def false_alarms(train, validation, sources):
+    rng, (features, labels, domains) = np.random.default_rng(0), validation
+    reference = FeatureStatistics.fit(*train[:2], labels.max() + 1)
+    kinds = {
+        "any images": [labels >= 0],
+        "one class": [labels == each for each in np.unique(labels)],
+        "one source": [domains == each for each in np.unique(domains)],
+    }
+    found = {}
+    for kind, pools in kinds.items():
+        batches = (
+            rng.permutation(features[pools[draw % len(pools)]])[:size]
+            for size in BATCHES
+            for draw in range(50)
+        )
+        verdicts = [compare_batch(batch, reference, sources).verdict for batch in batches]
+        found[f"false alarms, {kind}"] = 100 * np.mean(np.array(verdicts) == "shifted")
+    return found
 
 
 def balanced(head, features, labels, mix=None):
@@ -80,6 +129,12 @@ def measure(source, features, labels, draws):
                     gain = balanced(head, *test, weights) - balanced(source.head, *test, weights)
                     found[f"{name}: gain in {score}"].append(gain)
 
+    for label in range(classes):
+        own = features[labels == label]
+        adapted = source.adapt(own)
+        before, after = (np.mean(h(own).argmax(1) == label) for h in (source.head, adapted.head))
+        found["one class only: gain in accuracy"].append(100 * (after - before))
+        found["one class only: warned"].append(100 * bool(adapted.warnings))
     for size in BATCHES:
         for _ in range(20):
             batch = features[rng.permutation(len(labels))[:size]]
@@ -87,7 +142,7 @@ def measure(source, features, labels, draws):
             found[f"called shifted, of {size} images"].append(100 * (test.verdict == "shifted"))
     shares = softmax(source.head(features) / source.card.temperature, axis=1)
     error = shares.max(axis=1).mean() - np.mean(shares.argmax(axis=1) == labels)
-    found["mean confidence minus accuracy"].append(100 * error)
+    found["error of the mean confidence as an estimate of accuracy"].append(100 * abs(error))
     return {name: np.mean(values) for name, values in found.items()}
 
 
@@ -104,10 +159,4 @@ if __name__ == "__main__":
     parser.add_argument("runs", nargs="+", type=Path)
     parser.add_argument("--draws", type=int, default=3)
     options = parser.parse_args()
-    opened = {run.name: open_run(run) for run in options.runs}
-    print_table(
-        {
-            name: [measure(source, *domain, options.draws) for domain in domains]
-            for name, (source, domains) in opened.items()
-        }
-    )
+    print_table({run.name: measure_run(run, options.draws) for run in options.runs})

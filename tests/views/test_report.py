@@ -2,6 +2,7 @@ import html
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,3 +113,55 @@ def test_a_run_that_validates_once_still_has_a_loss_curve(shapes, tmp_path):
 def test_a_run_without_steps_has_no_curves(trained, shapes, tmp_path):
     pages = [run.path / "report.html" for run in (trained, train_tiny(shapes, tmp_path, steps=0))]
     assert ["accuracy by step" in page.read_text() for page in pages] == [True, False]
+
+
+@pytest.mark.slow
+def test_labelling_in_a_browser_and_the_pages_that_follow(browser, shapes, tmp_path):
+    classes = {"bar": HOSTILE, "box": "+", "dot": 'a "b", é</script>'}
+    images = sorted(shutil.copytree(shapes / "red", tmp_path / 'it\'s, a "site"').rglob("*.png"))
+    data = {"red": [(path, classes[path.parent.name]) for path in images]}
+    run = train_tiny(data, tmp_path / "run", None)
+    found = afield.assess(run, images, tmp_path / "out", count=12, progress=False)
+    truth = [classes[Path(path).parent.name] for path in found.to_label]
+
+    page = browser.new_page(offline=True)
+    page.goto((tmp_path / "out/label.html").as_uri())
+    wrong = next(name for name in run.classes if name != truth[0])
+    for key in (
+        str(run.classes.index(wrong) + 1),
+        "ArrowLeft",
+        str(run.classes.index(truth[0]) + 1),
+    ):
+        page.keyboard.press(key)
+    page.keyboard.press("ArrowRight")
+    page.reload()
+    assert page.inner_text("#count") == "1 of 12 labelled" and "3 of 12" in page.inner_text("#path")
+    for name in truth[2:]:
+        page.locator("#classes button").nth(run.classes.index(name)).click()
+    assert page.is_visible("#done") and HOSTILE in page.inner_text("#classes")
+    with page.expect_download() as download:
+        page.click("#save")
+    download.value.save_as(labels := tmp_path / "elsewhere/labels.csv")
+
+    rows = afield.evaluate(run, labels, out=tmp_path / "test", robustness=True, progress=False).rows
+    expected = dict(zip(found.to_label, truth, strict=True))
+    del expected[found.to_label[1]]
+    assert {row["path"]: row["truth"] for row in rows} == expected
+    afield.adapt(run, images, tmp_path / "adapted", labels=labels, progress=False)
+    afield.calibrate(run, data, tmp_path / "ruled", recall={HOSTILE: 0.5}, progress=False)
+    for name in ("out/label", "out/report", "test/report", "adapted/report", "ruled/report"):
+        assert HOSTILE in text_in_browser(browser, tmp_path / f"{name}.html")
+
+
+@pytest.mark.slow
+def test_many_classes_are_labelled_by_typing(browser, tmp_path):
+    from afield.views.assessment import labelling_page
+
+    classes = [f"class {number}" for number in range(99, 0, -1)]
+    (tmp_path / "label.html").write_text(labelling_page(["a", "b"], ["data:,"] * 2, classes))
+    page = browser.new_page(offline=True)
+    page.goto((tmp_path / "label.html").as_uri())
+    page.keyboard.type("Class 4\n77\n")
+    with page.expect_download() as download:
+        page.click("#save")
+    assert download.value.path().read_text().splitlines()[1:] == ['"a","class 4"', '"b","class 77"']

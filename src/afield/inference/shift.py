@@ -1,4 +1,6 @@
-"""How far a new domain's features have moved, told apart from a change in its mix of classes.
+"""A cautious estimate of how far a new domain's features have moved, and of its mix of classes.
+
+`adapt` relies on it where it can assume no mix.
 
 Matching means would take a common class for a shift. So an image of class c is modelled as
 
