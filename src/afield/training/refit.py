@@ -16,11 +16,30 @@ from afield.inference.scoring import Loader, predict_split
 from afield.methods.contract import Method
 from afield.metrics.predictions import Predictions
 from afield.seeds import stream
-from afield.training.head import even_sample, head_sample, logistic_head, set_head
+from afield.training.head import even_sample, fit_head, head_sample, logistic_head, set_head
 from afield.training.settings import HeadSettings
 
 # Whitening magnifies the faint directions, so the head needs a stronger penalty than the probe.
 _PENALTY_FACTOR = 10
+
+
+def start_head(
+    method: Method,
+    loader: Loader,
+    sources: Mapping[str, np.ndarray],
+    settings: HeadSettings,
+    augment: AugmentSettings,
+    seed: int,
+) -> None:
+    """Fit the head that fine-tuning starts from.
+
+    A probe of plain images is confidently wrong on camera views, and the backbone's quickest
+    answer to that is to shrink its features. So a run with such views starts from a head for them.
+    """
+    if settings.whiten and augment.camera:
+        refit_head(method, loader, sources, settings, augment, seed)
+    else:
+        fit_head(method, loader, sources, settings, seed)
 
 
 def refit_head(
