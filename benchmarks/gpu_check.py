@@ -40,7 +40,9 @@ def resume(device, scratch):
 
     def start(out):
         flags = f"--recipe tfs-vit --backbone vit_micro --stylize atfs --device {device} --steps 60"
-        flags += " --batch-size 4 --eval-every 10 --set train.exact=true --holdout a"
+        flags += (
+            " --image-size 32 --batch-size 4 --eval-every 10 --set train.exact=true --holdout a"
+        )
         command = [sys.executable, "-m", "afield", "train", data, "--out", out, *flags.split()]
         return subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True

@@ -91,9 +91,9 @@ def randomised(model):
     return model.eval()
 
 
-def timm_repository(folder, name, arguments, **more):
-    model = randomised(timm.create_model(name, num_classes=0, **arguments))
-    stated = {"input_size": [3, 32, 32], "mean": MEAN, "std": STD, "num_classes": 0}
+def timm_repository(folder, name, arguments, classes=0, **more):
+    model = randomised(timm.create_model(name, num_classes=classes, **arguments))
+    stated = {"input_size": [3, 32, 32], "mean": MEAN, "std": STD, "num_classes": classes}
     config = {"architecture": name, "model_args": arguments, "pretrained_cfg": stated} | more
     (folder / "config.json").write_text(json.dumps(config))
     safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
@@ -125,8 +125,10 @@ def librarys_feature(model, images):
 def test_a_family_is_read_tuned_and_stylized_as_it_should_be(title, tmp_path, caplog):
     family, images = FAMILIES[title], torch.randn(3, 3, 32, 32)
     if family.library == "timm":
-        timm_repository(tmp_path, family.name, family.arguments)
-        reference = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+        timm_repository(tmp_path, family.name, family.arguments, classes=2 * (title == "Swin"))
+        reference = timm.create_model(
+            f"local-dir:{tmp_path}", pretrained=True, num_classes=0
+        ).eval()
         assert list(resolve_model_data_config(reference)["mean"]) == MEAN
     else:
         reference = transformers_repository(tmp_path, family.name, family.arguments)
