@@ -30,7 +30,11 @@ def main(runs):
         summary = json.loads((run / "summary.json").read_text())
         data = Path(json.loads((run / "config.json").read_text())["data"]["absolute_location"])
         with TemporaryDirectory() as folder:
-            (export,) = afield.export(run, Path(folder, "model.onnx"), int8=True)
+            try:
+                (export,) = afield.export(run, Path(folder, "model.onnx"), int8=True)
+            except afield.AfieldError as error:
+                print(f"| {data.name} | {summary['image_size']} | | refused | {error} |")
+                continue
             model = afield.load(export.path)
         before = summary["holdout_balanced_accuracy"]
         after = [balanced_accuracy(model, data / domain) for domain in before]

@@ -25,7 +25,7 @@ from afield.inference.exporters.sample import drawn_images
 from afield.inference.extract import to_input
 from afield.inference.onnx_classifier import OnnxClassifier
 
-ROUNDS = 7
+ROUNDS = 5
 
 
 def logits_of(model):
@@ -64,7 +64,7 @@ def main(run, *flags):
     model = afield.load(run, device="cpu")
     size = model.preprocessing.size
     pixels = drawn_images(model.scoring_order(0)[1], size, size)
-    exact, small = to_onnx(model), to_onnx(model, int8=True, images=pixels)
+    exact, small = to_onnx(model), to_onnx(model, int8=True, images=pixels[:2])
     runtimes = {
         "PyTorch, eager": logits_of(model),
         "onnxruntime, float32": logits_of(OnnxClassifier(exact)),

@@ -97,11 +97,11 @@ def test_an_int8_file_that_disagrees_is_not_written(cli, trained, tmp_path, monk
 def test_int8_is_checked_on_the_images_at_hand(cli, trained, shapes, tmp_path):
     flags = ["--output", tmp_path / "model.onnx", "--int8", "--json"]
     own = cli("export", trained.path, *flags)
-    assert own.json["onnx"]["images"] == 64 and own.json["onnx"]["same_label"] == 1
+    assert own.json["onnx"]["images"] == 60 and own.json["onnx"]["same_label"] == 1
     assert 0 < own.json["onnx"]["difference"] < 0.05 and own.err == ""
     alone = shutil.copy(trained.path / "model.safetensors", tmp_path)
-    assert cli("export", alone, *flags, "--images", shapes / "grey").json["onnx"]["images"] == 30
-    assert "random patterns" in cli("export", alone, *flags).err
+    assert cli("export", alone, *flags, "--images", shapes / "grey").json["onnx"]["images"] == 20
+    assert "on random patterns" in cli("export", alone, *flags).err
     assert "None of --images" in cli("export", alone, *flags, "--images", "nowhere").err
 
 

@@ -80,6 +80,20 @@ def test_int8_with_merging_does_not_depend_on_the_batch(pool):
     assert error(together, model.embed(images)) < 0.05
 
 
+def test_calibration_takes_out_the_mean_error():
+    model, images = random_vit(), drawn_images(60, 16, 16)
+    expected = [each[1:] for each in model.outputs(images[30:])]
+
+    def mean_errors(calibration):
+        found = OnnxClassifier(to_onnx(model, True, calibration)).outputs(images[30:])
+        pairs = zip(
+            zip(*[x[1:] for x in found], strict=True), zip(*expected, strict=True), strict=True
+        )
+        return np.array([np.linalg.norm(np.subtract(*pair).mean(axis=0)) for pair in pairs])
+
+    assert (mean_errors(images[:30]) < 0.6 * mean_errors(())).all()
+
+
 @pytest.mark.parametrize("side", [4, 5])
 def test_merging_follows_its_definition(side):
     tokens = np.random.default_rng(0).normal(size=(2, 2 + side**2, 6)).astype(np.float32)

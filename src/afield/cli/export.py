@@ -20,7 +20,7 @@ def export(
     ] = False,
     images: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Check --int8 on these, not on the run's own images."),
+        typer.Option(metavar="DIR", help="Calibrate --int8 on these, not on the run's own."),
     ] = None,
     timm: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the backbone for plain timm.")

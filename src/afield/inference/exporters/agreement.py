@@ -1,5 +1,6 @@
 """Comparing an ONNX file with the model that it was made from."""
 
+import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,10 +14,13 @@ from afield.inference.onnx_classifier import OnnxClassifier
 from afield.inference.predictor import Predictor
 from afield.metrics.decision import DecisionRule
 
+log = logging.getLogger(__name__)
+
 # Of a probability. Resizing may round a pixel the other way; nothing else may differ.
 _TOLERANCE_UNRESIZED, _TOLERANCE_RESIZED = 1e-3, 0.05
 # Of the mean over images, since one image near a boundary may move far.
 _TOLERANCE_INT8 = 0.05
+_TOLERANCE_NOVELTY = 0.2
 
 
 class Agreement(NamedTuple):
@@ -36,7 +40,7 @@ def check_float(exported: OnnxClassifier, model: Predictor) -> Agreement:
         (drawn_images(2, size // 2 + 1, 3 * size), _TOLERANCE_RESIZED),
     ]
     for images, tolerance in trials:
-        differences, same = _compare(exported, model, images)
+        differences, same, _ = _compare(exported, model, images)
         if not differences.max() <= tolerance:
             raise AfieldError(
                 f"The export's probabilities differ from PyTorch's by {differences.max():.3g}, "
@@ -51,26 +55,38 @@ def check_int8(
     exported: OnnxClassifier, model: Predictor, images: Sequence[np.ndarray]
 ) -> Agreement:
     """Raise if the probabilities of these preprocessed images have moved too far."""
-    differences, same = _compare(exported, model, images)
+    differences, same, rise = _compare(exported, model, images)
     if not differences.mean() <= _TOLERANCE_INT8:
         raise AfieldError(
             f"In int8, the probabilities differ from PyTorch's by {differences.mean():.3f} on "
             f"average, over the limit of {_TOLERANCE_INT8}, and {np.sum(~same)} of {len(same)} "
             "labels change, so nothing was written. Export without --int8."
         )
+    if rise > _TOLERANCE_NOVELTY:
+        log.warning(
+            f"In int8, novelty rises by {rise:.2f}, so familiar images may look shifted. "
+            "Where that matters, export without --int8."
+        )
     return Agreement(float(differences.max()), float(same.mean()), len(same))
 
 
 def _compare(
     exported: OnnxClassifier, model: Predictor, images: Sequence[np.ndarray]
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each image, the largest difference of a probability, and whether the label is equal."""
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """By image, the largest difference of a probability and whether the label is equal.
+
+    Last comes the median rise in novelty.
+    """
     size = exported.scoring_order(0)[1]
     batches = (images[start : start + size] for start in range(0, len(images), size))
-    found = np.concatenate([exported.run(["probabilities"], batch)[0] for batch in batches])
+    runs = (exported.run(["probabilities", "features"], batch) for batch in batches)
+    found, features = map(np.concatenate, zip(*runs, strict=True))
     resized = [np.asarray(resize(Image.fromarray(x), model.preprocessing.size)) for x in images]
-    expected = [model.decide(output, novelty=False) for output in model.score(resized)]
+    expected = [model.decide(output) for output in model.score(resized)]
     shares = np.array([list(each.probabilities.values()) for each in expected])
     labels = (model.rule or DecisionRule()).apply(found, model.classes).labels
     same = [model.classes[x] == each.label for x, each in zip(labels, expected, strict=True)]
-    return np.abs(found - shares).max(axis=1), np.array(same)
+    rise = 0.0
+    if (reference := model.card.reference) is not None:
+        rise = float(np.median(reference.novelty(features) - [each.novelty for each in expected]))
+    return np.abs(found - shares).max(axis=1), np.array(same), rise

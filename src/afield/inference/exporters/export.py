@@ -47,7 +47,8 @@ def export(
     Args:
         output: The .onnx file. It is replaced if it exists.
         int8: Quantize the ONNX file, which makes it smaller and faster on a CPU.
-        images: What to check it on, as `predict` takes them. By default, the run's sources.
+        images: What to calibrate and check it on, as `predict` takes them. By default, the
+            run's source images.
         timm: A folder for timm.create_model("local-dir:FOLDER", pretrained=True).
         overwrite: Replace an earlier backbone in that folder.
         options: `backbone` and `method` of `afield.load`.
@@ -85,9 +86,10 @@ def _export_onnx(model: Classifier, path: Path, int8: bool, images: Any) -> Expo
 
     require_exportable(model)
     sample = sample_images(model, images) if int8 else []
-    content = to_onnx(model, int8, sample[::2])  # The other half is new to the check.
+    content = to_onnx(model, int8, sample[::3])
+    unseen = sample[1::3] + sample[2::3] or sample
     exported = OnnxClassifier(content)
-    agreement = check_int8(exported, model, sample) if int8 else check_float(exported, model)
+    agreement = check_int8(exported, model, unseen) if int8 else check_float(exported, model)
     with atomic_path(path) as partial:
         partial.write_bytes(content)
     if int8 and model.rule is not None:

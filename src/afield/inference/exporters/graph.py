@@ -43,7 +43,9 @@ class Graph:
         self, outputs: list[str], operator: str, inputs: tuple, domain: str = "", **attributes: Any
     ) -> list[str]:
         names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-        node = helper.make_node(operator, names, outputs, outputs[0], domain=domain, **attributes)
+        node = helper.make_node(
+            operator, names, outputs, self._name(operator), domain=domain, **attributes
+        )
         self.model.graph.node.append(node)
         if all(each.domain != domain for each in self.model.opset_import):
             self.model.opset_import.append(helper.make_opsetid(domain, 1))

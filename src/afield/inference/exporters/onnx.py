@@ -10,6 +10,7 @@ from afield.inference.classifier import Classifier
 from afield.inference.exporters.graph import Graph
 from afield.inference.exporters.traced import quantize, trace
 from afield.inference.exporters.vit import is_plain_vit, write_vit
+from afield.inference.onnx_classifier import OnnxClassifier
 from afield.inference.onnx_file import describe
 from afield.metrics.decision import DecisionRule
 
@@ -18,7 +19,7 @@ _RESIZED = "resized"
 
 
 def to_onnx(model: Classifier, int8: bool = False, images: Sequence[np.ndarray] = ()) -> bytes:
-    """The file's content. To quantize a CNN it needs preprocessed `images`."""
+    """The file's content. For int8 it is calibrated on the preprocessed `images`."""
     op = Graph()
     _resize(op, model.preprocessing.size)
     if is_plain_vit(model.module):
@@ -26,13 +27,15 @@ def to_onnx(model: Classifier, int8: bool = False, images: Sequence[np.ndarray] 
     else:
         traced = trace(model.module, _RESIZED)
         _append(op.model, quantize(traced, images) if int8 else traced)
+    stored = describe(model.card, model.preprocessing.size, model.num_features, int8)
+    helper.set_model_props(op.model, stored)
+    if int8 and len(images):
+        _correct_bias(op, model, images)
     op("Softmax", op("Div", "logits", float(model.temperature)), output="probabilities")
     # The only output of a model without a rule, since callers may unpack `run(None, ...)`.
     _add_output(op, "probabilities", TensorProto.FLOAT, len(model.classes))
     if model.rule is not None:
         _decide(op, model.rule, model.classes)
-    stored = describe(model.card, model.preprocessing.size, model.num_features, int8)
-    helper.set_model_props(op.model, stored)
     return op.model.SerializeToString()
 
 
@@ -67,6 +70,21 @@ def _append(model: ModelProto, body: ModelProto) -> None:
     model.functions.extend(body.functions)
     model.opset_import.extend(each for each in body.opset_import if each.domain)
     model.ir_version = body.ir_version
+
+
+def _correct_bias(op: Graph, model: Classifier, images: Sequence[np.ndarray]) -> None:
+    """Take the mean error out of the logits and the features.
+
+    Rounded weights move all images the same way, by as much as the rest of the error. The test of
+    familiarity would take that for a new domain.
+    """
+    rounded = OnnxClassifier(op.model.SerializeToString())
+    exact, found = (list(each.score(images)) for each in (model, rounded))
+    for name in ("logits", "features"):
+        errors = [getattr(a, name) - getattr(b, name) for a, b in zip(found, exact, strict=True)]
+        for names in (each for node in op.model.graph.node for each in (node.input, node.output)):
+            names[:] = [f"rounded_{name}" if each == name else each for each in names]
+        op("Sub", f"rounded_{name}", np.mean(errors, axis=0), output=name)
 
 
 def _decide(op: Graph, rule: DecisionRule, classes: Sequence[str]) -> None:

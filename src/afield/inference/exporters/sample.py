@@ -1,4 +1,4 @@
-"""The images on which an export is checked."""
+"""The images on which an export is calibrated and checked."""
 
 import logging
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from afield.seeds import stream
 
 log = logging.getLogger(__name__)
 
-_COUNT = 64
+_COUNT = 96
 _DISCS = 300
 
 
@@ -35,8 +35,8 @@ def sample_images(model: Predictor, images: Any = None) -> list[np.ndarray]:
         if sample := _draw(model, _source_images(model)):
             return sample
     log.warning(
-        "The run's images are not at hand, so the int8 file is checked on random patterns, which "
-        "says little. Pass some real ones with --images."
+        "The run's images are not at hand, so the int8 file is calibrated and checked on random "
+        "patterns, and may seem to find new domains. Pass some real images with --images."
     )
     return drawn_images(_COUNT, model.preprocessing.size, model.preprocessing.size)
 
