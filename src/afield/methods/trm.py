@@ -21,7 +21,7 @@ from afield.methods.layers import as_matrix, head_gradient, with_ones
 from afield.methods.milestones import milestone, step_of
 from afield.options import setting
 
-_HEAD_STEPS, _HEAD_LR = 30, 0.1
+_HEAD_STEPS = 30
 _TERMS, _LARGEST_ENTRY = 10, 10.0
 
 
@@ -37,6 +37,7 @@ class TRM(Method):
         groupdro_eta: float = setting(
             0.01, "Step size of the a_ij, η", at_least=0, search=lambda r: 10 ** r.uniform(-3, -1)
         )
+        head_lr: float = setting(0.1, "Rate of the h_i; large features need less", at_least=0)
 
     needs = Needs(sources=2, by_domain=True)
     heads: Tensor
@@ -61,7 +62,8 @@ class TRM(Method):
         """`inputs` and `labels` are by domain."""
         heads = self.heads[present]
         for _ in range(_HEAD_STEPS):
-            heads = heads - _HEAD_LR * head_gradient(heads, inputs.detach(), labels)
+            slopes = head_gradient(heads, inputs.detach(), labels)
+            heads = heads - self.settings.head_lr * slopes
         self.heads[present] = heads
 
         pairs, count = (present[:, None], present), len(present)
