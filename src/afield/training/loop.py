@@ -21,11 +21,11 @@ from afield.training.batch_norm import estimate_batch_norm
 from afield.training.checkpoint import load_checkpoint, save_checkpoint
 from afield.training.collapse import require_no_collapse
 from afield.training.fast.micro_batches import micro_batch_updates
-from afield.training.head import fit_head
 from afield.training.history import DivergedError, History
 from afield.training.loader import training_batches
 from afield.training.optimizers import Optimizers, attention_for, fresh_parameters
 from afield.training.phases import Phases
+from afield.training.refit import start_head
 from afield.training.rewind import Start, interpolate, kept_share
 from afield.training.schedule import Schedule, sampler_for
 from afield.training.selection import BestCheckpoint, Selection, Validation
@@ -153,7 +153,8 @@ class Trainer:
             self.progress.say("The method's head is no linear layer with a bias: it is not fitted.")
         if self.fits_head:
             seed = self.settings.train.seed
-            fit_head(self.method, self.loader, self.training, self.settings.head, seed)
+            head, augment = self.settings.head, self.settings.augment
+            start_head(self.method, self.loader, self.training, head, augment, seed)
             rewinds = self.schedule.steps and self.settings.rewind.least_kept < 1
             if rewinds and (before := self._validate(cached=True).accuracy) is not None:
                 self.start = Start(snapshot(changing(self.method)), before)
