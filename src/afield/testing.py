@@ -112,8 +112,9 @@ def _images(domain: int) -> list[tuple[np.ndarray, int]]:
 def _network(name: str) -> nn.Module:
     if name == "vit":
         return VisionTransformer(_SIZE, 8, num_classes=0, embed_dim=16, depth=2, num_heads=2)
+    block: Any = BasicBlock
     return ResNet(
-        BasicBlock, (1, 1, 1, 1), 0, output_stride=16, channels=(8, 8, 16, 32), zero_init_last=False
+        block, (1, 1, 1, 1), 0, output_stride=16, channels=(8, 8, 16, 32), zero_init_last=False
     )
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.contrastive import supervised_contrastive
@@ -46,7 +46,7 @@ class ADRMX(Method):
         width, domains = self.backbone.num_features, self.task.num_domains
         widths = width, max(width // 2, 1), self.feature_width()
         self.domain_backbone = copy.deepcopy(self.backbone)
-        self.hidden = mlp(*widths).append(torch.nn.ReLU())
+        self.hidden = mlp(*widths).append(nn.ReLU())
         self.invariant_head = mlp(*widths, self.task.num_classes)
         self.domain_head = mlp(*widths, domains)
         hidden = [self.settings.mlp_width] * (self.settings.mlp_depth - 1)
@@ -60,7 +60,7 @@ class ADRMX(Method):
 
     def groups(self) -> Mapping[str, Group]:
         rest = [module for module in self.children() if module is not self.discriminator]
-        parts = {MAIN: rest, "discriminator": [self.discriminator]}
+        parts: dict[str, list[nn.Module]] = {MAIN: rest, "discriminator": [self.discriminator]}
         return {name: Group(each, self.settings.lr, 0.0, _BETAS) for name, each in parts.items()}
 
     def updates(self, batch: Batch) -> Iterator[Update]:

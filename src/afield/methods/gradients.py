@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-def gradients_of(loss: Tensor, *modules: nn.Module, **options: bool) -> dict[Tensor, Tensor]:
+def gradients_of(loss: Tensor, *modules: nn.Module, **options: Any) -> dict[Tensor, Tensor]:
     """The gradient for each trainable parameter that `loss` depends on, by parameter."""
     weights = [each for each in nn.ModuleList(modules).parameters() if each.requires_grad]
     found = torch.autograd.grad(loss, weights, allow_unused=True, **options) if weights else ()

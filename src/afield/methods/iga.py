@@ -32,7 +32,7 @@ class IGA(Method):
         spreads = []
         for weight in by_domain[0]:
             # The deviations sum to zero, so no gradient would pass through the mean.
-            mean = sum(own[weight].detach() for own in by_domain) / len(parts)
+            mean = torch.stack([own[weight].detach() for own in by_domain]).mean(dim=0)
             spreads += [F.mse_loss(own[weight], mean, reduction="sum") for own in by_domain]
         risk, penalty = torch.stack(losses).mean(), torch.stack(spreads).sum()
         loss = risk + self.settings.penalty * penalty

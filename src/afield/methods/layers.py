@@ -19,7 +19,7 @@ def mlp(
         for sizes in pairwise(widths[:-1])
         for layer in (nn.Linear(*sizes), nn.Dropout(dropout), activation())
     ]
-    return nn.Sequential(*hidden, nn.Linear(*widths[-2:]))
+    return nn.Sequential(*hidden, nn.Linear(widths[-2], widths[-1]))
 
 
 class Frozen(nn.Module):

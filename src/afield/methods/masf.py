@@ -67,7 +67,9 @@ class MASF(Method):
         slopes = gradients_of(meta, self)
 
         yield Update(ahead.stand_in, {"loss": risk, "alignment": alignment, "triplet": triplet})
-        own = {weight: slopes.pop(weight) for weight in self.metric.parameters()}
+        own: dict[Tensor, Tensor] = {
+            weight: slopes.pop(weight) for weight in self.metric.parameters()
+        }
         yield Update.from_gradients(triplet, own, metrics={}, moves="metric")
         slopes = {weight: clipped(slope) for weight, slope in slopes.items()}
         yield Update.from_gradients(meta, slopes, metrics={}, moves="meta")

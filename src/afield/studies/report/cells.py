@@ -109,7 +109,8 @@ def _cell(study: Study, blank: Cell, places: list[RunSlot], seeds: set[int]) -> 
     target = target_of(study, blank.dataset, blank.holdout, places)
     expected = len({number for each in candidates.values() for number in each})
     own = {(place.seed, place.candidate): place for place in places if not place.validates_on}
-    by_seed, chosen, lacks = {}, {}, defaultdict(list)
+    chosen: dict[int, dict[str, Any]] = {}
+    by_seed, lacks = {}, defaultdict(list)
     for seed in sorted(seeds):
         ranked = select(blank.selection, candidates[seed], target)
         if judged := len(ranked):

@@ -66,7 +66,7 @@ def find_ingredients(
     runs: Sequence[PathLike], holdout: Sequence[str], seed: int | None
 ) -> list[Ingredient]:
     """The runs, with each sweep standing for its finished ones. `holdout` and `seed` filter."""
-    found = []
+    found: list[Ingredient] = []
     for path in (Path(run).expanduser() for run in runs):
         within = [each for each in sorted(path.glob("runs/*/")) if RunFolder(each).is_finished]
         found += map(Ingredient.read, within if folder_kind(path) == "sweep" else [path])
