@@ -81,22 +81,23 @@ import sys
 from pathlib import Path
 import torch, torch.distributed as dist
 sys.path.insert(0, sys.argv[3])
+from methods.bench import NARROW
 from support import TINY_CNN, interrupted_at, train_tiny
 from afield.methods.registry import BUILT_IN
 from afield.training.loop import Trainer
 
 data, out = sys.argv[1], Path(sys.argv[2])
 dist.init_process_group("gloo")
-settle = Trainer._settle
+settle = Trainer._load_selected
 
 def record_then_settle(trainer):
     torch.save(trainer.method.state_dict(), trainer.checkpoint.with_name(f"{dist.get_rank()}.pt"))
     return settle(trainer)
 
-Trainer._settle = record_then_settle
+Trainer._load_selected = record_then_settle
 cases = {name: {"method": name} for name in BUILT_IN} | {"cnn": {**TINY_CNN, "stylize": "mixstyle"}}
 for name, options in cases.items():
-    settings = options.pop("set", {}) | {"data.max_validation": 3}
+    settings = options.pop("set", {}) | {"data.max_validation": 3} | NARROW.get(name, {})
     options |= {"steps": 3, "eval_every": 2, "set": settings}
     train_tiny(data, out / name, **options)
     with interrupted_at(2):
