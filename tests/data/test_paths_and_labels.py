@@ -100,6 +100,11 @@ def test_one_hot_columns(root, suffix):
     )
 
 
+def test_a_wrong_cell_among_one_hot_columns_is_named(root):
+    with pytest.raises(AfieldError, match="row 14: 'b' is '#N/A'"):
+        read(root, "path,a,b,c", *["007,1,0,0", "007,0,1,0", "007,0,0,1"] * 4, "007,1,#N/A,0")
+
+
 def test_unrelated_flags_are_not_one_hot(root):
     lines = "path,male,smoker", *(f"007,{flags}" for flags in ("1,1", "0,0", "1,0", "0,1"))
     with pytest.raises(AfieldError, match=r"It could be 'male' \(0, 1\), 'smoker'"):

@@ -6,8 +6,9 @@ import numpy as np
 
 from afield.seeds import stream
 
-# A class is given away if its recall exceeds the rate of false alarms for it by this much.
-_LEAST_INFORMEDNESS = 0.7
+# A class is given away if its recall exceeds the rate of false alarms for it by this much,
+# and by this many of the standard errors that guessing would have.
+_LEAST_INFORMEDNESS, _LEAST_ERRORS = 0.5, 4
 _LEAST_PER_CLASS = 10
 _FOLDS = 5
 _MOST_IMAGES = 20_000
@@ -42,8 +43,12 @@ def find_shortcut(cue: np.ndarray, labels: np.ndarray, bundles: np.ndarray) -> S
         answers[folds == fold] = tree.predict(cue[folds == fold])
     sizes = np.bincount(labels)
     hits = np.bincount(labels[answers == labels], minlength=len(classes))
-    false_alarms = (np.bincount(answers, minlength=len(classes)) - hits) / (len(labels) - sizes)
-    given_away = classes[hits / sizes - false_alarms >= _LEAST_INFORMEDNESS].tolist()
+    answered, others = np.bincount(answers, minlength=len(classes)), len(labels) - sizes
+    informedness = hits / sizes - (answered - hits) / others
+    rate = answered / len(labels)
+    error = np.sqrt(rate * (1 - rate) * (1 / sizes + 1 / others))
+    least = np.maximum(_LEAST_INFORMEDNESS, _LEAST_ERRORS * error)
+    given_away = classes[informedness >= least].tolist()
     return Shortcut(given_away, (hits / sizes).mean(), 1 / len(classes)) if given_away else None
 
 

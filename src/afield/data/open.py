@@ -63,7 +63,7 @@ def list_data(data: DataSource, settings: DataSettings) -> Listing:
 
 def location_of(data: DataSource) -> str | None:
     """DATA as it would be typed on the command line. None for data that is held in memory."""
-    paths = data if isinstance(data, list | tuple) else [data]
+    paths: Any = data if isinstance(data, list | tuple) else [data]
     are_paths = paths and all(isinstance(path, str | os.PathLike) for path in paths)
     return ",".join(map(os.fspath, paths)) if are_paths else None
 
@@ -73,7 +73,7 @@ def absolute_location(typed: str) -> str:
     return ",".join(str(path.absolute()) for path in _locate_all(typed))
 
 
-def _read(data: DataSource, settings: DataSettings) -> Listing:
+def _read(data: Any, settings: DataSettings) -> Listing:
     if is_in_columns(data):
         return read_columns(data, settings)
     if isinstance(data, Mapping):

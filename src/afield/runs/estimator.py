@@ -111,9 +111,9 @@ def _images(column: Any) -> list[Any]:
     """Model selection may hand over a table or an array of one column."""
     if isinstance(column, str | Path):
         raise AfieldError("X is one path. Give a list of images, or use afield.train on a folder.")
-    if len(shape := getattr(column, "shape", ())) == 2:
-        if shape[1] != 1:
-            raise AfieldError(f"X has {shape[1]} columns. Give just the one that holds the images.")
+    if getattr(column, "ndim", 1) == 2:
+        if (width := column.shape[1]) != 1:
+            raise AfieldError(f"X has {width} columns. Give just the one that holds the images.")
         column = np.asarray(column)[:, 0]
     return as_list(column)
 

@@ -53,7 +53,11 @@ def _first_frame(dataset: Any) -> np.ndarray:
     syntax = dataset.file_meta.TransferSyntaxUID
     if not get_decoder(syntax).is_available:
         raise missing_extra(syntax.name, "pylibjpeg pylibjpeg-libjpeg pylibjpeg-openjpeg", "dicom")
-    return pixel_array(dataset, index=0)
+    try:
+        return pixel_array(dataset, index=0)
+    except RuntimeError as error:  # The cause is on its last line.
+        cause = str(error).strip().splitlines()[-1].strip()
+        raise ValueError(f"its {syntax.name} data cannot be decoded ({cause})") from error
 
 
 def _to_grey(stored: np.ndarray, dataset: Any, intensity: str) -> np.ndarray:

@@ -77,8 +77,8 @@ def _of_stack(stack: Stack, file: BinaryIO, channels: Channels) -> Iterator[Loss
     if dropped := [position + 1 for position in varying if used[-1] < position < count]:
         yield (
             "dropped_channel",
-            f"of its {count} channels, the first three are used as red, green and blue, and "
-            f"{listing(dropped)} left out. Choose with data.channels, as in {count},1,2.",
+            f"the first three of its {count} channels are used as red, green and blue, but not "
+            f"channel {listing(dropped)}. Choose with data.channels, as in {count},1,2.",
         )
 
 

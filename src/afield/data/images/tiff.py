@@ -40,7 +40,7 @@ def open_stack(file: BinaryIO, channels: Channels = ()) -> Stack | None:
             return None
         if not tiff.pages.is_multipage:
             return Stack([first], 0)
-        series = tiff.series[0]
+        series: Any = tiff.series[0]
         pages = [series[place].aspage() for place in _channel_pages(series, channels)]
         overviews = sum(len(level) for level in series.levels[1:] if not first.subifds)
         return Stack(pages, len(tiff.pages) - overviews - len(pages))

@@ -194,7 +194,8 @@ def _joined(tables: Mapping[str, Any], settings: DataSettings) -> _Columns:
 
     names = dict.fromkeys(name for columns in each for name in columns.values)
     keys = list(map(str, tables))
-    values = {name: column(name) for name in names} | {role: [keys[owner] for owner in owners]}
+    values: dict[str, Sequence[Any]] = {name: column(name) for name in names}
+    values[role] = [keys[owner] for owner in owners]
     skips_blanks = any(columns.skips_blanks for columns in each)
     return _Columns(values, each[0].kind, each[0].images, skips_blanks)
 

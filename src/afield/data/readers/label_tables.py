@@ -81,14 +81,14 @@ def choose_tables(
             reasons[path] = reason
         elif table and reason is None and (new := _without_repeats(table, chosen)):
             chosen.append(new)
-    for path, error in failures:
+    for path, failure in failures:
         is_part = part_within(str(path.relative_to(root).with_suffix("")))
-        lacks_labels = "hold the label" in str(error) or "no image a label" in str(error)
+        lacks_labels = "hold the label" in str(failure) or "no image a label" in str(failure)
         if chosen and is_part is Part.TEST and lacks_labels:
             continue
         if not by_folder and (not chosen or is_part):
-            raise error
-        reasons[path] = f"is not used. {error}"
+            raise failure
+        reasons[path] = f"is not used. {failure}"
     return chosen, [Problem("unused_table", str(p), f"{p} {why}") for p, why in reasons.items()]
 
 

@@ -28,7 +28,8 @@ def relabel(found: Listing, where: str, settings: DataSettings) -> None:
     separator = _separator(counts)
     key = tidy if settings.exact_names else value_key
     renames = {key(old): new for old, new in pairs_of("rename", settings.rename).items()}
-    dropped, seen = set(map(key, settings.drop)), set()
+    dropped = set(map(key, settings.drop))
+    seen: set[str] = set()
 
     spellings = {key(label): label for label in counts if key(label) not in renames}
 

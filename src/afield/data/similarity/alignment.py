@@ -91,9 +91,8 @@ def _improved(
     curvature += np.eye(4) * (1 + 1e-4 * curvature.max((1, 2), keepdims=True))
     step = np.linalg.solve(curvature, slopes @ (fixed - moved).reshape(count, -1, 1))
     warp = warp + warp[..., :1] * step.reshape(count, 2, 2)
-    return warp.clip(
-        np.float32([1 / _MOST_STRETCH, -_MOST_SHIFT]), np.float32([_MOST_STRETCH, _MOST_SHIFT])
-    )
+    limits = np.array([[1 / _MOST_STRETCH, -_MOST_SHIFT], [_MOST_STRETCH, _MOST_SHIFT]], np.float32)
+    return warp.clip(limits[0], limits[1])
 
 
 def _agreement(moved: np.ndarray, fixed: np.ndarray, overlap: np.ndarray) -> np.ndarray:

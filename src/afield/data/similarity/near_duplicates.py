@@ -71,7 +71,11 @@ def read_thumbnails(
 ) -> np.ndarray:
     """The thumbnails of catalogued images. An unreadable one is blank, and matches nothing."""
     how = Preprocessing(SIDE, settings.intensity, settings.channels)
-    read = or_error(lambda index: thumbnail(how.read(catalogue.source(index))))
+
+    @or_error
+    def read(index: int) -> np.ndarray:
+        return thumbnail(how.read(catalogue.source(index)))
+
     threads = default_threads() if isinstance(catalogue.store, FileStore) else 0
     thumbnails = np.zeros((len(indices), SIDE, SIDE), np.uint8)
     batches = map_batches(read, chunks(indices.tolist(), 256), threads)

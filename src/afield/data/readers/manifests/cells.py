@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from string import Formatter
@@ -92,13 +93,8 @@ def one_hot_columns(
 
     A class may be called `camera`, so columns with other roles count too, where that fits better.
     """
-    binary = [
-        position
-        for position, name in enumerate(header.cells)
-        if name.strip() and position != taken.get("path")
-        if all(_truth(row, position) is not None for row in rows)
-        if any("".join(row.cells[position : position + 1]).strip() for row in rows)
-    ]
+    named = (position for position, name in enumerate(header.cells) if name.strip())
+    binary = [p for p in named if p != taken.get("path") and _is_binary(rows, p)]
     if is_sure:
         return binary
     choices = [[position for position in binary if position not in taken.values()], binary]
@@ -120,6 +116,14 @@ def one_hot_reader(source: Source, header: Row, positions: list[int]) -> Reader:
     return read
 
 
+def _is_binary(rows: Sequence[Row], position: int) -> bool:
+    """A few other values are taken for mistakes, which reading their rows will name."""
+    counts = Counter("".join(row.cells[position : position + 1]).strip().lower() for row in rows)
+    del counts[""]
+    mistakes = sum(count for value, count in counts.items() if value not in _TRUTH)
+    return mistakes < counts.total() / 10
+
+
 def _truth(row: Row, position: int) -> bool | None:
     return _TRUTH.get("".join(row.cells[position : position + 1]).strip().lower())
 
@@ -127,6 +131,6 @@ def _truth(row: Row, position: int) -> bool | None:
 def _not_one_hot(source: Source, row: Row, name: str, value: str) -> AfieldError:
     cause = (
         f"'{name}' is '{value:.40}', and several label columns must hold 0 or 1. "
-        "Name just one in data.label_column, whose values are then the classes."
+        "Correct it, or name just one in data.label_column, whose values are then the classes."
     )
     return row_error(source, row.number, cause)

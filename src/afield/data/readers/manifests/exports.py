@@ -48,8 +48,8 @@ def _fiftyone(document: Record) -> Iterator[Record]:
 
     def name(target: Any) -> Any:
         target = target["label"] if isinstance(target, dict) else target
-        is_number = classes and target not in known and str(target).isdecimal()
-        return classes[int(target)] if is_number else target
+        is_number = classes and target not in known and str(target).removesuffix(".0").isdecimal()
+        return classes[int(float(target))] if is_number else target
 
     for image, given in document["labels"].items():
         targets = given if isinstance(given, list) else [given]

@@ -80,7 +80,7 @@ def _locate_below(
     lost = [row for row in urls if row not in fits]
     if lost and (len(lost) > _MOST_MISSING * len(keys) or len(lost) == len(urls)):
         raise _url_error(source, wanted, lost[0], root)
-    problems = []
+    problems: list[Problem] = []
     for row, fit in fits.items():
         if fit.is_loose and not problems and not _ABSOLUTE.match(keys[row]):
             message = (
@@ -158,7 +158,9 @@ class _FileIndex:
 
     def nearest(self, steps: list[str], part: Part) -> tuple[list[Parts], int]:
         """The files whose paths have the longest end in common with `steps`, and its folders."""
-        end = next(((name,) for name in _names(steps) if (name,) in self._files), None)
+        end: Parts | None = next(
+            ((name,) for name in _names(steps) if (name,) in self._files), None
+        )
         if end is None:
             return [], 0
         for folder in reversed(steps[:-1]):
