@@ -176,7 +176,11 @@ class _Writer:
         """A function that applies weights and a bias to `rows`."""
         if self.int8:
             return Quantized(self.op, rows, kind).linear
-        return lambda weights, bias: self.op("Gemm", rows, weights, "" if bias is None else bias)
+        return lambda weights, bias: (
+            self.op("MatMul", rows, weights)
+            if bias is None
+            else self.op("Gemm", rows, weights, bias)
+        )
 
     def _normalised(self, rows: str, norm: Any) -> str:
         gain, shift = np.ones(self.width), np.zeros(self.width)
