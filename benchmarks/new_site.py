@@ -129,6 +129,8 @@ def measure(source, features, labels, draws):
                     gain = balanced(head, *test, weights) - balanced(source.head, *test, weights)
                     found[f"{name}: gain in {score}"].append(gain)
 
+    whole = source.adapt(features).head
+    found["no labels, on the very images that it adapted to"] = [balanced(whole, features, labels)]
     for label in range(classes):
         own = features[labels == label]
         adapted = source.adapt(own)

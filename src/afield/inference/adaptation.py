@@ -51,29 +51,32 @@ class Source:
             return Unlabelled(refit_unlabelled(self.head, features, mix), "stated", mix, [])
         shift = self._shift(features)
         cautious = self.head.moved(-shift.logits)
-        if not self._are_enough(features):
-            ignored = f"{len(features)} image(s) are too few to hold to a mix, so it is ignored."
-            warnings = shift.warnings + [ignored] * (mix is not None)
-            return Unlabelled(cautious, "estimated", shift.class_mix, warnings)
-        if compare_batch(features, self.reference, len(self.card.sources)).verdict == "familiar":
-            return Unlabelled(cautious, "estimated", shift.class_mix, shift.warnings)
-
         answers = np.bincount(self.head(features).argmax(axis=1), minlength=len(classes))
         excess = self._excess(answers / len(features))
         top = int(excess.argmax())
-        doubt = (
-            f"{answers[top] / len(features):.0%} of the images were called '{classes[top]}', which "
-            f"has {self.class_mix[top]:.0%} of the sources. Without labels, a shift and a commoner "
-            "class cannot be told apart."
-        )
-        cure = "State the mix that you expect with --mix, or better, label a few images."
+
+        def doubt(decision: str) -> list[str]:
+            return [
+                f"{answers[top] / len(features):.0%} of the images were called '{classes[top]}', "
+                f"which has {self.class_mix[top]:.0%} of the sources. Without labels, a shift and "
+                f"a commoner class cannot be told apart. {decision} State the mix that you expect "
+                "with --mix, or better, label a few images."
+            ]
+
+        uneven = excess[top] > _COMMONER
+        if not self._are_enough(features):
+            few = f"{len(features)} image(s) are too few to"
+            warnings = shift.warnings or (doubt(f"And {few} refit the head.") if uneven else [])
+            ignored = [f"{few} hold to a mix, so it is ignored."] * (mix is not None)
+            return Unlabelled(cautious, "estimated", shift.class_mix, warnings + ignored)
+        if compare_batch(features, self.reference, len(self.card.sources)).verdict == "familiar":
+            return Unlabelled(cautious, "estimated", shift.class_mix, shift.warnings)
         if self._is_lopsided(features, shift):
-            doubt += f" The mix seems to have changed, so little was corrected. {cure}"
-            return Unlabelled(cautious, "estimated", shift.class_mix, [doubt])
-        doubt += f" It was taken for a shift, which does harm if '{classes[top]}' is that common."
+            warnings = doubt("The mix seems to have changed, so little was corrected.")
+            return Unlabelled(cautious, "estimated", shift.class_mix, warnings)
         head = refit_unlabelled(self.head, features, self.class_mix)
-        warnings = [f"{doubt} {cure}"] if excess[top] > _COMMONER else []
-        return Unlabelled(head, "assumed", self.class_mix, warnings)
+        harm = f"It was taken for a shift, which does harm if '{classes[top]}' is that common."
+        return Unlabelled(head, "assumed", self.class_mix, doubt(harm) if uneven else [])
 
     def likely_mix(self, features: np.ndarray) -> np.ndarray | None:
         """The sources' mix, unless these images speak against it or are too few to."""

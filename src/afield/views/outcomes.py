@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from afield.data.problems import counted
+
 HEADLINE = {
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced",
@@ -53,11 +55,11 @@ def score_cells(scores: Mapping[str, Any]) -> list[list[str]]:
 
 def verdict_sentence(found: Mapping[str, Any]) -> str:
     drawn = f" (of {found['listed']:,})" * (found["listed"] > found["images"] + found["unreadable"])
-    start = f"{found['verdict'].capitalize()}: the {found['images']:,} image(s){drawn}"
+    start = f"{found['verdict'].capitalize()}: this batch of {counted(found['images'], 'image')}"
     if found["verdict"] == "familiar":
-        return f"{start} are like those that the model was fitted on."
+        return f"{start}{drawn} is like those that the model was fitted on."
     return (
-        f"{start} differ from those that the model was fitted on, so its accuracy and its "
+        f"{start}{drawn} differs from those that the model was fitted on, so its accuracy and "
         "confidences cannot be taken on trust here."
     )
 
