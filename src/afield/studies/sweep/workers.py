@@ -74,7 +74,7 @@ def local_devices(device: str | None, jobs: int | None) -> list[str | None]:
 
     choose_device(device or "auto")  # A wrong name stops the sweep here, not each run.
     gpus = usable_gpus() if device in (None, "auto", "cuda") else []
-    devices = [f"cuda:{index}" for index in gpus] or [device]
+    devices: list[str | None] = [f"cuda:{index}" for index in gpus] or [device]
     return [devices[job % len(devices)] for job in range(jobs or len(devices))]
 
 
