@@ -53,7 +53,7 @@ def plant(data, count, folder, seed):
     copies, wrong = {}, set()
     for place in range(len(drawn) // 10):
         alter, path = ALTERATIONS[place % len(ALTERATIONS)], str(folder / f"copy{place}.png")
-        alter(catalogue.read(drawn[place]), rng).save(path)
+        alter(afield.read_image(catalogue.source(drawn[place])), rng).save(path)
         copies[frozenset((paths[place], path))] = alter.__name__
         paths.append(path)
         labels.append(labels[place])

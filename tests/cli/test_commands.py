@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import sys
@@ -65,9 +66,9 @@ def test_bad_input_exits_2_with_one_message(
 def test_a_run_ends_with_a_table_and_a_command_that_works(cli, shapes, tmp_path):
     result = cli("train", shapes, "--holdout", "grey", "--out", tmp_path / "my run", *TINY_FLAGS)
     assert "Step 4/4: loss" in result.err and "\x1b" not in result.err
-    assert any(line.split()[:3] == ["grey", "held", "out"] for line in result.out.splitlines())
-    _, _, command, run, *_ = shlex.split(result.out.splitlines()[-1])
-    assert cli(command, run, shapes / "grey").code == 0
+    assert re.search(r"^ *held out +images .*\n(.*\n)? *grey +30 ", result.out, re.MULTILINE)
+    _, _, command, run, _, flag, _ = shlex.split(result.out.splitlines()[-1])
+    assert cli(command, run, shapes / "grey", flag, tmp_path / "next").code == 0
     assert "balanced" in cli("evaluate", run, shapes).out
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from data.making import catalogue_of, kinds_of
 
+import afield
 from afield.data.names import Part
 from afield.errors import AfieldError
 
@@ -55,7 +56,7 @@ def test_counts(found, name, settings, expected):
     catalogue = catalogue_of(found / name, **settings)
     groups = len(set(catalogue.groups) - {0})
     assert (len(catalogue), len(catalogue.classes), len(catalogue.domains), groups) == expected
-    assert all(catalogue.read(index).width for index in range(len(catalogue)))
+    assert all(afield.read_image(catalogue.source(index)).width for index in range(len(catalogue)))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_pixels(found):
     def images(name, label):
         catalogue = catalogue_of(found / name)
         chosen = np.flatnonzero(catalogue.label_ids == catalogue.classes.index(label))
-        return np.array([catalogue.read(index) for index in chosen])
+        return np.array([afield.read_image(catalogue.source(index)) for index in chosen])
 
     for name in ("infrared_as_alpha", "infrared_untagged"):
         assert images(name, "water").mean((0, 1, 2)) == pytest.approx([30, 60, 90], abs=1)

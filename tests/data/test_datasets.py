@@ -7,6 +7,7 @@ import pytest
 from data.making import catalogue_of, counts_of, grid, kinds_of, make_tree, noise, screened
 from PIL import Image
 
+import afield
 from afield.errors import AfieldError
 
 
@@ -39,7 +40,7 @@ def test_an_item_keeps_its_index_and_its_pixels():
     dataset = Dataset([1, 0], convert=lambda pixels: pixels.transpose(2, 0, 1) / 255)
     catalogue = catalogue_of({"lab": dataset})
     assert (catalogue.classes, catalogue.name(0)) == (("0", "1"), "lab[1]")
-    assert np.array_equal(catalogue.read(0), noise((0, 1)))
+    assert np.array_equal(afield.read_image(catalogue.source(0)), noise((0, 1)))
 
 
 def test_a_subset_has_the_names_of_its_data_set():

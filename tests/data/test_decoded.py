@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 from support import model_bytes, train_tiny
 
-from afield.data.catalogue import Catalogue
 from afield.data.images import cache as decoded
+from afield.data.images.preprocess import Preprocessing
 
 
 @pytest.fixture
@@ -52,13 +52,13 @@ def test_a_full_disk_costs_only_time(all_slow, monkeypatch):
 
 
 def test_the_cache_changes_no_weight(all_slow, shapes, tmp_path, monkeypatch):
-    reads, read = Counter(), Catalogue.read
+    reads, read = Counter(), Preprocessing.read
 
-    def counted(catalogue, index, **options):
+    def counted(*arguments):
         reads[size] += 1
-        return read(catalogue, index, **options)
+        return read(*arguments)
 
-    monkeypatch.setattr(Catalogue, "read", counted)
+    monkeypatch.setattr(Preprocessing, "read", counted)
     models = set()
     for size in (0, 1):
         run = train_tiny(shapes, tmp_path / str(size), steps=18, set={"data.cache_gb": size})

@@ -6,6 +6,7 @@ import pytest
 from data.making import catalogue_of, counts_of, grid, make_tree, noise
 from PIL import Image
 
+import afield
 from afield.errors import AfieldError
 
 PATHS = grid("ab", ["cat", "dog"], 2)
@@ -49,7 +50,9 @@ FORMS = {
 def test_every_form_gives_the_same_images(files, form):
     catalogue = catalogue_of(form(files))
     assert (counts_of(catalogue), catalogue.problems) == (EXPECTED, ())
-    assert np.array_equal([catalogue.read(index) for index in range(8)], PIXELS)
+    assert np.array_equal(
+        [afield.read_image(catalogue.source(index)) for index in range(8)], PIXELS
+    )
 
 
 def test_a_dataset_dict_gives_the_split_and_its_unlabelled_images_are_left_out(files):
@@ -60,7 +63,7 @@ def test_a_dataset_dict_gives_the_split_and_its_unlabelled_images_are_left_out(f
     parts = {"train": whole.select(range(6)), "validation": whole.select([6, 7]), "test": hidden}
     catalogue = catalogue_of(datasets.DatasetDict(parts))
     assert catalogue.parts.tolist() == [1] * 6 + [2] * 2
-    assert np.array_equal(catalogue.read(7), PIXELS[7])
+    assert np.array_equal(afield.read_image(catalogue.source(7)), PIXELS[7])
 
 
 def test_what_is_wrong_is_named(files):

@@ -87,7 +87,7 @@ def test_mixstyle_that_never_fires_is_erm_bit_for_bit(shapes, tmp_path):
     [
         ({**TINY_CNN, "method": "sdvit"}, "needs a class token"),
         ({**TINY_CNN, "stylize": "atfs"}, 'use stylize="mixstyle" or none'),
-        ({"stylize": "mixstyle"}, "needs a CNN"),
+        ({"stylize": "mixstyle"}, "needs a timm CNN"),
         ({"method": "dann", "source": "red"}, "at least 2 source domains"),
         ({"method": "coral", "batch_size": 1}, "`batch_size` of at least 2"),
         ({"method": "irm", "recipe": "convtran"}, "pools the sources"),

@@ -126,9 +126,9 @@ def test_a_family_is_read_tuned_and_stylized_as_it_should_be(title, tmp_path, ca
     family, images = FAMILIES[title], torch.randn(3, 3, 32, 32)
     if family.library == "timm":
         timm_repository(tmp_path, family.name, family.arguments, classes=2 * (title == "Swin"))
-        reference = timm.create_model(
-            f"local-dir:{tmp_path}", pretrained=True, num_classes=0
-        ).eval()
+        reference = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+        if reference.num_classes:
+            reference.reset_classifier(0)
         assert list(resolve_model_data_config(reference)["mean"]) == MEAN
     else:
         reference = transformers_repository(tmp_path, family.name, family.arguments)

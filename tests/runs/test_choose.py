@@ -1,5 +1,6 @@
 """What a run chooses from its sources."""
 
+import html
 import shutil
 
 import numpy as np
@@ -53,7 +54,7 @@ def test_other_data_is_tuned_harder_and_the_report_says_why(tune, tmp_path):
         "augment.camera": True,
     }
     assert (run.summary["steps"], run.summary["image_size"]) == (6, 16)
-    page = (tmp_path / "report.html").read_text()
+    page = html.unescape((tmp_path / "report.html").read_text())
     assert all(choice["reason"] in page for choice in run.summary["choices"])
 
 

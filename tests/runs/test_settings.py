@@ -101,10 +101,10 @@ def test_any_value_is_taken_or_refused_clearly(values):
     ("images", "gpu", "given", "steps", "batch_size"),
     [
         (50, False, {}, 150, 8),
-        (6000, False, {}, 300, 8),
+        (6000, False, {}, 285, 8),
         (10**6, False, {}, 600, 8),
-        (6000, True, {}, 600, 32),
-        (6000, True, {"batch_size": 4}, 1200, 4),
+        (6000, True, {}, 570, 32),
+        (6000, True, {"batch_size": 4}, 1140, 4),
         (6000, True, {"steps": 7}, 7, 32),
         (6000, True, {"train.epochs": 8}, 1500, 32),
         (6000, False, {"train.epochs": 8}, 6000, 8),

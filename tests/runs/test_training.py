@@ -127,17 +127,17 @@ def test_a_dict_of_data_sets(tmp_path):
 
 
 def test_an_image_that_fails_only_when_decoded_is_replaced_and_named(shapes, tmp_path, monkeypatch):
-    from afield.data.catalogue import Catalogue
+    from afield.data.images.preprocess import Preprocessing
     from afield.data.images.read import UnreadableImageError
 
-    bad, read = {str(shapes / "red/bar/3.png")}, Catalogue.read
+    bad, read = {str(shapes / "red/bar/3.png")}, Preprocessing.read
 
-    def read_or_fail(catalogue, index, **options):
-        if catalogue.name(index) in bad:
-            raise UnreadableImageError(f"Cannot read {catalogue.name(index)}.")
-        return read(catalogue, index, **options)
+    def read_or_fail(preprocessing, source, name=None):
+        if name in bad:
+            raise UnreadableImageError(f"Cannot read {name}.")
+        return read(preprocessing, source, name)
 
-    monkeypatch.setattr(Catalogue, "read", read_or_fail)
+    monkeypatch.setattr(Preprocessing, "read", read_or_fail)
     assert train_tiny(shapes, tmp_path / "a", batch_size=8).summary["unreadable"] == list(bad)
     bad |= set(map(str, (shapes / "red/box").iterdir()))
     with pytest.raises(afield.AfieldError, match="max_unreadable"):

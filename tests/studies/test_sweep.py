@@ -111,7 +111,7 @@ def test_changed_data_is_refused(shapes, tmp_path):
         ("", "seed = 1", "Write `seeds` at the top"),
         ("", '[compare]\nstylize = ["none", "atsf"]', "Did you mean 'atfs'?"),
         ("", '[compare]\nstylize = "tfs"', "must be a list"),
-        ("", '[compare]\nstylize = ["none", "mixstyle"]', "needs a CNN"),
+        ("", '[compare]\nstylize = ["none", "mixstyle"]', "needs a timm CNN"),
         ("", "[search]\nstyle.rate = [0.5, 2]", "at most 1"),
         ("", "[search]\nmethod.irm_lambda = [1, 2]", "applies to no row"),
         ('baseline = "ERM"', TWO_ROWS, "Unknown baseline row"),

@@ -10,6 +10,7 @@ from afield.training.rewind import kept_share
 from afield.training.settings import RewindSettings
 
 FAST = {"optim.lr": 1e-3, "train.precision": "float32", "rewind.few_images": 0}
+NO_REFIT = {"head.whiten": 0, "head.views": 0}
 
 
 @pytest.mark.parametrize(
@@ -20,14 +21,14 @@ def test_more_is_kept_as_the_gain_is_larger_or_less_sure(before, after, images, 
     assert kept_share(RewindSettings(0.25, 0.1), before, after, images) == pytest.approx(share)
 
 
-@pytest.mark.parametrize(("images", "share"), [(20, 1), (60, 1), (120, 0.5), (450, 0.25)])
+@pytest.mark.parametrize(("images", "share"), [(10, 1), (20, 1), (40, 0.5), (450, 0.25)])
 def test_the_default_rewinds_only_as_far_as_enough_images_bear_out(images, share):
     assert kept_share(resolve_settings({}).rewind, 1, 1, images) == share
 
 
 def test_the_model_lies_on_the_line_from_the_fitted_start(trained, shapes, tmp_path):
     def train(name, steps=4, **rewind):
-        settings = FAST | {"rewind": rewind, "train.track_holdout": True}
+        settings = FAST | NO_REFIT | {"rewind": rewind, "train.track_holdout": True}
         return train_tiny(shapes, tmp_path / name, weights=trained, steps=steps, set=settings)
 
     start, end, between = train("a", 0), train("b", least_kept=1), train("c", least_kept=0.4)

@@ -40,18 +40,17 @@ def demo(
         [
             (name, percent(run.validation_accuracy), percent(run.holdout_accuracy[HELD_OUT_STYLE]))
             for name, run in done.runs.items()
-            if run.holdout_accuracy
         ],
     )
     print("\n2. afield assess: the first model meets unlabelled images from a dim new site.")
     print_assessment(done.assessment, out / "assessment")
     print("\n3. afield adapt --labels: the images that it picked get their labels.")
-    print(*adapted_sentences(done.runs["adapted"].summary["adapted"]), sep="\n")
+    print(*adapted_sentences(done.adapted.summary["adapted"]), sep="\n")
     print(f"\n4. afield calibrate --max-error {MAX_ERROR}: on a random draw of other images.")
-    if done.refusal:
-        print(printable(done.refusal))
+    if isinstance(done.calibrated, str):
+        print(printable(done.calibrated))
     else:
-        print_rule(done.runs["calibrated"].summary["calibrated"])
+        print_rule(done.calibrated.summary["calibrated"])
     print("\n5. afield evaluate: on images of the site that no step has seen.")
     before, after = done.before.to_json(), done.after.to_json()
     both = {

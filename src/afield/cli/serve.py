@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -33,7 +33,7 @@ def serve(
     method: flags.OwnMethod = None,
 ) -> None:
     """Serve a model over HTTP: POST /predict, GET /health and a page to try it."""
-    options = flags.given(locals()) | {"device": device or "auto"}
+    options: dict[str, Any] = flags.given(locals()) | {"device": device or "auto"}
     from afield.serving.server import serve
 
     # uvicorn raises the signal again once it has answered its requests. That is a clean stop.

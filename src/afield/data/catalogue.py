@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from afield.data.images.intensity import DEFAULT_INTENSITY
-from afield.data.images.read import read_image, unreadable_as_error
+from afield.data.images.read import unreadable_as_error
 from afield.data.names import Part, name_key, tidy
 from afield.data.problems import Problem
 from afield.data.stores import PackedStrings, Store
@@ -103,13 +101,6 @@ class Catalogue:
         """An image before it is decoded: its path, or what its data set returns."""
         with unreadable_as_error(self.name(index)):
             return self.store.source(self.domain(index), self.key(index))
-
-    def read(
-        self, index: int, *, intensity: str = DEFAULT_INTENSITY, min_size: int | None = None
-    ) -> Image.Image:
-        """Decode an image with `read_image`."""
-        source, name = self.source(index), self.name(index)
-        return read_image(source, intensity=intensity, min_size=min_size, name=name)
 
     def classes_of(self, domains: Iterable[str]) -> tuple[str, ...]:
         """The sorted classes that these domains have, spelt as most of them spell each."""

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
+from typing import TYPE_CHECKING
 
-import numpy as np
+if TYPE_CHECKING:  # `afield --help` imports this module.
+    import numpy as np
 
 _Z_95 = 1.959964
 
@@ -28,7 +30,7 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:
 
 
 def resampled_interval(
-    value: float, replicates: np.ndarray, units: int, most: float = math.inf
+    value: float, replicates: "np.ndarray", units: int, most: float = math.inf
 ) -> tuple[float, float] | None:
     """The 95% interval of a score from 0 to 1, from its bootstrap over `units` groups or images.
 

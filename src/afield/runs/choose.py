@@ -58,7 +58,7 @@ def choose(
         for key, value in choice["settings"].items():
             section, _, name = key.partition(".")
             changed = replace(getattr(settings, section), **{name: value})
-            settings = replace(settings, **{section: changed})  # type: ignore[arg-type]
+            settings = replace(settings, **{section: changed})
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)  # They have all been given once.
     try:

@@ -41,11 +41,12 @@ _FROM_SCRATCH = {
 
 @dataclass(frozen=True)
 class Tour:
-    """The result of each step. If no rule could be chosen, `refusal` says why."""
+    """The result of each step. `calibrated` is a run, or why no rule could be chosen."""
 
     runs: dict[str, Run]
     assessment: Assessment
-    refusal: str | None
+    adapted: Run
+    calibrated: Run | str
     before: Evaluation
     after: Evaluation
 
@@ -61,8 +62,8 @@ def demo(
 ) -> dict[str, Run]:
     """Train on scikit-learn's digits in three styles, and take the model to a new site.
 
-    Returns the runs: "none" and "atfs" by stylization, then "adapted" and "calibrated". They show
-    the mechanics, and are no evidence for a method.
+    Returns the trained runs by stylization, "none" and "atfs". They show the mechanics, and are no
+    evidence for a method.
     """
     options: dict[str, Any] = {"steps": steps, "seed": seed, "device": device}
     return tour(Path(out), overwrite=overwrite, progress=progress, **options).runs
@@ -85,21 +86,21 @@ def tour(out: Path, *, progress: bool = True, device: str | None = None, **train
     model = runs["none"]
     assessment = assess(model, brought, out / "assessment", **common)
     labels = _write_labels(out / "labels.csv", map(Path, assessment.to_label), truth)
-    runs["adapted"] = model = adapt(
+    adapted = model = adapt(
         model, brought, out / "adapted", labels=labels, overwrite=True, **common
     )
-    refusal, labels = None, _write_labels(out / "random.csv", drawn, truth)
+    calibrated: Run | str
+    labels = _write_labels(out / "random.csv", drawn, truth)
     try:
-        runs["calibrated"] = model = calibrate(
+        calibrated = model = calibrate(
             model, labels, out / "calibrated", max_error=MAX_ERROR, overwrite=True, **common
         )
     except AfieldError as error:  # With few --steps, the model is too poor for it.
-        refusal = str(error)
+        calibrated = str(error)
     labels = _write_labels(out / "test.csv", test, truth)
     before = evaluate(runs["none"], labels, **common)
-    return Tour(
-        runs, assessment, refusal, before, evaluate(model, labels, out=out / "test", **common)
-    )
+    after = evaluate(model, labels, out=out / "test", **common)
+    return Tour(runs, assessment, adapted, calibrated, before, after)
 
 
 def _write_labels(file: Path, paths: Iterable[Path], truth: Mapping[Path, str]) -> Path:

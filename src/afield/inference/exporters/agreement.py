@@ -33,7 +33,8 @@ class Agreement(NamedTuple):
 
 def check_float(exported: OnnxClassifier, model: Predictor) -> Agreement:
     """Raise unless the graph computes what the model does, its own resizing included."""
-    size, found = model.preprocessing.size, []
+    size = model.preprocessing.size
+    found: list[tuple[float, bool]] = []
     trials = [
         (drawn_images(3, size, size), _TOLERANCE_UNRESIZED),
         (drawn_images(1, 2 * size + 5, size + 9), _TOLERANCE_RESIZED),

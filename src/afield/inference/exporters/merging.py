@@ -9,11 +9,11 @@ from afield.inference.exporters.graph import Graph
 
 
 class Merged(NamedTuple):
-    """`tokens` is batch × count × width. `sizes`, batch × 1 × count, counts each one's patches."""
+    """`tokens` is batch × length × width. `sizes`, batch × 1 × length, counts each one's patches."""
 
     tokens: str
     sizes: str
-    count: int
+    length: int
 
 
 def merge_tokens(op: Graph, tokens: str, metric: str, prefix: int, side: int, fewer: int) -> Merged:
