@@ -41,7 +41,8 @@ def workplace(tmp_path, monkeypatch):
     write_shapes(Path("pacs"), domains, per_class=5)
     for copy in ("new-site", "imagenet/train"):
         shutil.copytree("pacs/sketch", copy)
-    shutil.copytree("pacs/photo", "imagenet/val")
+    for copy in ("labelled", "test-set", "imagenet/val"):
+        shutil.copytree("pacs/photo", copy)
     Path("photos").mkdir()
     shutil.copy("pacs/art/box/0.png", "photos/dog.png")
 
