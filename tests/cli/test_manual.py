@@ -50,6 +50,8 @@ def workplace(tmp_path, monkeypatch):
 
     def shrunk(values):
         name = values.get("model.backbone", "")
+        if name.startswith("tiny "):  # check_method's own.
+            return build(values)
         tiny = "convtran:test_resnet" if "tran" in name else "test_resnet"
         tiny = tiny if "res" in name else "vit_micro"
         return build(settings.merge_layers(values, SMALL, {"backbone": tiny}))
