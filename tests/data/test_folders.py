@@ -8,6 +8,7 @@ from data.making import catalogue_of, counts_of, encoded, grid, kinds_of, make_t
 from hypothesis import given
 from hypothesis import strategies as st
 
+from afield.data.images.read import read_image
 from afield.data.names import Part, name_key
 from afield.data.readers.walk import find_images
 from afield.errors import AfieldError
@@ -175,7 +176,7 @@ def test_find_images_keeps_paths_as_given(tmp_path, monkeypatch):
 @pytest.mark.skipif(os.uname().sysname != "Linux", reason="other systems refuse such names")
 def test_a_name_that_is_not_unicode(tmp_path):
     write(tmp_path / os.fsdecode(b"caf\xe9/\xff.png"), encoded(noise(0)))
-    assert catalogue_of(tmp_path).read(0).tobytes() == noise(0).tobytes()
+    assert read_image(catalogue_of(tmp_path).source(0)).tobytes() == noise(0).tobytes()
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_merging_follows_its_definition(side):
         groups = [[i] for i in [0, 1, *black[:-5]]]
         groups += [[j, *(i for i in black[-5:] if partner[i] == j)] for j in white]
         np.testing.assert_allclose(rows, [own[each].mean(axis=0) for each in groups], atol=1e-6)
-        assert sizes.tolist() == list(map(len, groups)) and merged.count == len(groups)
+        assert sizes.tolist() == list(map(len, groups)) and merged.length == len(groups)
 
 
 @pytest.mark.parametrize("inputs", [63, 64])
