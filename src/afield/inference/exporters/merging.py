@@ -9,7 +9,7 @@ from afield.inference.exporters.graph import Graph
 
 
 class Merged(NamedTuple):
-    """`tokens` is batch × length × width. `sizes`, batch × 1 × length, counts each one's patches."""
+    """`tokens` is batch × length × width. `sizes`, batch × 1 × length, counts their patches."""
 
     tokens: str
     sizes: str
