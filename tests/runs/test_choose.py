@@ -29,7 +29,7 @@ def tune(trained, digits):
     def tune(out, probe, data=digits, **more):
         settings = {"auto.probe": probe, "auto.steps": 6, "auto.detail": 0.02, "head.views": 9}
         flags = {"weights": trained.path, "image_size": 32, "steps": 2}
-        return train_tiny(data, out, **flags, set=settings, **more)
+        return train_tiny(data, out, **flags | more, set=settings)
 
     return tune
 
@@ -56,6 +56,11 @@ def test_other_data_is_tuned_harder_and_the_report_says_why(tune, tmp_path):
     assert (run.summary["steps"], run.summary["image_size"]) == (6, 16)
     page = html.unescape((tmp_path / "report.html").read_text())
     assert all(choice["reason"] in page for choice in run.summary["choices"])
+
+
+def test_the_time_that_a_quartered_input_saves_goes_into_more_steps(tune, tmp_path):
+    run = tune(tmp_path, probe=1, image_size=96)
+    assert (run.summary["steps"], run.summary["image_size"]) == (3 * 6, 24)
 
 
 def test_a_resumed_run_does_not_choose_again(tune, tmp_path, monkeypatch):

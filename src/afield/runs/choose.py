@@ -140,8 +140,9 @@ def _familiar(run: Prepared, probed: Probe) -> Choice:
 
 
 def _tuning(run: Prepared, probed: Probe, images: Sequence[Image.Image]) -> Iterator[Choice]:
-    auto, size = run.settings.auto, run.method.backbone.spec.image_size
-    if auto.detail and images and (smaller := _smaller_size(images, size, auto.detail)):
+    auto, full = run.settings.auto, run.method.backbone.spec.image_size
+    size = full
+    if auto.detail and images and (smaller := _smaller_size(images, full, auto.detail)):
         size = smaller["settings"]["model.image_size"]
         yield smaller
     values: dict[str, Any] = {}
@@ -149,6 +150,7 @@ def _tuning(run: Prepared, probed: Probe, images: Sequence[Image.Image]) -> Iter
         values["optim.lr"] = auto.lr
     if auto.steps:
         share = min(1, (_SIZE_OF_STEPS / size) ** 2) * (run.settings.train.gpu_stretch or 1)
+        share *= auto.stretch if size == full // 4 else 1
         values["train.steps"] = max(run.schedule.steps, math.ceil(auto.steps * share))
     if auto.camera:
         values["augment.camera"] = True

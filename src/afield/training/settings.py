@@ -141,6 +141,9 @@ class AutoSettings:
     steps: int | None = setting(
         None, "Then take at least this many steps; fewer above 112 pixels, by area", at_least=1
     )
+    stretch: int = setting(
+        1, "Then take this many times those steps if the input size is quartered", at_least=1
+    )
     camera: bool = setting(False, "Then use camera augmentation")
     detail: float | None = setting(
         None,
