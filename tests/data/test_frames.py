@@ -76,3 +76,12 @@ def test_what_is_wrong_is_named(files):
     for message, data in wrong.items():
         with pytest.raises(AfieldError, match=message):
             catalogue_of(data)
+
+
+def test_a_problem_names_a_relative_path_as_it_was_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.png", "b.png"):
+        Image.effect_noise((32, 32), 64).save(name)
+    (tmp_path / "broken.png").write_bytes(b"no image")
+    report = afield.check((["a.png", "b.png", "broken.png"], ["x", "y", "y"]), progress=False)
+    assert [each.path for each in report.problems if each.kind == "unreadable"] == ["broken.png"]

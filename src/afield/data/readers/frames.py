@@ -69,7 +69,9 @@ def read_columns(data: Any, settings: DataSettings) -> Listing:
     table = Manifest(header, _rows(columns), columns.kind, columns.skips_blanks)
     if columns.images is None:
         found = read_table(_NAME, table, Path(), settings)
-        return listing_of(found, FileStore(str(found.root)), "data", settings)
+        # Without a "./" in front, the paths in results can be joined to the user's own.
+        root = "" if found.root == Path() else str(found.root)
+        return listing_of(found, FileStore(root), "data", settings)
     settings = replace(settings, path_column=columns.images, path_template=None)
     store = ColumnStore(columns.values[columns.images].__getitem__)
     return listing_of(read_entries(_NAME, table, Path(), settings), store, "data", settings)
