@@ -40,8 +40,9 @@ def fine_tune(folder, holdout, seconds, seed, words):
         with torch.no_grad():
             return model.eval()(images).argmax(dim=1)
 
-    before = time.process_time()
-    predict(torch.zeros(BATCH_SIZE, 3, size, size))
+    for _ in range(2):  # The first pass is slow, and would set too much time aside.
+        before = time.process_time()
+        predict(torch.zeros(BATCH_SIZE, 3, size, size))
     scoring = (time.process_time() - before) * sum(map(len, tests.values())) / BATCH_SIZE
 
     head = list(model.get_classifier().parameters())
