@@ -47,4 +47,8 @@ def confidence_threshold(
     for start in np.searchsorted(kept, np.geomspace(least, len(order), starts + 1)[:-1].round()):
         if passes[start]:
             best = max(best, kept[start + passes[start:].argmin() - 1])
-    return float(ranked[best - 1]) if best else None
+    if not best:
+        return None
+    # Just below the last answer that is kept, and above the first that is not.
+    last, following = float(ranked[best - 1]), float(ranked[best]) if best < len(ranked) else 0.0
+    return max(_MARGIN * last, (last + following) / 2)
