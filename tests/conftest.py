@@ -68,6 +68,7 @@ def trained(shapes, tmp_path_factory):
 
     out = tmp_path_factory.mktemp("trained") / "run"
     settings = {"optim.fresh_lr": 2e-3, "model.drop_patches": 0, "augment.min_area": 1}
+    settings["train.precision"] = "float32"  # The same model, whether or not the CPU has bfloat16.
     return train_tiny(shapes, out, steps=60, eval_every=20, set=settings)
 
 

@@ -42,7 +42,8 @@ def test_a_collapse_stops_the_run_and_its_cure_works(trained, shapes, tmp_path):
 
 
 def test_a_finite_divergence_from_scratch_is_recorded_with_its_rate(shapes, tmp_path):
-    run = train_tiny(shapes, tmp_path, set={"optim.fresh_lr": 100})
+    settings = {"optim.fresh_lr": 100, "train.precision": "float32"}  # bfloat16 can reach NaN.
+    run = train_tiny(shapes, tmp_path, set=settings)
     diverged, collapsed = run.summary["training_warnings"]
     assert "diverged" in diverged and "optim.fresh_lr" in diverged and "optim.lr" not in diverged
     assert "calls all" in collapsed
