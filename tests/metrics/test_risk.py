@@ -8,7 +8,7 @@ def test_the_classical_sample_sizes():
     assert [labels_needed(rate, 0.95) for rate in (0.1, 0.05, 0.01)] == [29, 59, 299]
     assert recall_threshold(np.linspace(0.1, 1, 58), 0.95, 0.95) is None
     assert recall_threshold(np.linspace(0.1, 1, 59), 0.95, 0.95) == pytest.approx(0.1, rel=0.01)
-    for count, expected in ((58, None), (59, pytest.approx(0.5, rel=0.01))):
+    for count, expected in ((58, None), (59, pytest.approx(0.4995))):
         sure = np.linspace(0.5, 1, count)
         assert confidence_threshold(sure, sure < 0, 0.05, 0.95) == expected
 
