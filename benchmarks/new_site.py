@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 from scipy.special import softmax
 
-from afield.inference.familiarity import compare_batch
+from afield.adaptation.sampling import pick_to_label
 from afield.inference.novelty import FeatureStatistics
-from afield.inference.picking import pick_to_label
+from afield.inference.shift_test import compare_batch
 
 LABELS, SKEW, BATCHES = (1, 2, 5, 10, 20), 8, (5, 10, 30, 100)
 
@@ -50,7 +50,7 @@ def compute_features(run, model):
 def measure_run(run, draws):
     """The figures of each held-out domain."""
     import afield
-    from afield.runs.adapt import source_of
+    from afield.adaptation.adapt import source_of
 
     model = afield.load(run)
     if not (stored := run / "new_site.npz").exists():

@@ -14,7 +14,7 @@ from sklearn.metrics import balanced_accuracy_score
 from torch.utils.data import ConcatDataset, DataLoader
 from torchvision.datasets import ImageFolder
 
-from afield.options import parse_assignments
+from afield.config.options import parse_assignments
 
 BATCH_SIZE, WARMUP, HEAD_RATE = 16, 0.1, 1e-3
 CNN_RATE, TRANSFORMER_RATE = 3e-4, 1e-5

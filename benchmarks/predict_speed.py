@@ -25,7 +25,7 @@ import torch
 from PIL import Image
 
 import afield
-from afield.inference.exporters.onnx import to_onnx
+from afield.exporters.onnx import to_onnx
 from afield.inference.inputs import expand_images
 
 COUNT, ROUNDS, TILE = 8, 3, 224

@@ -20,10 +20,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import afield
-from afield.inference.exporters.onnx import to_onnx
-from afield.inference.exporters.sample import drawn_images
+from afield.exporters.onnx import to_onnx
+from afield.exporters.sample import drawn_images
+from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.extract import to_input
-from afield.inference.onnx_classifier import OnnxClassifier
 
 ROUNDS = 5
 

@@ -11,6 +11,7 @@ from timm.models.resnet import BasicBlock, ResNet
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
+from afield.config.options import Assignments, parse_assignments
 from afield.errors import listing, unknown_name
 from afield.inference.extract import evaluating
 from afield.inference.model_file import load_model, save_model
@@ -18,7 +19,6 @@ from afield.methods.contract import Method
 from afield.methods.milestones import milestones_of
 from afield.methods.registry import find_method
 from afield.models.backbone import set_precision
-from afield.options import Assignments, parse_assignments
 from afield.runs.fit import Fitted, Records, fit
 from afield.runs.inputs import RunInputs
 from afield.runs.prepare import Prepared, prepare, start_runtime

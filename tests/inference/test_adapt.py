@@ -5,13 +5,13 @@ import pytest
 from support import TINY, TINY_FLAGS, model_bytes, train_tiny, weights_of
 
 import afield
-from afield.inference.adaptation import Source, out_of_fold_logits
-from afield.inference.familiarity import compare_batch
+from afield.adaptation.class_prior import estimate_shift
+from afield.adaptation.head import Source, out_of_fold_logits
+from afield.adaptation.ridge import Head
+from afield.adaptation.sampling import pick_to_label
 from afield.inference.metadata import ModelMetadata
 from afield.inference.novelty import FeatureStatistics
-from afield.inference.picking import pick_to_label
-from afield.inference.refit import Head
-from afield.inference.shift import estimate_shift
+from afield.inference.shift_test import compare_batch
 
 CLASSES = list("abcde")
 

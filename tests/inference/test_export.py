@@ -12,9 +12,9 @@ from PIL import Image
 from support import TINY_CNN, train_tiny
 
 import afield
-from afield.inference.exporters import int8, traced, vit
-from afield.inference.exporters import onnx as onnx_export
-from afield.inference.onnx_classifier import OnnxClassifier
+from afield.exporters import int8, traced, vit
+from afield.exporters import onnx as onnx_export
+from afield.inference.backends.onnx import OnnxClassifier
 
 slow = pytest.mark.slow
 FAMILIES = [

@@ -8,14 +8,14 @@ import torch
 from onnx import helper
 
 from afield import Classifier, Method, Task
-from afield.inference.exporters.graph import Graph
-from afield.inference.exporters.int8 import Quantized, quantize_weights
-from afield.inference.exporters.merging import merge_tokens
-from afield.inference.exporters.onnx import to_onnx
-from afield.inference.exporters.sample import drawn_images
-from afield.inference.exporters.vit import is_plain_vit
+from afield.exporters.graph import Graph
+from afield.exporters.int8 import Quantized, quantize_weights
+from afield.exporters.merging import merge_tokens
+from afield.exporters.onnx import to_onnx
+from afield.exporters.sample import drawn_images
+from afield.exporters.vit import is_plain_vit
+from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.metadata import ModelMetadata
-from afield.inference.onnx_classifier import OnnxClassifier
 from afield.metrics.decision import DecisionRule
 from afield.models.create import rebuild_backbone
 from afield.models.spec import Architecture, BackboneSpec

@@ -7,7 +7,7 @@ from studies.plans import models_in, write_plan
 from support import TINY, interrupted_at, model_bytes, train_tiny
 
 import afield
-from afield.recipes import EDITION
+from afield.config.recipes import EDITION
 from afield.studies.sweep.expansion import expand
 from afield.studies.sweep.plan import read_plan
 

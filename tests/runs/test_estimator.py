@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
 
 import afield
-from afield.inference.features import embed
+from afield.inference.embed import embed
 from afield.runs.estimator import ImageClassifier
 
 PROBE = {"backbone": "vit_micro", "image_size": 16, "steps": 0, "device": "cpu"}

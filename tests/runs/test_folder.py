@@ -14,7 +14,7 @@ from support import (
 )
 
 import afield
-from afield.run_folder import locked
+from afield.storage.run_folder import locked
 
 
 def snapshot(folder):

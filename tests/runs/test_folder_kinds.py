@@ -1,6 +1,6 @@
 import pytest
 
-from afield.run_folder import folder_kind
+from afield.storage.run_folder import folder_kind
 
 
 @pytest.mark.parametrize(

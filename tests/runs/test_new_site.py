@@ -121,7 +121,7 @@ def test_labels_that_add_nothing_are_called_so(cli, trained, shapes, tmp_path):
 def test_a_tuned_backbone_is_kept_only_if_it_proves_better(
     better, trained, site, tmp_path, monkeypatch
 ):
-    from afield.runs import adapt_labelled
+    from afield.adaptation import adapt_labelled
     from afield.training import few_shot
 
     monkeypatch.setattr(few_shot, "_LEAST_STEPS", 3)

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import afield
+from afield.config.recipes import recipes
 from afield.data.loading.sampling import Sampler
-from afield.recipes import recipes
 from afield.runs.settings import resolve_settings
 from afield.training.schedule import Schedule, sized_for
 

@@ -6,8 +6,8 @@ from studies.plans import SETTINGS, models_in, write_faulty_method, write_plan
 from support import interrupted_at, train_tiny, write_shapes
 
 import afield
-from afield.run_folder import locked
 from afield.runs.settings import resolve_settings
+from afield.storage.run_folder import locked
 from afield.studies.sweep.candidates import candidates
 from afield.studies.sweep.expansion import expand
 from afield.studies.sweep.plan import Search, read_plan, shipped_plans

@@ -10,7 +10,7 @@ from studies.plans import models_in, write_faulty_method, write_plan
 from support import start_afield
 
 import afield
-from afield.run_folder import is_locked
+from afield.storage.run_folder import is_locked
 
 
 def stamps(out):

@@ -8,6 +8,7 @@ from afield.audit.manifest import write_manifest
 from afield.audit.page import PAGE_TITLE, PICTURE_SIZE, write_page
 from afield.audit.report import DataReport
 from afield.audit.sheet import SHEET_MARK, write_sheet
+from afield.config.options import Assignments
 from afield.data.checks.screening import Screener, Screening, why_unusable
 from afield.data.images.preprocess import Preprocessing
 from afield.data.open import DataSource, catalogue_of, list_data
@@ -15,7 +16,6 @@ from afield.data.settings import DataSettings, data_settings
 from afield.data.stores import FileStore
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.options import Assignments
 from afield.progress import Progress
 
 # A quarter of the usual pixels finds copies and wrong labels about as well.
@@ -59,7 +59,7 @@ def check(
     if manifest and not isinstance(found.store, FileStore):
         raise AfieldError("A manifest lists files, and these images are in memory. Leave it out.")
     if deep:
-        from afield.inference.features import feature_extractor
+        from afield.inference.embed import feature_extractor
 
         size = image_size or (None if backbone else DEEP_IMAGE_SIZE)
         model = feature_extractor(settings, backbone, image_size=size, device=device)

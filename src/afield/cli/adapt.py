@@ -40,7 +40,7 @@ def adapt(
     """Adapt a model to a new site, with a few labels or with none."""
     options = flags.given(locals())
     options["device"] = device or "auto"
-    from afield.runs.adapt import adapt
+    from afield.adaptation.adapt import adapt
 
     adapted = adapt(**options)
     if json:

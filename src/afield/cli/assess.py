@@ -12,7 +12,7 @@ from afield.errors import listing
 from afield.views.outcomes import verdict_sentence
 
 if TYPE_CHECKING:
-    from afield.runs.assess import Assessment
+    from afield.adaptation.assess import Assessment
 
 _MOST_PATHS_REPEATED, _MOST_CLASSES_SHOWN = 3, 10
 
@@ -36,7 +36,7 @@ def assess(
     """Test whether a new site is like the training data, and pick images to label."""
     options = flags.given(locals())
     options["device"] = device or "auto"
-    from afield.runs.assess import assess
+    from afield.adaptation.assess import assess
 
     found = assess(**options)
     if json:

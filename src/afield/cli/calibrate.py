@@ -48,7 +48,7 @@ def calibrate(
     """Choose a decision rule that guarantees a recall or an error rate."""
     options = flags.given(locals())
     options["device"] = device or "auto"
-    from afield.runs.decide import calibrate
+    from afield.adaptation.calibrate import calibrate
 
     calibrated = calibrate(**options)
     if json:

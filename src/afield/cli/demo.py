@@ -27,7 +27,7 @@ def demo(
     json: JsonFlag = False,
 ) -> None:
     """Train on built-in data and take the model to a new site, with no download."""
-    from afield.runs.demo import HELD_OUT_STYLE, MAX_ERROR, tour
+    from afield.studies.demo import HELD_OUT_STYLE, MAX_ERROR, tour
 
     steps = _STEPS if steps is None else steps
     done = tour(out, steps=steps, seed=seed or 0, device=device, overwrite=overwrite)

@@ -12,7 +12,7 @@ from afield.errors import listing
 from afield.views.outcomes import with_interval
 
 if TYPE_CHECKING:
-    from afield.runs.evaluation import Evaluation
+    from afield.evaluation.result import Evaluation
 
 _MOST_DOMAINS_BY_CLASS = 4
 _POOR = 0.8  # A balanced accuracy below which adapting is the better advice.
@@ -39,8 +39,8 @@ def evaluate(
     json: JsonFlag = False,
 ) -> None:
     """Test a model on labelled images, by domain and class, with intervals."""
+    from afield.evaluation.evaluate import evaluate
     from afield.inference.open import load
-    from afield.runs.evaluate import evaluate
 
     model = load(run, device=device or "auto", method=method)
     scores = evaluate(model, data, domain=domain, out=out, robustness=robustness, set=set)

@@ -10,7 +10,7 @@ import typer
 from afield.cli import flags
 from afield.cli.output import JsonFlag, percent, print_json, print_table
 from afield.errors import AfieldError
-from afield.run_folder import folder_kind
+from afield.storage.run_folder import folder_kind
 
 
 def explain(

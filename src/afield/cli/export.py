@@ -33,7 +33,7 @@ def export(
 ) -> None:
     """Write a model for onnxruntime, or its backbone for timm."""
     options = flags.given(locals())
-    from afield.inference.exporters.export import export
+    from afield.exporters.export import export
 
     written = export(**options)
     if json:

@@ -58,10 +58,10 @@ def list_things(
 
 
 def _names(kind: str) -> dict[str, str]:
+    from afield.config.recipes import recipes
     from afield.data.benchmarks.registry import BENCHMARKS
     from afield.methods.registry import BUILT_IN, installed_methods
     from afield.models.names import BACKBONE_PATTERNS, BACKBONES
-    from afield.recipes import recipes
 
     if kind == "methods":
         return {name: entry.about for name, entry in BUILT_IN.items()} | installed_methods()
@@ -104,9 +104,9 @@ def _print_methods(about: dict[str, str]) -> None:
 
 
 def _settings(what: str) -> dict[str, dict[str, Any]]:
+    from afield.config.options import parse_assignments
+    from afield.config.recipes import read_recipe
     from afield.methods.registry import find_method
-    from afield.options import parse_assignments
-    from afield.recipes import read_recipe
     from afield.runs.settings import SECTIONS
 
     methods, recipes = _names("methods"), _names("recipes")

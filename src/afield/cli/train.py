@@ -16,7 +16,7 @@ from afield.cli.output import (
     quoted,
 )
 from afield.cli.scores import print_scores, print_warnings
-from afield.run_folder import RunFolder
+from afield.storage.run_folder import RunFolder
 from afield.views.warnings import holdout_scores, holdout_warnings
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from string import Formatter
 from typing import Literal
 
+from afield.config.options import Assignments, build_section, parse_assignments, setting
 from afield.data.images.channels import parse_channels
 from afield.data.images.intensity import DEFAULT_INTENSITY, parse_intensity
 from afield.data.names import part_named
 from afield.errors import AfieldError, listing
-from afield.options import Assignments, build_section, parse_assignments, setting
 
 NO_COLUMN = "-"
 SKIP = "skip"

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from afield.config.options import Assignments, parse_assignments
 from afield.data.catalogue import Catalogue
 from afield.data.loading.reader import CatalogueReader
 from afield.data.names import match_domains
@@ -22,10 +23,9 @@ from afield.files import read_json_object
 from afield.inference.predictor import Predictor
 from afield.inference.scoring import Loader, predict_split
 from afield.metrics.predictions import Predictions
-from afield.options import Assignments, parse_assignments
 from afield.progress import Progress
-from afield.run_folder import RunFolder
 from afield.runtime.context import Runtime
+from afield.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

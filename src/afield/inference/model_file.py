@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from afield.config.options import build_section
 from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
 from afield.inference.metadata import ModelMetadata as ModelMetadata
@@ -19,8 +20,7 @@ from afield.methods.contract import Method, Task
 from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
 from afield.models.create import rebuild_backbone
 from afield.models.spec import BackboneSpec
-from afield.options import build_section
-from afield.run_folder import FINAL_NAME, MODEL_NAME, RunFolder, folder_kind
+from afield.storage.run_folder import FINAL_NAME, MODEL_NAME, RunFolder, folder_kind
 from afield.version import __version__
 
 FORMAT_VERSION = 2

@@ -5,12 +5,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from afield.config.options import Assignments, parse_assignments
 from afield.data.settings import data_settings
 from afield.errors import AfieldError, missing_extra
 from afield.files import PathLike
 from afield.inference.inputs import read_manifests
 from afield.inference.prediction import PredictionList
-from afield.options import Assignments, parse_assignments
 
 if TYPE_CHECKING:
     from torch import nn
@@ -36,14 +36,14 @@ def load(
     """
     path = Path(run).expanduser()
     if path.suffix.lower() != ".onnx" or path.is_dir():
-        from afield.inference import classifier
+        from afield.inference.backends import torch as classifier
 
         return classifier.load(run, device=device, backbone=backbone, method=method)
     if device.strip().lower() not in ("auto", "cpu"):
         raise AfieldError(f"afield runs {path} on the CPU. For '{device}', name the run itself.")
     if not all(map(find_spec, ("onnx", "onnxruntime"))):
         raise missing_extra("Running an ONNX file", "onnx onnxruntime", "onnx")
-    from afield.inference.onnx_classifier import load_onnx
+    from afield.inference.backends.onnx import load_onnx
 
     return load_onnx(path)
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.inference.classifier import Classifier, load
+from afield.inference.backends.torch import Classifier, load
 from afield.inference.extract import to_input
 from afield.interpret.inputs import InputImage, InputImages
 from afield.interpret.maps import Map, main_map, relation_map

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from afield.config.options import build_section
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.augment import AugmentSettings, augment
@@ -20,7 +21,7 @@ from afield.data.open import open_data
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.inference.classifier import Classifier, load
+from afield.inference.backends.torch import Classifier, load
 from afield.inference.extract import to_input
 from afield.inference.model_file import checksum, find_model_file
 from afield.interpret.decoder import Decoder, fit_decoder, load_decoder, save_decoder
@@ -28,10 +29,9 @@ from afield.interpret.inputs import InputImages
 from afield.interpret.overlay import save_png
 from afield.interpret.style_sheet import style_sheet
 from afield.interpret.tokens import TokenReader
-from afield.options import build_section
 from afield.progress import Progress
-from afield.run_folder import RunFolder
 from afield.seeds import stream
+from afield.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

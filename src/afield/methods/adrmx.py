@@ -17,10 +17,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.contrastive import supervised_contrastive
 from afield.methods.layers import mlp
-from afield.options import setting
 
 _TEMPERATURE, _BETAS = 0.07, (0.5, 0.9)
 

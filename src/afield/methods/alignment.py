@@ -6,8 +6,8 @@ from itertools import combinations
 
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Update
-from afield.options import setting
 
 
 class Alignment(Method):

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.methods.gradients import gradients_of
-from afield.options import setting
 
 
 class ANDMask(Method):

@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.methods.contrastive import masked_logsumexp, masked_mean
-from afield.options import setting
 
 _BASE_TEMPERATURE = 0.07
 

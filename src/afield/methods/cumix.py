@@ -15,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.methods.pairs import ring_pairs
-from afield.options import setting
 from afield.runtime.tensors import to_device
 
 _LEAST_BETA = 0.1

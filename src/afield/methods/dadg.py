@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.gradients import scale_gradient
 from afield.methods.layers import mlp
 from afield.methods.lookahead import Lookahead
-from afield.options import setting
 
 
 class DADG(Method):

@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Group, Method, Needs, Update
 from afield.methods.layers import mlp
-from afield.options import setting
 
 
 class DANN(Method):

@@ -18,10 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.activations import blocks_of, prefix_tokens, record
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.models.dry_run import dry_run
-from afield.options import setting
 
 
 class DSAM(Method):

@@ -19,9 +19,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.layers import Frozen
-from afield.options import setting
 
 
 class EpiFCR(Method):

@@ -14,9 +14,9 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.milestones import milestone, step_of
-from afield.options import setting
 
 _BISECTIONS = 32
 _LEAST_VARIANCE = 1e-12

@@ -18,10 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.gradients import scale_gradient
 from afield.methods.layers import mlp
-from afield.options import setting
 
 
 class ER(Method):

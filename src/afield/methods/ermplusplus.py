@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import torch
 import torch.nn.functional as F
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Update
 from afield.methods.milestones import milestone, step_of
-from afield.options import setting
 
 
 class ERMPlusPlus(Method):

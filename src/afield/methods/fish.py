@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
-from afield.options import setting
 
 
 class Fish(Method):

@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.methods.layers import as_matrix, with_ones
 from afield.methods.milestones import milestone, step_of
-from afield.options import setting
 
 
 class Fishr(Method):

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
-from afield.options import setting
 
 
 class GroupDRO(Method):

@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Update
 from afield.methods.contrastive import masked_mean
-from afield.options import setting
 from afield.runtime.tensors import to_device
 from afield.seeds import stream
 

@@ -18,12 +18,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.contrastive import semi_hard_triplet
 from afield.methods.gradients import gradients_of
 from afield.methods.layers import mlp
 from afield.methods.lookahead import Lookahead
-from afield.options import setting
 
 _LARGEST_NORM, _TEMPERATURE = 2.0, 2.0
 

@@ -17,9 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.methods.layers import Frozen, as_matrix, head_gradient, with_ones
-from afield.options import setting
 
 
 class MetaReg(Method):

@@ -7,7 +7,7 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
-from afield.options import Search, setting
+from afield.config.options import Search, setting
 
 if TYPE_CHECKING:
     from afield.methods.contract import Method

@@ -15,10 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.activations import record, record_only, shapes_of, stages_of
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.layers import Frozen
-from afield.options import setting
 
 _FIRST_VARIANCE, _LEAST_VARIANCE = 0.1, 1e-5
 

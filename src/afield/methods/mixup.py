@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.methods.pairs import ring_pairs
-from afield.options import setting
 
 
 class Mixup(Method):

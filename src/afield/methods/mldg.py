@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import torch.nn.functional as F
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.methods.lookahead import Lookahead, adam_step
 from afield.methods.pairs import ring_pairs
-from afield.options import setting
 
 
 class MLDG(Method):

@@ -20,10 +20,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.layers import mlp
 from afield.methods.mmd import gaussian_mmd
-from afield.options import setting
 
 _BANDWIDTHS = (1 / 2, 1 / 10, 1 / 20)
 

@@ -18,11 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.activations import prefix_tokens, record_only, stages_of
 from afield.methods.contract import Batch, Method, Needs, TrainingImages, Update
 from afield.methods.gradients import scale_gradient
 from afield.methods.layers import mlp
-from afield.options import setting
 
 _COMPONENTS = 256
 

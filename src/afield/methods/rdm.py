@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 
 import torch.nn.functional as F
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Needs, Update
 from afield.methods.milestones import milestone, step_of
 from afield.methods.mmd import BANDWIDTHS, gaussian_mmd
-from afield.options import setting
 
 
 class RDM(Method):

@@ -15,8 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Group, Method, Update
-from afield.options import setting
 from afield.runtime.tensors import to_device
 
 _EPSILON = 1e-5

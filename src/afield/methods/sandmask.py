@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.andmask import ANDMask
-from afield.options import setting
 
 
 class SANDMask(ANDMask):

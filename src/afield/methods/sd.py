@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch.nn.functional as F
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Update
-from afield.options import setting
 
 
 class SD(Method):

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
-from afield.options import setting
 
 
 class SDViT(Method):

@@ -16,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.methods.layers import as_matrix, head_gradient, with_ones
 from afield.methods.milestones import milestone, step_of
-from afield.options import setting
 
 _HEAD_STEPS = 30
 _TERMS, _LARGEST_ENTRY = 10, 10.0

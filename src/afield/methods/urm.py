@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Update
 from afield.methods.layers import mlp
-from afield.options import setting
 
 
 class URM(Method):

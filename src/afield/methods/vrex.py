@@ -9,9 +9,9 @@ afresh.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
 from afield.methods.milestones import milestone, step_of
-from afield.options import setting
 
 
 class VREx(Method):

@@ -11,6 +11,7 @@ from timm.models.eva import Eva
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
+from afield.config.options import build_section
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.models.architectures.from_transformers import without_text_tower
@@ -24,7 +25,6 @@ from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.models.spec import OWN_MODULE, BackboneSpec
 from afield.models.tuning import attention_and_norms, attention_and_norms_of_edition_2
 from afield.models.weight_files import read_weights, weights_location
-from afield.options import build_section
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from afield.config.options import setting
 from afield.errors import AfieldError
-from afield.options import setting
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 MAX_IMAGE_SIZE = 2048

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from afield.errors import AfieldError, first_line
-from afield.run_folder import MODEL_NAME, folder_kind
 from afield.runtime.memory import is_out_of_memory
+from afield.storage.run_folder import MODEL_NAME, folder_kind
 
 Weights = dict[str, Tensor]
 

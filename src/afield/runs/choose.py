@@ -14,11 +14,11 @@ from afield.data.images.read import UnreadableImageError
 from afield.inference.scoring import predict_split
 from afield.metrics.intervals import wilson_interval
 from afield.metrics.scores import accuracy
-from afield.run_folder import RunFolder
 from afield.runs.inputs import RunInputs
 from afield.runs.prepare import Prepared, prepare
 from afield.runs.settings import Settings
 from afield.seeds import stream
+from afield.storage.run_folder import RunFolder
 from afield.training import survey
 from afield.training.head import even_sample, fit_head
 from afield.training.loop import has_linear_head

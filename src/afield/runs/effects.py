@@ -3,11 +3,11 @@
 import logging
 from typing import Any
 
+from afield.config.options import parse_assignments
+from afield.config.recipes import read_recipe
 from afield.errors import listing
 from afield.methods.contract import Method
 from afield.models.weight_files import stored_classes, weights_location
-from afield.options import parse_assignments
-from afield.recipes import read_recipe
 from afield.runs.settings import Settings
 from afield.training.loop import has_linear_head
 from afield.training.optimizers import fresh_parameters

@@ -10,11 +10,11 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from afield.config.options import Assignments, parse_assignments
 from afield.data.names import tidy
 from afield.data.readers.frames import as_list
 from afield.errors import AfieldError, listing
 from afield.files import PathLike
-from afield.options import Assignments, parse_assignments
 from afield.runs.train import split_backbone, train
 
 

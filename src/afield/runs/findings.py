@@ -9,7 +9,7 @@ import numpy as np
 
 from afield.data.loading.reader import CatalogueReader
 from afield.errors import AfieldError
-from afield.inference.classifier import Classifier
+from afield.inference.backends.torch import Classifier
 from afield.inference.extract import to_input
 from afield.interpret.maps import main_map
 from afield.interpret.overlay import overlay, sheet

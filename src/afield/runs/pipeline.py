@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from afield.errors import AfieldError, listing
-from afield.inference.classifier import Classifier
+from afield.inference.backends.torch import Classifier
 from afield.inference.model_file import ModelMetadata, load_model, save_model
 from afield.inference.scoring import predict_split
-from afield.run_folder import RunFolder, damaged, folder_kind
-from afield.runs.calibrate import calibrate
 from afield.runs.choose import choose
 from afield.runs.domains import choose_domains
 from afield.runs.effects import describe_tuning, lower_rate_advice
@@ -24,7 +22,9 @@ from afield.runs.record import Scores, claimed, describe, report
 from afield.runs.result import Run
 from afield.runs.resume import require_same, was_sized_for_gpu
 from afield.runs.settings import Settings
+from afield.runs.source_statistics import calibrate
 from afield.runs.tensorboard import TensorBoardLog
+from afield.storage.run_folder import RunFolder, damaged, folder_kind
 from afield.training.collapse import CollapsedError
 from afield.training.history import DivergedError
 

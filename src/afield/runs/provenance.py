@@ -17,9 +17,9 @@ from afield.methods.registry import built_in_name
 from afield.models.pretrained_spec import backbone_folder
 from afield.models.repository import Repository
 from afield.models.weight_files import weights_location
-from afield.run_folder import RunFolder
 from afield.runs.code_digest import code_digest
 from afield.runs.settings import Settings
+from afield.storage.run_folder import RunFolder
 
 _LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scikit-learn")
 # Earlier runs stored, as the method's code and with no version, a digest of its class's text.

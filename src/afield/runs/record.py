@@ -8,13 +8,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from afield.data.open import absolute_location, location_of
-from afield.inference.classifier import Classifier
+from afield.evaluation.result import Evaluation
+from afield.inference.backends.torch import Classifier
 from afield.metrics.calibration import binned_error
 from afield.metrics.predictions import Predictions
-from afield.run_folder import RunFolder, locked
 from afield.runs.command import repeating_command
 from afield.runs.effects import lower_rate_advice
-from afield.runs.evaluation import Evaluation
 from afield.runs.findings import gather_findings
 from afield.runs.fit import Fitted
 from afield.runs.health import training_warnings
@@ -23,6 +22,7 @@ from afield.runs.prepare import Prepared
 from afield.runs.provenance import environment, input_digests
 from afield.runs.resume import require_same
 from afield.runs.settings import Settings
+from afield.storage.run_folder import RunFolder, locked
 from afield.version import __version__
 from afield.views.run_report import RunView, write_run_report
 

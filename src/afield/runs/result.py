@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from afield.errors import AfieldError
 from afield.files import read_json_object
-from afield.run_folder import RunFolder
+from afield.storage.run_folder import RunFolder
 from afield.views.notebook import data_frame, html_table
 
 if TYPE_CHECKING:
-    from afield.inference.classifier import Classifier
+    from afield.inference.backends.torch import Classifier
 
 _FIXED_KEYS = ("classes", "sources", "validation_accuracy", "holdout_accuracy", "seconds")
 
@@ -36,7 +36,7 @@ class Run:
 
     def load(self, **options: Any) -> "Classifier":
         """The run's model. `options` are those of `afield.load`."""
-        from afield.inference.classifier import load
+        from afield.inference.backends.torch import load
 
         return load(self.path, **options)
 

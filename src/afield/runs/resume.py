@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from afield.config.options import parse_assignments
+from afield.config.recipes import EDITION
 from afield.errors import AfieldError, listing
-from afield.options import parse_assignments
-from afield.recipes import EDITION
-from afield.run_folder import RunFolder, require_keys
 from afield.runs.settings import Settings
+from afield.storage.run_folder import RunFolder, require_keys
 
 # The settings that may name files, and the digests in config.json that identify those.
 DIGEST_OF_SETTING = {

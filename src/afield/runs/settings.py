@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from afield.config.options import Assignments, build_section, parse_assignments, setting
+from afield.config.recipes import EDITION, read_recipe
 from afield.data.loading.augment import PRESETS, AugmentSettings
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, unknown_name
@@ -14,8 +16,6 @@ from afield.files import PathLike, read_text
 from afield.methods.milestones import preferred_settings
 from afield.methods.registry import built_in_name, find_method
 from afield.models.settings import ConvTranSettings, ModelSettings
-from afield.options import Assignments, build_section, parse_assignments, setting
-from afield.recipes import EDITION, read_recipe
 from afield.styles.settings import StyleSettings
 from afield.training.settings import (
     AutoSettings,

@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from afield.config.options import parse_assignments
 from afield.errors import missing_extra
-from afield.options import parse_assignments
 
 
 class TensorBoardLog:

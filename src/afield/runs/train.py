@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from afield.config.options import Assignments
 from afield.data.open import DataSource
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.options import Assignments
-from afield.run_folder import FINAL_NAME, FOLDS_NAME, MODEL_NAME, RunFolder
 from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
 from afield.runs.result import Run
 from afield.runs.resume import edition_of
 from afield.runs.settings import Settings, resolve_settings
+from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, MODEL_NAME, RunFolder
 
 if TYPE_CHECKING:
     from torch import nn

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from afield.inference.familiarity import compare_batch
 from afield.inference.metadata import ModelMetadata
+from afield.inference.shift_test import compare_batch
 
 _WINDOW, _LEAST = 256, 10
 

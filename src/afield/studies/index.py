@@ -7,7 +7,7 @@ from typing import Any
 
 from afield.errors import AfieldError, first_line, require_known_format
 from afield.files import read_text, write_text
-from afield.run_folder import RunFolder, is_locked
+from afield.storage.run_folder import RunFolder, is_locked
 
 FORMAT_VERSION = 3  # Version 2 lacks `plan_folder` and `math`, and version 1 `edition` too.
 FILE_NAME = "sweep.json"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from afield.options import setting
+from afield.config.options import setting
 
 Select = Literal["random", "high", "low", "all", "regions"]
 StyleName = Literal["auto", "if-set", "none", "tfs", "atfs", "low", "all", "regions", "mixstyle"]

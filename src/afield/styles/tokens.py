@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from afield.config.options import build_section
 from afield.errors import AfieldError, unknown_name
-from afield.options import build_section
 from afield.styles.choice import eligible_blocks, random_tokens, split_by_score
 from afield.styles.draws import BlockLottery, take_ticket
 from afield.styles.layout import TransformerLayout, find_layout

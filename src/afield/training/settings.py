@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from afield.config.options import setting
 from afield.data.loading.sampling import Sampling
-from afield.options import setting
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from afield.config.options import parse_assignments
 from afield.files import write_text
-from afield.options import parse_assignments
 from afield.views.charts import confusion_chart, reliability_chart, scatter_chart
 from afield.views.curves import learning_curves
 from afield.views.findings import MISTAKES_SHOWN, Findings

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
+from afield.config.options import setting
 from afield.data.images.preprocess import resize
 from afield.data.loading.camera import camera_view
 from afield.data.loading.trivial_augment import trivial_augment
 from afield.errors import AfieldError
-from afield.options import setting
 
 _ASPECT_RANGE = (3 / 4, 4 / 3)
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from afield.adaptation.adapt import source_of
+from afield.adaptation.class_prior import MOST_IMAGES
 from afield.errors import require_known_format
 from afield.files import read_json_object, write_json
-from afield.inference.shift import MOST_IMAGES
-from afield.run_folder import RunFolder
-from afield.runs.adapt import source_of
 from afield.runs.result import Run
 from afield.seeds import stream
+from afield.storage.run_folder import RunFolder
 from afield.studies.crossval.held_out import Scorer
 
 FORMAT_VERSION = 1

@@ -6,13 +6,20 @@ from pathlib import Path
 
 from afield.errors import AfieldError, listing, require_known_format
 from afield.files import read_json_object
-from afield.run_folder import FINAL_NAME, FOLDS_NAME, LOCK_NAME, RunFolder, folder_kind, locked
 from afield.runs.build import build_backbone
 from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
 from afield.runs.provenance import input_digests
 from afield.runs.resume import require_same
 from afield.runs.settings import Settings
+from afield.storage.run_folder import (
+    FINAL_NAME,
+    FOLDS_NAME,
+    LOCK_NAME,
+    RunFolder,
+    folder_kind,
+    locked,
+)
 from afield.studies.crossval.result import FORMAT_VERSION
 
 _RESULTS = ("crossval.json", "report.html", "images.csv")

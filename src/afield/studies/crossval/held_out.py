@@ -8,9 +8,9 @@ import numpy as np
 from afield.data.catalogue import Catalogue
 from afield.data.loading.reader import CatalogueReader
 from afield.data.splits.split import split_data
-from afield.inference.classifier import Classifier, load
+from afield.evaluation.robustness import MOST_IMAGES, corrupted_answers, robustness_table
+from afield.inference.backends.torch import Classifier, load
 from afield.inference.labelled import LabelledImages
-from afield.inference.robustness import MOST_IMAGES, corrupted_answers, robustness_table
 from afield.inference.scoring import Loader
 from afield.progress import Progress
 from afield.runs.inputs import RunInputs

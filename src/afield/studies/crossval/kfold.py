@@ -10,19 +10,19 @@ import numpy as np
 from afield.data.checks.screening import Screening
 from afield.data.names import Part
 from afield.errors import AfieldError, listing
+from afield.evaluation.evaluate import write_rows
+from afield.evaluation.result import Evaluation, image_rows
+from afield.evaluation.robustness import MOST_IMAGES, corrupted_answers, robustness_table
 from afield.files import write_json, write_text
-from afield.inference.robustness import MOST_IMAGES, corrupted_answers, robustness_table
 from afield.metrics.folds import deal_folds, link
 from afield.metrics.intervals import wilson_interval
 from afield.metrics.predictions import Predictions
-from afield.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
 from afield.runs.build import check_batches
 from afield.runs.domains import choose_domains
-from afield.runs.evaluate import write_rows
-from afield.runs.evaluation import Evaluation, image_rows
 from afield.runs.inputs import RunInputs
 from afield.runs.pipeline import run_pipeline
 from afield.runs.result import Run
+from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
 from afield.studies.crossval.folder import prepare_folder
 from afield.studies.crossval.held_out import Scorer
 from afield.studies.crossval.result import ALL_FOLDS, CrossValidation, training_warnings

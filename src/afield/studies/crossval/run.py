@@ -7,13 +7,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from afield.config.options import Assignments
 from afield.data.names import match_domains
 from afield.data.open import DataSource
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, write_json
 from afield.metrics.intervals import mean_interval
-from afield.options import Assignments
-from afield.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
 from afield.runs.command import repeating_command
 from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
@@ -21,6 +20,7 @@ from afield.runs.result import Run
 from afield.runs.resume import edition_of
 from afield.runs.settings import FLAGS, Settings, resolve_settings
 from afield.runs.train import folder_name, require_weights_outside, split_backbone
+from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
 from afield.studies.crossval.result import CrossValidation, training_warnings
 from afield.views.warnings import accuracy_interval, holdout_scores, score_warnings
 
@@ -65,7 +65,7 @@ def crossval(
     if kfold is not None:
         _check_kfold(settings, folds, adapt)
     if adapt:
-        from afield.runs.adapt import require_adaptable
+        from afield.adaptation.adapt import require_adaptable
 
         require_adaptable(settings.method_class)
     inputs = RunInputs.open(data, settings.data, module)

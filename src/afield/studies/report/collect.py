@@ -5,9 +5,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from afield.config.options import parse_assignments
 from afield.errors import AfieldError, first_line
-from afield.options import parse_assignments
-from afield.run_folder import RunFolder
+from afield.storage.run_folder import RunFolder
 from afield.studies.index import FILE_NAME, RunSlot, SweepIndex, run_folder, state_of
 from afield.studies.report.domainbed import read_domainbed_runs
 from afield.studies.report.records import Checkpoint, RunRecord, Study, accuracy, read_lines

@@ -6,13 +6,13 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from afield.config.options import parse_assignments
 from afield.data.names import name_key
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, listing
 from afield.files import PathLike
-from afield.options import parse_assignments
-from afield.run_folder import RunFolder, folder_kind, require_keys
 from afield.runs.settings import SECTIONS
+from afield.storage.run_folder import RunFolder, folder_kind, require_keys
 
 _CONFIG_KEYS = ("settings", "derived.image_size", "data.fingerprints", "data.holdout")
 # The seed decides both the first head and which images are kept for validation.

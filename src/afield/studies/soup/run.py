@@ -15,15 +15,15 @@ from afield.inference.model_file import load_model
 from afield.inference.scoring import predict_split
 from afield.methods.contract import Method
 from afield.metrics.scores import accuracy, log_loss
-from afield.run_folder import RunFolder, folder_kind, locked
 from afield.runs import pipeline
-from afield.runs.calibrate import calibrate
 from afield.runs.fit import Fitted
 from afield.runs.inputs import RunInputs
 from afield.runs.prepare import Prepared, prepare, start_runtime
 from afield.runs.record import report
 from afield.runs.result import Run
 from afield.runs.settings import Settings, resolve_settings
+from afield.runs.source_statistics import calibrate
+from afield.storage.run_folder import RunFolder, folder_kind, locked
 from afield.studies.soup.ingredients import Ingredient, find_ingredients, varied_settings
 from afield.training.averaging import RunningMean, Tensors, snapshot
 from afield.training.history import History

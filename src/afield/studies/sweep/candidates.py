@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from afield.options import Search as Distribution
+from afield.config.options import Search as Distribution
 from afield.runs.settings import Settings
 from afield.seeds import domainbed_seed
 from afield.studies.sweep.plan import Search

@@ -10,10 +10,10 @@ from math import prod
 from pathlib import Path
 from typing import Any, Literal
 
+from afield.config.options import build_section, parse_assignments, setting
 from afield.data.benchmarks.registry import find_benchmark
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike
-from afield.options import build_section, parse_assignments, setting
 from afield.runs.settings import full_key, merge_layers, read_toml, with_domains_listed
 
 MAX_RUNS = 200_000

@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 
 from afield.errors import AfieldError, unknown_name
 from afield.files import PathLike
-from afield.run_folder import RunFolder, folder_kind, locked
 from afield.runs.resume import edition_of
+from afield.storage.run_folder import RunFolder, folder_kind, locked
 from afield.studies.index import FAILURE_NAME, FILE_NAME, SweepIndex, run_folder
 from afield.studies.sweep.expansion import Move, PlannedRun, expand
 from afield.studies.sweep.on_ray import import_ray, run_on_ray

@@ -16,10 +16,10 @@ from afield.data.open import absolute_location
 from afield.data.settings import LISTING_SETTINGS, DataSettings
 from afield.errors import AfieldError, first_line
 from afield.files import write_json
-from afield.run_folder import FolderInUseError
 from afield.runs.inputs import RunInputs
 from afield.runs.train import require_weights_outside
 from afield.runtime.memory import is_out_of_memory
+from afield.storage.run_folder import FolderInUseError
 from afield.studies.index import FAILURE_NAME, run_folder
 from afield.studies.sweep.expansion import PlannedRun
 from afield.studies.sweep.preflight import DatasetInfo, quiet

@@ -9,8 +9,8 @@ from PIL import Image
 
 from afield.data.images.preprocess import resize
 from afield.errors import AfieldError
-from afield.inference.exporters.sample import drawn_images
-from afield.inference.onnx_classifier import OnnxClassifier
+from afield.exporters.sample import drawn_images
+from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.predictor import Predictor
 from afield.metrics.decision import DecisionRule
 

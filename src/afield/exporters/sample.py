@@ -16,8 +16,8 @@ from afield.data.settings import READING_SETTINGS, data_settings
 from afield.errors import AfieldError
 from afield.inference.inputs import expand_images
 from afield.inference.predictor import Predictor
-from afield.run_folder import RunFolder
 from afield.seeds import stream
+from afield.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

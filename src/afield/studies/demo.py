@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from afield.adaptation.adapt import adapt
+from afield.adaptation.assess import Assessment, assess
+from afield.adaptation.calibrate import calibrate
 from afield.data.digits import HELD_OUT_STYLE, write_digit_styles, write_new_site
 from afield.errors import AfieldError
+from afield.evaluation.evaluate import evaluate
+from afield.evaluation.result import Evaluation
 from afield.files import PathLike, write_text
-from afield.runs.adapt import adapt
-from afield.runs.assess import Assessment, assess
-from afield.runs.decide import calibrate
-from afield.runs.evaluate import evaluate
-from afield.runs.evaluation import Evaluation
 from afield.runs.result import Run
 from afield.runs.train import train
 from afield.seeds import stream

@@ -9,7 +9,7 @@ import torch
 
 from afield.errors import AfieldError, first_line
 from afield.files import atomic_path, write_json
-from afield.inference.classifier import Classifier
+from afield.inference.backends.torch import Classifier
 from afield.models.families import layer_arguments
 from afield.models.spec import BackboneSpec
 

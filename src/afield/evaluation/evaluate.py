@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from afield.config.options import Assignments
 from afield.data.open import DataSource
+from afield.evaluation.result import Evaluation, image_rows
+from afield.evaluation.robustness import corrupted_answers, robustness_table
 from afield.files import PathLike, write_json, write_text
 from afield.inference.labelled import LabelledImages
 from afield.inference.open import load
 from afield.inference.predictor import Predictor
-from afield.inference.robustness import corrupted_answers, robustness_table
-from afield.options import Assignments
-from afield.runs.evaluation import Evaluation, image_rows
-from afield.runs.reports import FORMAT_VERSION, require_free
+from afield.storage.reports import FORMAT_VERSION, require_free
 from afield.views.evaluation import evaluation_page
 from afield.views.spreadsheet import as_csv, path_cell
 from afield.views.warnings import score_warnings

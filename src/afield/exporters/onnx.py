@@ -6,11 +6,11 @@ import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from afield.errors import AfieldError
-from afield.inference.classifier import Classifier
-from afield.inference.exporters.graph import Graph
-from afield.inference.exporters.traced import quantize, trace
-from afield.inference.exporters.vit import is_plain_vit, write_vit
-from afield.inference.onnx_classifier import OnnxClassifier
+from afield.exporters.graph import Graph
+from afield.exporters.traced import quantize, trace
+from afield.exporters.vit import is_plain_vit, write_vit
+from afield.inference.backends.onnx import OnnxClassifier
+from afield.inference.backends.torch import Classifier
 from afield.inference.onnx_file import describe
 from afield.metrics.decision import DecisionRule
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from afield.errors import AfieldError, listing, require_known_format
 from afield.files import PathLike, read_json_object
-from afield.run_folder import folder_kind
+from afield.storage.run_folder import folder_kind
 
 FORMAT_VERSION = 1
 

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from afield.config.options import Assignments, build_section
 from afield.data.images.read import UnreadableImageError
 from afield.data.settings import DataSettings, data_settings
 from afield.files import PathLike
-from afield.inference.classifier import Classifier
+from afield.inference.backends.torch import Classifier
 from afield.inference.metadata import ModelMetadata
 from afield.methods.contract import Method, Task
 from afield.models.create import create_backbone
 from afield.models.settings import DEFAULT_BACKBONE, ModelSettings
-from afield.options import Assignments, build_section
 from afield.progress import Progress
 
 _PATCH_GRID = 16

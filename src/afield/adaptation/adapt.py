@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from afield.adaptation.adapt_labelled import UNLABELLED_IMAGES, Adapted, fit_labelled, set_head
+from afield.adaptation.class_prior import MOST_IMAGES
+from afield.adaptation.derived import DerivedRun
+from afield.adaptation.fractions import Shares, parse_shares
+from afield.adaptation.head import FEW_IMAGES, Source
+from afield.adaptation.images import SiteSample, reference_of
+from afield.adaptation.ridge import Head
+from afield.config.options import Assignments
 from afield.data.open import DataSource
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.inference.adaptation import FEW_IMAGES, Source
-from afield.inference.classifier import Classifier, load
+from afield.inference.backends.torch import Classifier, load
 from afield.inference.labelled import LabelledImages
 from afield.inference.metadata import ModelMetadata
 from afield.inference.novelty import FeatureStatistics
-from afield.inference.refit import Head
-from afield.inference.shift import MOST_IMAGES
-from afield.inference.site import SiteSample, reference_of
 from afield.methods.contract import Method
-from afield.options import Assignments
-from afield.runs.adapt_labelled import UNLABELLED_IMAGES, Adapted, fit_labelled, set_head
-from afield.runs.derived import DerivedRun
 from afield.runs.result import Run
-from afield.runs.shares import Shares, parse_shares
 
 log = logging.getLogger(__name__)
 

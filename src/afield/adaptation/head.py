@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from afield.inference.familiarity import compare_batch
+from afield.adaptation.class_prior import Shift, estimate_shift
+from afield.adaptation.ridge import Head, guess, refit_labelled, refit_unlabelled
 from afield.inference.metadata import ModelMetadata
 from afield.inference.novelty import FeatureStatistics
-from afield.inference.refit import Head, guess, refit_labelled, refit_unlabelled
-from afield.inference.shift import Shift, estimate_shift
+from afield.inference.shift_test import compare_batch
 
 FEW_IMAGES, _FEW_PER_CLASS, _FEW_FOR_STATED_MIX = 40, 3, 20
 # A class is commoner than at the sources once it has this share of what the others had there.

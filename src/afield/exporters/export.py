@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from afield.errors import AfieldError, missing_extra
+from afield.exporters.timm import FILE_NAMES, export_timm, timm_architecture
 from afield.files import PathLike, atomic_path
-from afield.inference.classifier import Classifier, load
-from afield.inference.exporters.timm import FILE_NAMES, export_timm, timm_architecture
+from afield.inference.backends.torch import Classifier, load
 from afield.inference.model_file import is_model_file
-from afield.run_folder import folder_kind
+from afield.storage.run_folder import folder_kind
 
 log = logging.getLogger(__name__)
 
@@ -79,10 +79,10 @@ def _export_onnx(model: Classifier, path: Path, int8: bool, images: Any) -> Expo
     """Write the file once it agrees with PyTorch."""
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise missing_extra("Exporting to ONNX", "onnx onnxscript onnxruntime", "onnx")
-    from afield.inference.exporters.agreement import check_float, check_int8
-    from afield.inference.exporters.onnx import require_exportable, to_onnx
-    from afield.inference.exporters.sample import sample_images
-    from afield.inference.onnx_classifier import OnnxClassifier
+    from afield.exporters.agreement import check_float, check_int8
+    from afield.exporters.onnx import require_exportable, to_onnx
+    from afield.exporters.sample import sample_images
+    from afield.inference.backends.onnx import OnnxClassifier
 
     require_exportable(model)
     sample = sample_images(model, images) if int8 else []

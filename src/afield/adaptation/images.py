@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from afield.config.options import Assignments
 from afield.data.settings import data_settings
 from afield.errors import AfieldError
 from afield.inference.inputs import expand_images, read_manifests
 from afield.inference.novelty import FeatureStatistics
 from afield.inference.predictor import Output, Predictor
-from afield.options import Assignments
 from afield.progress import Progress
 from afield.seeds import stream
 

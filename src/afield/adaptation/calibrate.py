@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 from scipy.special import softmax
 
+from afield.adaptation.derived import DerivedRun
+from afield.adaptation.fractions import Shares, parse_shares
+from afield.config.options import Assignments
 from afield.data.open import DataSource
 from afield.data.problems import counted
 from afield.errors import AfieldError, listing
+from afield.evaluation.result import Evaluation
 from afield.files import PathLike
-from afield.inference.classifier import Classifier, load
+from afield.inference.backends.torch import Classifier, load
 from afield.inference.labelled import LabelledImages
 from afield.metrics.decision import DecisionRule
 from afield.metrics.folds import deal_folds, link
 from afield.metrics.predictions import Predictions
 from afield.metrics.risk import confidence_threshold, labels_needed, recall_threshold
-from afield.options import Assignments
-from afield.runs.derived import DerivedRun
-from afield.runs.evaluation import Evaluation
 from afield.runs.result import Run
-from afield.runs.shares import Shares, parse_shares
 from afield.seeds import stream
 
 log = logging.getLogger(__name__)

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from afield.adaptation.head import Source, out_of_fold_logits
+from afield.adaptation.images import SiteSample
+from afield.adaptation.ridge import Head
 from afield.errors import AfieldError, listing
-from afield.inference.adaptation import Source, out_of_fold_logits
-from afield.inference.classifier import Classifier
+from afield.inference.backends.torch import Classifier
 from afield.inference.labelled import LabelledImages, file_digest
-from afield.inference.refit import Head
 from afield.inference.scoring import predict_split
-from afield.inference.site import SiteSample
 from afield.methods.contract import Method
 from afield.metrics.calibration import fit_temperature
 from afield.metrics.classification import paired_gain

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtrc, softmax
 
+from afield.adaptation.class_prior import MOST_IMAGES
+from afield.adaptation.images import SiteSample, reference_of
+from afield.adaptation.sampling import pick_to_label
+from afield.config.options import Assignments
 from afield.errors import AfieldError
 from afield.files import PathLike, write_json, write_text
 from afield.inference.appearance import IMAGES_MEASURED, differences, measure_appearance
-from afield.inference.familiarity import compare_batch
 from afield.inference.labelled import file_digest
 from afield.inference.open import load
-from afield.inference.picking import pick_to_label
 from afield.inference.predictor import Predictor
-from afield.inference.shift import MOST_IMAGES
-from afield.inference.site import SiteSample, reference_of
+from afield.inference.shift_test import compare_batch
 from afield.metrics.decision import DecisionRule
-from afield.options import Assignments
-from afield.run_folder import RunFolder
-from afield.runs.reports import FORMAT_VERSION, require_free
 from afield.seeds import stream
+from afield.storage.reports import FORMAT_VERSION, require_free
+from afield.storage.run_folder import RunFolder
 from afield.views.assessment import assessment_page, labelling_page, labelling_sheet
 from afield.views.findings import EXAMPLES_SHOWN, Findings
 from afield.views.pages import thumbnail_url

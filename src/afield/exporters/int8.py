@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from afield.inference.exporters.graph import ONNXRUNTIME, Graph
+from afield.exporters.graph import ONNXRUNTIME, Graph
 
 Inputs = Literal["normal", "gelu", "any"]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from afield.errors import AfieldError
 from afield.files import PathLike, write_text
-from afield.inference.classifier import Classifier
+from afield.inference.backends.torch import Classifier
 from afield.inference.metadata import ModelMetadata
 from afield.inference.model_file import find_model_file, save_model
-from afield.run_folder import RunFolder, folder_kind, locked
 from afield.runs.result import Run
+from afield.storage.run_folder import RunFolder, folder_kind, locked
 from afield.version import __version__
 from afield.views.findings import Findings
 from afield.views.pages import render_page

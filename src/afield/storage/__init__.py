@@ -1,0 +1,1 @@
+"""What afield stores, and the rules for replacing it."""
