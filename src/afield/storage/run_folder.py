@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from afield.errors import AfieldError, listing, require_known_format
+from afield.errors import AfieldError, listing
 from afield.files import (
     PARTIAL_SUFFIX,
     PathLike,
@@ -19,8 +19,8 @@ from afield.files import (
     write_json,
     write_text,
 )
+from afield.storage.migrations.run import FORMAT_VERSION, migrate_config
 
-FORMAT_VERSION = 1
 LOCK_NAME = ".lock"
 MODEL_NAME = "model.safetensors"
 # A cross-validation's runs: one for each fold, and the one on all the data.
@@ -122,7 +122,10 @@ class RunFolder:
         version = config.get("format_version")
         if "afield_version" not in config or not isinstance(version, int):
             raise self._not_a_config("it states no version")
-        require_known_format(self.path, version, FORMAT_VERSION)
+        try:
+            migrate_config(self.path, config)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise damaged(self.config, "its settings cannot be read") from error
         return config
 
     def read_summary(self) -> dict[str, Any]:

@@ -1,0 +1,25 @@
+"""Stored settings, by their dotted keys. Each change to a setting is one line of a table."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+# Old key: new key.
+RENAMED: dict[str, str] = {}
+# Key: its value when it did nothing, and the stage that it otherwise switched on. A run that goes
+# on without that stage says so in its summary. With no stage, results never depended on it.
+REMOVED: dict[str, tuple[Any, str | None]] = {}
+# New key: the value that does what earlier releases did, where that is not the default.
+ADDED: dict[str, Any] = {}
+# Key: a function from its old value to today's.
+CONVERTED: dict[str, Callable[[Any], Any]] = {}
+
+
+def migrate_settings(stored: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Today's values for an earlier release's, and the stages among them that no longer exist."""
+    values, gone = dict(ADDED), []
+    for key, value in stored.items():
+        if key not in REMOVED:
+            values[RENAMED.get(key, key)] = CONVERTED[key](value) if key in CONVERTED else value
+        elif (stage := REMOVED[key][1]) and value != REMOVED[key][0] and stage not in gone:
+            gone.append(stage)
+    return values, gone
