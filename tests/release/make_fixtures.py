@@ -1,8 +1,8 @@
 """Pin a release: store what it writes and computes, for the tests in this folder.
 
-From the root of a checkout whose src/ is that of the release:
+From the root of this repository, with a checkout of the release in RELEASE:
 
-    PYTHONPATH=src:tests python tests/release/make_fixtures.py COMMIT
+    PYTHONPATH=RELEASE/src:tests python tests/release/make_fixtures.py COMMIT
 
 This writes tests/release/COMMIT/. Commit that folder; the tests find it by its expected.json.
 Never generate an existing folder again to make a test pass: users hold files like these.
@@ -19,20 +19,18 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 
 import torch
 from release import interface
 from safetensors.torch import save_file
-from support import interrupted_at, write_shapes
+from support import COLOURS, interrupted_at, write_shapes
 
 import afield
 
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
-SWEEP_VERSION_1_COMMIT = "23ffdf2"
+RELEASE = Path(afield.__file__).resolve().parents[2]
 
 TINY = {"backbone": "backbone", "image_size": 16, "batch_size": 4, "device": "cpu"}
 FLOAT32 = {"train.precision": "float32"}
@@ -60,16 +58,21 @@ TINY_FLAGS += " --set train.precision=float32"
 # `demo` is slow, `download` needs the network, and `pretrain` prints what `train` does.
 JSON_COMMANDS = [
     "check data",
-    f"train data --holdout grey --out new --steps 2 {TINY_FLAGS} --set edition=EDITION",
+    f"train data --holdout grey --out new --steps 2 {TINY_FLAGS}",
     "evaluate run data",
     "predict run data/grey/bar/0.png --top 2 --novelty",
     f"crossval data --out crossval --folds 2 --adapt --steps 4 {TINY_FLAGS}",
-    f"sweep {PLAN_PATH} --out sweep-2 --dry-run",
-    "status sweep-2",
-    "report sweep-2",
+    f"sweep {PLAN_PATH} --out sweep --dry-run",
+    "status sweep",
+    "report sweep",
     "explain run data/grey/bar/0.png --out maps --point 4,4",
     "restyle run data/grey/bar/0.png --out sheets",
     "adapt run data/grey --out adapted-again",
+    "adapt run data/grey --labels data/grey --out labelled-again",
+    "assess run data/grey --out assessment-again",
+    "calibrate run data/grey --recall bar=0.5 --out calibrated-again",
+    f"crossval data --out kfold --kfold 2 --no-final --steps 4 {TINY_FLAGS}",
+    "export run --output again.onnx",
     "export run --timm exported",
     "list",
     "list settings",
@@ -77,12 +80,13 @@ JSON_COMMANDS = [
 
 
 def main(commit):
-    if git("diff", commit, "--", "src") or not Path(afield.__file__).is_relative_to(ROOT / "src"):
+    if subprocess.run(["git", "diff", "--quiet", commit, "--", "src"], cwd=RELEASE).returncode:
         sys.exit(f"The afield that is imported is not that of {commit}.")
     if (target := HERE / commit).exists():
         sys.exit(f"{target} exists already.")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as temporary:
+        os.environ["AFIELD_HOME"] = str(Path(temporary, "home"))
         work = Path(temporary).resolve() / "fixtures"
         work.mkdir()
         with contextlib.chdir(work):
@@ -95,26 +99,35 @@ def write_fixtures():
     write_shapes(Path("data"), per_class=8)
     write_backbone(Path("backbone"))
     Path(PLAN_PATH).write_text(PLAN)
-    Path("weights").mkdir()
 
-    options = training("default", steps=8)
+    options = training(steps=8)
     run = afield.train(out="run", **options)
-    edition = read_json("run/config.json")["edition"]
     afield.restyle("run", "data/grey/bar/0.png", "../sheets", fit_images=8)
     afield.adapt("run", "data/grey", "adapted")
+    afield.adapt("run", "data/grey", "labelled", labels="data/grey")
+    afield.calibrate("labelled", write_site(), "calibrated", recall={"bar": 0.8}, max_error=0.2)
+    afield.export("run", "run.onnx")
+    afield.export("run", "int8.onnx", int8=True)
+    afield.export("calibrated", "calibrated.onnx")
+    afield.assess("run", "data/grey", "assessment")
+    models = "run", "adapted", "labelled", "calibrated", "crossval"
+    models += "run.onnx", "int8.onnx", "calibrated.onnx"
     expected = {
-        "edition": edition,
         "run": {"options": options, "summary": run.summary},
-        "evaluation": afield.evaluate("run", "data").to_json(),
+        "evaluation": afield.evaluate("run", "data", out="evaluation").to_json(),
         "interrupted": write_interrupted_run(),
-        "crossval": write_crossval(),
-        "sweeps": {"sweep-1": write_sweep(1), "sweep-2": write_sweep(2)},
-        "training": write_training_results(edition),
-        "predictions": {name: predictions(name) for name in ("run", "adapted", "crossval")},
+        "crossval": write_crossval("crossval", folds=2, adapt=True),
+        "kfold": write_crossval("kfold", kfold=2, final=False),
+        "sweeps": {"sweep": write_sweep("sweep")},
+        "predictions": {name: predictions(name) for name in models},
     }
     write_json("expected.json", expected)
-    write_json("recipes.json", resolved_recipes(edition))
-    write_json("interface.json", describe_interface(edition))
+    write_json("interface.json", describe_interface())
+
+
+def write_site():
+    """Images that no model has seen, enough for a decision rule."""
+    return write_shapes(Path("..", "site"), {"grey": COLOURS["grey"]}, per_class=30, seed=1)
 
 
 def write_backbone(folder, width=12, depth=6):
@@ -143,71 +156,43 @@ def write_backbone(folder, width=12, depth=6):
     write_json(folder / "config.json", config)
 
 
-def training(recipe, settings=None, **more):
-    options = {"data": "data", "holdout": "grey", "recipe": recipe, **TINY}
-    return options | {"set": FLOAT32 | (settings or {})} | more
+def training(settings=None, **more):
+    return {"data": "data", "holdout": "grey", **TINY, "set": FLOAT32 | (settings or {}), **more}
 
 
-def write_interrupted_run():
-    # With so few validation images, the recipe's own values would never rewind.
-    settings = {"rewind.few_images": 0, "rewind.full_gain": 1.0, "train.checkpoint_seconds": 0}
-    options = training("default", settings, steps=20, stylize="atfs")
-    with interrupted_at(12):
+def write_interrupted_run(step=390):
+    """The default recipe at its own length, stopped shortly before its end."""
+    options = training({"train.checkpoint_seconds": 0})
+    with interrupted_at(step):
         afield.train(out="interrupted", **options)
-    shutil.copytree("interrupted", "../resumed")
-    run = afield.train(out="../resumed", **options)
-    assert run.summary["kept_share"] < 1
-    return {"options": options} | keep_result(run.path, "resumed")
+    run = afield.train(out=shutil.copytree("interrupted", "../resumed"), **options)
+    return {"options": options} | result_of(run.path)
 
 
-def write_crossval():
-    options = {"data": "data", "folds": 2, "adapt": True, "steps": 4, "set": FLOAT32, **TINY}
-    return {"options": options, "result": afield.crossval(out="crossval", **options).to_json()}
+def write_crossval(name, **more):
+    options = {"data": "data", "steps": 4, "set": FLOAT32, **TINY, **more}
+    return {"options": options, "result": afield.crossval(out=name, **options).to_json()}
 
 
-def write_sweep(version):
+def write_sweep(name):
     """A sweep with its last run missing, and what this release makes of it."""
-    name = f"sweep-{version}"
-    if version == 1:
-        archive = git("archive", SWEEP_VERSION_1_COMMIT, "src")
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall("../earlier", filter="data")
-        command = [sys.executable, "-m", "afield", "sweep", PLAN_PATH, "--out", name]
-        subprocess.run(command, env=os.environ | {"PYTHONPATH": "../earlier/src"}, check=True)
-    else:
-        afield.sweep(PLAN_PATH, name)
-    index = read_json(f"{name}/sweep.json")
-    assert index["format_version"] == version
-    missing = index["places"][-1]["run"]
+    afield.sweep(PLAN_PATH, name)
+    places = read_json(f"{name}/sweep.json")["places"]
+    missing = places[-1]["run"]
     shutil.rmtree(f"{name}/runs/{missing}")
     before = afield.report(name).to_json()
     copy = shutil.copytree(name, Path("..", name))
-    assert afield.sweep(PLAN_PATH, copy).done == len(index["places"])
+    assert afield.sweep(PLAN_PATH, copy).done == len(places)
     return {
         "plan": PLAN_PATH,
         "missing": missing,
         "report_before": before,
         "report_after": afield.report(copy).to_json(),
-    } | keep_result(copy / "runs" / missing, name)
+    } | result_of(copy / "runs" / missing)
 
 
-def write_training_results(newest):
-    cases = {
-        f"default-{edition}": training("default", {"edition": edition}, steps=20)
-        for edition in range(1, newest + 1)
-    }
-    cases["quick"] = training("quick", {"edition": newest})
-    cases["tfs-vit"] = training("tfs-vit", {"edition": newest}, steps=20)
+def result_of(run):
     return {
-        name: {"options": options} | keep_result(afield.train(out=f"../{name}", **options), name)
-        for name, options in cases.items()
-    }
-
-
-def keep_result(run, name):
-    shutil.copy(Path(run, "model.safetensors"), f"weights/{name}.safetensors")
-    return {
-        "weights": f"weights/{name}.safetensors",
         "settings": read_json(Path(run, "config.json"))["settings"],
         "summary": read_json(Path(run, "summary.json")),
         "records": list(map(json.loads, Path(run, "results.jsonl").read_text().splitlines())),
@@ -216,38 +201,20 @@ def keep_result(run, name):
 
 def predictions(run):
     images = sorted(path.as_posix() for path in Path("data").glob("*/*/0.png"))
-    fields = "label", "confidence", "probabilities", "novelty"
+    fields = "label", "confidence", "probabilities", "novelty", "review"
     return {
         image: {name: getattr(each, name) for name in fields}
         for image, each in zip(images, afield.predict(run, images), strict=True)
     }
 
 
-def resolved_recipes(newest):
-    """The settings in config.json, for each recipe and edition."""
-    found = {}
-    for recipe in json.loads(run_cli("list", "recipes", "--json"))["recipes"]:
-        listed = json.loads(run_cli("list", recipe, "--json"))["settings"]
-        for edition in range(1, newest + 1):
-            out = Path(f"../recipes/{recipe}-{edition}")
-            options = {"backbone": "backbone", "image_size": 16, "recipe": recipe}
-            trains = listed["train.steps"]["default"] != 0
-            with interrupted_at(0) if trains else contextlib.nullcontext():
-                afield.train("data", "grey", out, set={"edition": edition}, **options)
-            settings = read_json(out / "config.json")["settings"]
-            for key in ("backbone", "image_size"):  # Overridden above, to need no download.
-                settings["model"][key] = listed[f"model.{key}"]["default"]
-            found.setdefault(recipe, {})[edition] = settings
-    return found
-
-
-def describe_interface(edition):
+def describe_interface():
     names = json.loads(run_cli("list", "--json"))
     method_settings = {
         method: json.loads(run_cli("list", method, "--json"))["settings"]
         for method in names["methods"]
     }
-    commands = [command.replace("EDITION", str(edition)) for command in JSON_COMMANDS]
+    commands = JSON_COMMANDS
     with contextlib.chdir(shutil.copytree(".", "../commands")):
         outputs = {each: json.loads(run_cli(*shlex.split(each), "--json")) for each in commands}
     return {
@@ -257,18 +224,23 @@ def describe_interface(edition):
             method: {key: each["default"] for key, each in settings.items()}
             for method, settings in method_settings.items()
         },
+        "settings": sorted(json.loads(run_cli("list", "settings", "--json"))["settings"]),
         "json_keys": {each: sorted(interface.key_paths(outputs[each])) for each in commands},
     }
 
 
 def tidy(work):
     """Delete the files that afield never reads back, and take out this machine's paths."""
-    for path in [*work.rglob("report.html"), *work.rglob(".lock")]:
+    reports = ("assessment", "evaluation")  # Whole, since a later release may replace them.
+    pages = [path for path in work.rglob("report.html") if path.parent.name not in reports]
+    for path in [*pages, *work.rglob(".lock")]:
         path.unlink()
-    for path in work.rglob("*.json"):
-        path.write_text(path.read_text().replace(f"{work}/", ""))
+    for path in (path for kind in ("json", "csv", "html") for path in work.rglob(f"*.{kind}")):
+        content = path.read_bytes().replace(os.fsencode(f"{work}/"), b"")
+        content = content.replace(os.fsencode(work.parent), b"..")
+        path.write_bytes(content.replace(b"../fixtures", b"."))
     for path in filter(Path.is_file, work.rglob("*")):
-        for folder in (work.parent, ROOT, Path.home(), sys.prefix):
+        for folder in (work.parent, RELEASE, Path.home(), sys.prefix):
             assert os.fsencode(folder) not in path.read_bytes(), f"{path} names {folder}"
 
 
@@ -280,10 +252,6 @@ def run_cli(*arguments):
         except SystemExit as stop:
             assert not stop.code, arguments
     return output.getvalue()
-
-
-def git(*arguments):
-    return subprocess.run(["git", *arguments], cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
 
 
 def read_json(path):
