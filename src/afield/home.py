@@ -12,3 +12,12 @@ def cache_folder() -> Path:
     if caches := os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME"):
         return Path(caches) / "afield"
     return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "afield"
+
+
+def private_cache_folder(name: str) -> Path:
+    """Make a folder in the cache that only its user can open."""
+    cache_folder().mkdir(0o700, parents=True, exist_ok=True)
+    folder = cache_folder() / name
+    folder.mkdir(0o700, exist_ok=True)
+    folder.chmod(0o700)
+    return folder

@@ -48,7 +48,7 @@ def serve(
         raise AfieldError("--token is empty, or has spaces or characters that are not ASCII.")
     limits = Limits(max_megabytes, max_megapixels, queue)
     app = create_app(run if isinstance(run, Predictor) else load(run, **options), token, limits)
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         address, port, *_ = listener.getsockname()
         if token is None and not ipaddress.ip_address(address).is_loopback:
             log.warning(f"Anyone who can reach {host} can use this model. Consider --token.")
@@ -57,7 +57,7 @@ def serve(
         uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)

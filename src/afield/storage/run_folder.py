@@ -208,12 +208,14 @@ class RunFolder:
         return self.summary, self.checkpoint, self.results, self.model, *derived
 
 
-def folder_kind(folder: Path) -> Literal["sweep", "cross-validation", "run"] | None:
+def folder_kind(folder: Path) -> Literal["site", "sweep", "cross-validation", "run"] | None:
     """What afield keeps in `folder`, finished or not. Other programs write a config.json too."""
     try:
         folder.exists()
     except OSError as error:  # A name that is too long, or a folder that may not be searched.
         raise AfieldError(f"Cannot use {folder}: {error.strerror}. Choose another path.") from error
+    if any(folder.glob("site.sqlite")):
+        return "site"
     if any(folder.glob("sweep.json")):
         return "sweep"
     if any(folder.glob("crossval.json")) or any(folder.glob(f"{FOLDS_NAME}/*/config.json")):
