@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import json
+import logging
 import os
 import re
 import socket
@@ -14,6 +15,8 @@ from typing import Any
 
 from afield.errors import AfieldError, cannot_write
 
+log = logging.getLogger(__name__)
+
 PathLike = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 
@@ -23,15 +26,9 @@ _partials_of_large_folders: dict[Path, list[str]] = {}
 _ON_WINDOWS = os.name == "nt"
 _PAUSES = (0.05, 0.2, 1, 2, 4, 8, 15)
 
-_WESTERN = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-_NON_LATIN = ("cp932", "gb18030", "cp1251")
-_NON_ASCII_WORD = re.compile(rb"(?<![@-\xff])[@-~]*+[\x80-\xff][@-\xff]*")
-# Without a word like these, chardet would often take Windows-1252's "café" for Cyrillic.
-_NON_LATIN_WORD = re.compile(
-    rb"[\x80-\xff]{4}|(?<!\S)[\xa8-\xff]{3} "
-    rb"|(?!\x91\S\x92|\x93\S\x94)[\x81-\x9f]\S[\x81-\x9f]"  # Shift-JIS, but not a quoted letter.
-    rb"|\A(?:(?:[\xa0-\xff]{2}|[\x80-\x9f]\S) )++\Z"  # Nothing but single CJK characters.
-)
+# Given every encoding, chardet takes a short table's "Größe" for Icelandic.
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+_ENCODINGS = (*_UNICODE, "cp1252", "cp1251", "cp932", "gb18030")
 
 
 @contextmanager
@@ -131,22 +128,17 @@ def detect_encoding(raw: bytes) -> str:
     """The encoding of a text file that a user saved, according to chardet."""
     import chardet
 
-    # chardet scores only its first 16 kB, so it gets the distinct non-ASCII words. UTF-16 is
-    # told by its NUL bytes and goes whole.
-    if b"\0" not in raw[:400].rstrip(b"\0"):
-        utf8 = raw.decode("utf-8", "ignore")
-        if len(utf8) - len(utf8.encode("ascii", "ignore")) > len(raw) - len(utf8.encode()):
-            raw = utf8.encode()  # More UTF-8 characters than stray bytes: leave those out.
-        raw = b"".join(dict.fromkeys(word[0] + b" " for word in _NON_ASCII_WORD.finditer(raw)))
-    candidates = _WESTERN + _NON_LATIN if _NON_LATIN_WORD.search(raw) else _WESTERN
-    return chardet.detect(raw, include_encodings=candidates)["encoding"] or "utf-8"
+    found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
+    return found["encoding"] or "utf-8"
 
 
-def read_text(path: Path, max_bytes: int, encoding: str | None = "utf-8-sig") -> str:
-    """Read a text file of at most `max_bytes`. With `encoding=None` it is detected.
+def is_unicode(encoding: str) -> bool:
+    """Whether a detected encoding is ASCII or Unicode. Any other is only a guess."""
+    return codecs.lookup(encoding).name in _UNICODE
 
-    Undecodable bytes become lone surrogates, so that they spoil only the value they are in.
-    """
+
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    """Read a file of at most `max_bytes`."""
     try:
         with path.open("rb") as file:
             too_large = os.fstat(file.fileno()).st_size > max_bytes
@@ -158,10 +150,23 @@ def read_text(path: Path, max_bytes: int, encoding: str | None = "utf-8-sig") ->
             f"{path} is larger than the limit of {max_bytes / 2**20:g} MiB for such a file. "
             "Check that it is the file you meant."
         )
+    return raw
+
+
+def decode(path: Path, raw: bytes, encoding: str) -> str:
+    """A file's text. Undecodable bytes become lone surrogates, and spoil only their own value."""
     try:
-        return raw.decode(encoding := encoding or detect_encoding(raw), "surrogateescape")
+        return raw.decode(encoding, "surrogateescape")
     except UnicodeError as error:
         raise AfieldError(f"{path} is not valid {encoding}: {error}. Save it as UTF-8.") from error
+
+
+def read_text(path: Path, max_bytes: int, encoding: str | None = "utf-8-sig") -> str:
+    """Read a text file of at most `max_bytes`. With `encoding=None` it is detected."""
+    raw = read_bytes(path, max_bytes)
+    if encoding is None and not is_unicode(encoding := detect_encoding(raw)):
+        log.warning(f"{path} is not Unicode, and is read as {encoding}. Save it as UTF-8.")
+    return decode(path, raw, encoding)
 
 
 def read_json_object(path: Path, max_bytes: int = 64 * 2**20) -> dict[str, Any]:

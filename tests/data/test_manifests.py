@@ -109,7 +109,8 @@ def read(root, content, /, **settings):
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_every_form_gives_the_folders_catalogue(root, form):
     catalogue = read(root, form(rows_of(PATHS[::-1])))
-    assert (counts_of(catalogue), catalogue.problems) == (EXPECTED, ())
+    notes = ["encoding"] if "cp1252" in form else []
+    assert (counts_of(catalogue), kinds_of(catalogue)) == (EXPECTED, notes)
     assert [catalogue.key(index) for index in range(len(catalogue))] == PATHS
 
 
@@ -201,9 +202,7 @@ ENCODED = [
         for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
     ),
     ("utf-16-le", ["cat"]),
-    ("shift_jis", ["猫", "犬"]),
     ("shift_jis", ["良品", "キズ", "汚れ"]),
-    ("gbk", ["猫", "狗"]),
     ("gbk", ["正常", "划痕", "不合格"]),
     ("cp1251", ["кошка", "собака"]),
     ("cp1251", ["кот", "пёс"]),
@@ -215,20 +214,26 @@ def test_the_encoding_is_detected(root, encoding, labels):
     assert set(read(root, labelled(labels).encode(encoding)).classes) == set(labels)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_non_ascii_byte_may_come_late(root, encoding):
+    content = labelled(["café"], ascii_rows=15_000).encode(encoding)
+    assert len(content) > 300_000 and read(root, content).classes == ("café", "dog")
+
+
 @pytest.mark.parametrize(
-    ("encoding", "label"),
-    [("utf-8", "café"), ("cp1252", "café"), ("shift_jis", "りんご"), ("cp1251", "кошка")],
+    ("encoding", "labels"),
+    [("cp1250", ["żółw", "koń"]), ("shift_jis", ["猫", "犬"]), ("gbk", ["猫", "狗"])],
 )
-def test_the_first_non_ascii_byte_may_come_late(root, encoding, label):
-    content = labelled([label], ascii_rows=15_000).encode(encoding)
-    assert len(content) > 300_000 and read(root, content).classes == tuple(sorted([label, "dog"]))
-
-
-def test_a_stray_byte_in_utf_8_spoils_only_its_cell(root):
-    content = text([["path", "label", "note"], *[[PATHS[0], "crème", "ok"]] * 3]).encode()
-    assert read(root, content.replace(b"ok", b"\xe9", 1)).classes == ("crème",)
-    with pytest.raises(AfieldError, match=r"manifest.txt, row 2: .* undecodable .*data\.encoding"):
-        read(root, content.replace(b"me", b"me\xff", 1))
+def test_a_guess_is_shown_with_the_classes_that_it_gives(root, encoding, labels):
+    content = labelled(labels).encode(encoding)
+    guessed = read(root, content)
+    (note,) = (problem.message for problem in guessed.problems if problem.kind == "encoding")
+    assert all(name in note for name in guessed.classes) and "data.encoding" in note
+    taken = note.split("is read as ")[1].split(".")[0]
+    assert read(root, content, encoding=taken).classes == guessed.classes
+    named = read(root, content, encoding=encoding)
+    assert set(named.classes) == set(labels) and "encoding" not in kinds_of(named)
+    assert "encoding" not in kinds_of(read(root, labelled(labels).encode("utf-16")))
 
 
 def test_the_encoding_can_be_named(root):

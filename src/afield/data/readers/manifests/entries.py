@@ -117,7 +117,24 @@ def read_entries(
         found.problems.append(Problem("unlabelled", str(source), message))
     if "domain" in roles:
         _settle_blank_domains(found, settings)
+    if table.guessed_encoding:
+        found.problems.append(_encoding_note(found, table.guessed_encoding))
     return found
+
+
+def _encoding_note(found: TableEntries, encoding: str) -> Problem:
+    """Names with non-ASCII letters come first: they show whether the guess is right."""
+    shown = []
+    for noun, field_name in (("classes", "label"), ("domains", "domain")):
+        names = {getattr(entry, field_name) for entry in found.entries} - {""}
+        if names:
+            shown.append(f"the {noun} {listing(sorted(names, key=lambda n: (n.isascii(), n)))}")
+    message = (
+        f"{found.source} is not Unicode, and is read as {encoding}. That gives "
+        f"{' and '.join(shown) or f'the path {found.entries[0].key}'}. If the text is wrong, name "
+        "the encoding, as in data.encoding=cp1250, or save the file as UTF-8."
+    )
+    return Problem("encoding", str(found.source), message)
 
 
 def path_reader(

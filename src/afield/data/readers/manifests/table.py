@@ -32,6 +32,7 @@ class Manifest(NamedTuple):
     kind: str = PLAIN
     skips_blanks: bool = False
     has_header: bool = True
+    guessed_encoding: str = ""
 
     def name_of(self, position: int) -> str:
         """What messages call a column."""

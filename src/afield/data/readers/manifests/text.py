@@ -20,7 +20,7 @@ from afield.data.readers.manifests.table import (
     row_error,
 )
 from afield.data.settings import DataSettings
-from afield.files import read_text
+from afield.files import decode, detect_encoding, is_unicode, read_bytes
 
 _DELIMITERS = "\t;,|"
 _MAX_LINE_LENGTH = 2**20
@@ -31,7 +31,15 @@ _CODE_FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)
 
 def read_text_table(path: Path, settings: DataSettings) -> Manifest:
     """Read a manifest in text, whatever its name says about its format."""
-    text = read_text(path, MAX_BYTES, settings.encoding).replace("\ufeff", "").rstrip("\x1a\0")
+    raw = read_bytes(path, MAX_BYTES)
+    encoding = settings.encoding or detect_encoding(raw)
+    table = _table_in(path, decode(path, raw, encoding), settings)
+    is_guess = not settings.encoding and not is_unicode(encoding)
+    return table._replace(guessed_encoding=encoding) if is_guess else table
+
+
+def _table_in(path: Path, text: str, settings: DataSettings) -> Manifest:
+    text = text.replace("\ufeff", "").rstrip("\x1a\0")
     check_size(path, rows=max(text.count("\n"), text.count("\r")) - 1)
     if (position := text.find("\0")) >= 0:
         cause = "there is a NUL byte, so this is not plain text. Save it as CSV, xlsx or Parquet."
