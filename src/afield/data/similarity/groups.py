@@ -1,0 +1,63 @@
+"""Groups of images that are not independent: those of one patient, copies, and near-duplicates."""
+
+import numpy as np
+
+from afield.data.similarity.fingerprints import close_pairs, find_copies
+
+# Fingerprints this close are near-duplicates even in a crowd, as the frames of one clip are.
+_NEAR_BITS = 28
+# Near-duplicates that link more images of a class than this, and most of it, are its usual look.
+_LARGEST_CHAIN = 10
+
+
+def independent_groups(
+    fingerprints: np.ndarray,
+    groups: np.ndarray | None = None,
+    labels: np.ndarray | None = None,
+    aligned: np.ndarray | None = None,
+) -> np.ndarray:
+    """Per image a number from 0, which it shares with its group, copies and near-duplicates.
+
+    Args:
+        groups: Per image, a number for the group that the data names, or 0 for none.
+        labels: Per image, its class. A fixed camera makes all of a class alike, and that is no
+            reason to make one group of it.
+        aligned: More pairs of near-duplicates, found by aligning thumbnails.
+    """
+    count = len(fingerprints)
+    pairs = near_duplicate_pairs(fingerprints, labels, aligned)
+    return components(count, pairs, *([] if groups is None else [pairs_of_equals(groups)]))
+
+
+def near_duplicate_pairs(
+    fingerprints: np.ndarray, labels: np.ndarray | None = None, aligned: np.ndarray | None = None
+) -> np.ndarray:
+    """Pairs i < j of copies, and of near-duplicates that do not chain up most of a class."""
+    count = len(fingerprints)
+    labels = np.zeros(count, int) if labels is None else np.unique(labels, return_inverse=True)[1]
+    copies, near = find_copies(fingerprints, fingerprints), close_pairs(fingerprints, _NEAR_BITS)
+    near = near if aligned is None else np.concatenate([near, aligned])
+    chains, pictures = components(count, copies, near), components(count, copies)
+    # Each picture counts once in its class, however many copies it has.
+    own = np.unique(pictures * count + labels, return_index=True)[1]
+    cells, sizes = np.unique(chains[own] * count + labels[own], return_counts=True)
+    is_most = 2 * sizes > np.bincount(labels[own])[cells % max(count, 1)]
+    too_long = cells[is_most & (sizes > _LARGEST_CHAIN)] // max(count, 1)
+    pairs = np.sort(np.concatenate([copies, near[~np.isin(chains[near[:, 0]], too_long)]]))
+    return np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)
+
+
+def pairs_of_equals(keys: np.ndarray) -> np.ndarray:
+    """Pairs of rows that connect those with equal keys. A key of 0 equals nothing."""
+    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return np.column_stack([firsts[inverse], np.arange(len(keys))])[keys != 0]
+
+
+def components(count: int, *pairs: np.ndarray) -> np.ndarray:
+    """For each of `count` rows a number from 0, equal for those that the pairs connect."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    ends = np.concatenate(pairs).T
+    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(count, count))
+    return connected_components(graph, directed=False)[1].astype(np.int64)
