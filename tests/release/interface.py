@@ -88,23 +88,26 @@ def _parameters(function):
 
 
 def breaking_changes(old, new):
-    """Each way in which a call that suited `old` could fail or mean something else under `new`."""
-    changes = [f"{name} is gone" for name in old if name not in new]
+    """Each way in which a call that suited `old` could fail or mean something else under `new`.
+
+    They are pairs of the name that changed and a description.
+    """
+    changes = [(name, "is gone") for name in old if name not in new]
     for name in (name for name in old if name in new and old[name] is not None):
         before, after = old[name], new[name] or {}
         for key, about in before.items():
             if key not in after:
-                changes.append(f"{name}: {key} is gone")
+                changes.append((key, f"is gone from {name}"))
                 continue
             # What was required may become optional, with any default.
             free = ("required", "default") if about["required"] else ()
             changes += [
-                f"{name}: {key} had {trait} {value} and now has {after[key].get(trait)}"
+                (key, f"of {name} had {trait} {value} and now has {after[key].get(trait)}")
                 for trait, value in about.items()
                 if trait not in free and after[key].get(trait) != value
             ]
-        added = (key for key in after if key not in before)
-        changes += [f"{name}: {key} is new and required" for key in added if after[key]["required"]]
+        added = (key for key in after if key not in before and after[key]["required"])
+        changes += [(key, f"of {name} is new and required") for key in added]
     return changes
 
 

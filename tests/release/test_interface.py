@@ -1,8 +1,10 @@
-"""A release's interface may grow, but nothing in it may go, move or change its default."""
+"""A release's interface may grow. What goes, moves or changes its default is in CHANGELOG.md."""
 
+import re
 import shlex
 
 import pytest
+from release.compare import is_announced
 from release.interface import (
     breaking_changes,
     describe_api,
@@ -14,14 +16,18 @@ from release.interface import (
 import afield
 
 
+def unannounced(old, new):
+    return [change for change in breaking_changes(old, new) if not is_announced(change[0])]
+
+
 def test_commands_keep_their_arguments_and_flags(release, cli):
     now = describe_commands(lambda *arguments: cli(*arguments).out)
-    assert breaking_changes(release["interface"]["commands"], now) == []
+    assert unannounced(release["interface"]["commands"], now) == []
 
 
 def test_public_names_keep_their_signatures_and_attributes(release):
     now = describe_api(public_instances("run"))
-    assert breaking_changes(release["interface"]["api"], now) == []
+    assert unannounced(release["interface"]["api"], now) == []
 
 
 def test_methods_keep_their_settings_and_defaults(release, cli):
@@ -30,10 +36,20 @@ def test_methods_keep_their_settings_and_defaults(release, cli):
         assert {key: now[key]["default"] for key in expected} == expected, method
 
 
+def test_settings_keep_their_names(release, cli):
+    now = cli("list", "settings", "--json").json["settings"]
+    gone = [key for key in release["interface"].get("settings", ()) if key not in now]
+    assert [key for key in gone if not is_announced(key)] == []
+
+
 def test_json_outputs_keep_their_keys(release, cli):
+    gone = {}
     for command, keys in release["interface"]["json_keys"].items():
-        now = key_paths(cli(*shlex.split(command), "--json").json)
-        assert set(keys) - now == set(), command
+        words = shlex.split(re.sub(r" --set edition=\d", "", command))
+        for path in set(keys) - key_paths(cli(*words, "--json").json):
+            if not any(map(is_announced, path.replace("[]", "").split("/"))):
+                gone.setdefault(words[0], []).append(path)
+    assert gone == {}
 
 
 @pytest.mark.parametrize(

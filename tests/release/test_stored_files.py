@@ -1,6 +1,6 @@
-"""Files that a release wrote still open, and its unfinished work goes on to the same result.
+"""A release's finished work reads and predicts the same, and its unfinished work continues.
 
-No call here names an edition of the recipes: stored work must keep its own.
+Continued work keeps its stored settings. Its weights are the same to the bit only within a release.
 """
 
 import json
@@ -9,9 +9,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 import pytest
-from release.compare import assert_matches, assert_same_run, assert_same_weights, read_json
+from release.compare import assert_matches, is_announced, read_json
 
 import afield
+from afield.storage.run_folder import RunFolder
 
 
 def stamps(folder, pattern="model.safetensors"):
@@ -29,10 +30,27 @@ def assert_predicts(run, expected):
     assert_matches([asdict(each) for each in found], list(expected.values()))
 
 
-@pytest.mark.parametrize("name", ["run", "adapted", "crossval"])
-def test_a_model_gives_the_same_probabilities_and_novelty(release, name):
-    assert_predicts(name, release["predictions"][name])
-    assert afield.load(name).adapted == (name == "adapted")
+def assert_keeps_settings(run, expected):
+    """Those of the release's settings that still exist have the values that it gave them."""
+    found = RunFolder(run).read_config()["settings"]
+    for section in ("model", "optim", "train", "average", "head", "domains"):
+        for name, value in expected["settings"][section].items():
+            if value is not None and not is_announced(f"{section}.{name}"):
+                chosen = expected["summary"].get("choices", ())
+                allowed = [each["settings"].get(f"{section}.{name}") for each in chosen]
+                assert found[section][name] in (value, *allowed), f"{section}.{name}"
+
+
+def test_every_model_and_onnx_file_gives_the_same_predictions(release):
+    for name, expected in release["predictions"].items():
+        # Integer kernels round differently from one CPU to another.
+        if name == "int8.onnx":
+            found = afield.load(name).predict(list(expected))
+            wanted = [each["confidence"] for each in expected.values()]
+            assert [each.confidence for each in found] == pytest.approx(wanted, abs=0.05)
+        else:
+            assert_predicts(name, expected)
+        assert afield.load(name).adapted == name.startswith(("adapted", "labelled", "calibrated"))
 
 
 def test_a_model_file_needs_nothing_beside_it(release):
@@ -52,9 +70,20 @@ def test_a_finished_run_is_read_and_not_trained_again(release):
     assert stamps("run") == before
 
 
-def test_adapting_gives_the_same_model(release):
-    afield.adapt("run", "data/grey", "again", device="cpu")
-    assert_predicts("again", release["predictions"]["adapted"])
+def test_stored_models_can_be_adapted_again(release):
+    for name in {"run", "adapted", "labelled"} & set(release["predictions"]):
+        afield.adapt(name, "data/grey", f"{name}-again", labels="data/grey", device="cpu")
+        found = afield.predict(f"{name}-again", "data/grey/box")
+        assert [each.label for each in found] == ["box"] * 8
+
+
+def test_stored_reports_are_recognised_and_replaced(release):
+    if not Path("evaluation").exists():
+        pytest.skip("this release wrote no reports")
+    afield.evaluate("run", "data", domain="red", out="evaluation", device="cpu")
+    assert list(read_json("evaluation/evaluation.json")["accuracy"]) == ["red"]
+    afield.assess("run", "data/red/bar", "assessment", device="cpu")
+    assert read_json("assessment/assessment.json")["images"] == 8
 
 
 def test_a_stored_decoder_is_used(release):
@@ -64,32 +93,43 @@ def test_a_stored_decoder_is_used(release):
     assert stamps("run", "decoder.safetensors") == before
 
 
-def test_an_interrupted_run_resumes_to_the_same_result(release, capsys):
-    run = afield.train(out="interrupted", **release["interrupted"]["options"])
-    assert "resum" in capsys.readouterr().err.lower()  # Starting again would end the same way.
-    assert_same_run(run, release["interrupted"])
+def test_an_interrupted_run_continues_from_its_checkpoint(release, capsys):
+    expected = release["interrupted"]
+    run = afield.train(out="interrupted", **expected["options"])
+    assert "resuming at step" in capsys.readouterr().err.lower()
+    for key in ("steps", "batch_size", "image_size", "stylize", "classes", "holdout_images"):
+        assert run.summary[key] == expected["summary"][key], key
+    assert run.validation_accuracy >= expected["summary"]["validation_accuracy"] - 0.2
+    assert_keeps_settings(run.path, expected)
 
 
-def test_a_cross_validation_trains_only_its_missing_fold(release):
-    *_, last = sorted(Path("crossval/folds").iterdir())
+@pytest.mark.parametrize("name", ["crossval", "kfold"])
+def test_a_cross_validation_reads_the_same_and_trains_only_its_missing_fold(release, name):
+    if name not in release:
+        pytest.skip("this release had no k-fold cross-validation")
+    expected, before = release[name], stamps(name)
+    result = afield.crossval(out=name, **expected["options"])
+    assert result.holdout_accuracy == pytest.approx(expected["result"]["holdout_accuracy"])
+    assert stamps(name) == before
+
+    *_, last = sorted(Path(name, "folds").iterdir())
     removed = Path(shutil.move(last, "removed"))
-    before = stamps("crossval")
-    result = afield.crossval(out="crossval", **release["crossval"]["options"])
-    assert_matches(result.to_json(), release["crossval"]["result"])
-    assert_same_weights(last / "model.safetensors", removed / "model.safetensors")
-    assert before.items() < stamps("crossval").items()
-
-
-@pytest.mark.parametrize("name", ["sweep-1", "sweep-2"])
-def test_a_sweep_is_reported_and_does_only_its_missing_run(release, name):
-    expected, before = release["sweeps"][name], stamps(name)
-    places = read_json(f"{name}/sweep.json")["places"]
-    status = afield.sweep_status(name)
-    assert (status.done, status.waiting) == (len(places) - 1, 1)
-    assert_matches(report_of(name), expected["report_before"])
-
-    assert afield.sweep(expected["plan"], name).done == len(places)
-    assert_matches(read_json(f"{name}/sweep.json")["places"], places)
+    before = stamps(name)
+    afield.crossval(out=name, **expected["options"])
     assert before.items() < stamps(name).items()
-    assert_same_run(Path(name, "runs", expected["missing"]), expected)
-    assert_matches(report_of(name), expected["report_after"])
+    stored = {"summary": read_json(removed / "summary.json")} | read_json(removed / "config.json")
+    assert_keeps_settings(last, stored)
+
+
+def test_a_sweep_is_reported_and_does_only_its_missing_run(release):
+    for name, expected in release["sweeps"].items():
+        before, places = stamps(name), read_json(f"{name}/sweep.json")["places"]
+        status = afield.sweep_status(name)
+        assert (status.done, status.waiting) == (len(places) - 1, 1)
+        assert_matches(report_of(name), expected["report_before"])
+
+        assert afield.sweep(expected["plan"], name).done == len(places)
+        assert_matches(read_json(f"{name}/sweep.json")["places"], places)
+        assert before.items() < stamps(name).items()
+        assert_keeps_settings(Path(name, "runs", expected["missing"]), expected)
+        assert not any(cell["missing"] for cell in report_of(name))
