@@ -99,20 +99,6 @@ def _replace(partial: Path, path: Path) -> None:
     partial.replace(path)
 
 
-def text_to_replace(output: Path) -> str:
-    """The start of the text at a user's `output`, if any. An image or a model there is refused."""
-    if output.is_dir():
-        raise AfieldError(f"--output {output} is a folder. Name a file.")
-    head = b""
-    with suppress(OSError):
-        if output.is_file():
-            with output.open("rb") as file:
-                head = file.read(4096)
-    if b"\0" in head and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise AfieldError(f"--output {output} exists and is no text file. Name another file.")
-    return head.decode(detect_encoding(head), "replace")
-
-
 def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text atomically."""
     with atomic_path(path) as partial:

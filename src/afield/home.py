@@ -1,4 +1,4 @@
-"""Where afield keeps what it downloads."""
+"""Where afield keeps what it downloads and what it caches."""
 
 import os
 import sys
@@ -14,10 +14,11 @@ def cache_folder() -> Path:
     return Path.home() / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "afield"
 
 
-def private_cache_folder(name: str) -> Path:
-    """Make a folder in the cache that only its user can open."""
-    cache_folder().mkdir(0o700, parents=True, exist_ok=True)
-    folder = cache_folder() / name
-    folder.mkdir(0o700, exist_ok=True)
-    folder.chmod(0o700)
-    return folder
+def private_cache_folder(name: str = "") -> Path:
+    """Make the cache folder, or one in it, so that only its user can open it."""
+    root = cache_folder()
+    for folder in (root, root / name):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if folder != root or not os.environ.get("AFIELD_HOME"):  # That one may have other uses.
+            folder.chmod(0o700)
+    return root / name

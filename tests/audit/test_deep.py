@@ -132,7 +132,7 @@ def test_the_reading_is_written_as_a_manifest_and_a_sheet(tmp_path):
     }
     assert len(set(again.groups)) == 2 and Image.open(outputs["sheet"]).height > 3 * 112
     for flag, taken in (("manifest", root / "labels.csv"), ("sheet", root / "images/0.png")):
-        with pytest.raises(AfieldError, match=r"exists\. Choose another"):
+        with pytest.raises(AfieldError, match="was edited"):
             check(root, **{flag: taken})
     assert (root / "labels.csv").read_text() == rows
 

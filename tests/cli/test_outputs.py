@@ -1,5 +1,6 @@
 """What is at an output's place is not lost."""
 
+import csv
 import os
 import shutil
 from pathlib import Path
@@ -14,6 +15,11 @@ from support import TINY_FLAGS
     [
         "predict run {data} --output labels.csv",
         "report run --output run/model.safetensors --format csv",
+        "predict run {data} --output run/config.json --overwrite",
+        "predict run {data} --output plan.toml",
+        "predict run labels.csv --output labels.csv --overwrite",
+        "check labels.csv --manifest labels.csv --overwrite",
+        "report run --output labels.csv",
         "report run --output table.xlsx",
         "train {data} --weights run --out run --overwrite",
         "train {data} --weights run/model.safetensors --out run --overwrite",
@@ -48,3 +54,34 @@ def test_links_and_pipes_are_written_through(cli, trained, shapes, tmp_path):
     assert (tmp_path / "link.csv").is_symlink() and (tmp_path / "pipe").is_fifo()
     assert os.read(reader, 2**16) == (tmp_path / "target.csv").read_bytes() != b""
     os.close(reader)
+
+
+@pytest.mark.parametrize(
+    ("command", "written"),
+    [
+        ("predict {run} {image} --output out.xlsx", "out.xlsx"),
+        ("check {data} --manifest out.csv", "out.csv"),
+        ("report {run} --output out.md", "out.md"),
+        ("explain {run} {image} --out out", "out/*.png"),
+    ],
+)
+def test_an_output_is_replaced_until_it_is_edited(
+    command, written, cli, trained, shapes, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    image = next(shapes.glob("red/*/*"))
+    words = [word.format(run=trained.path, data=shapes, image=image) for word in command.split()]
+    assert [cli(*words).code for _ in range(2)] == [0, 0]
+    (file,) = Path().glob(written)
+    file.write_bytes(edited := file.read_bytes() + b"mine")
+    refused = cli(*words)
+    assert refused.code == 2 and "was edited" in refused.err and file.read_bytes() == edited
+    assert cli(*words, "--overwrite").code == 0 and file.read_bytes() != edited
+
+
+def test_a_carriage_return_stays_in_its_cell(cli, trained, shapes, tmp_path):
+    image, manifest = next(shapes.glob("red/*/*")), tmp_path / "in.csv"
+    manifest.write_text(f'path,note\n{image},"ok\r=1+1"\n', newline="")
+    assert cli("predict", trained.path, manifest, "--output", tmp_path / "out.csv").code == 0
+    with (tmp_path / "out.csv").open(newline="") as file:
+        assert [row["note"] for row in csv.DictReader(file)] == ["ok\r=1+1"]

@@ -4,6 +4,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -175,3 +176,24 @@ def test_the_command_shows_and_clears_it(cli, monkeypatch):
     assert cli("cache", "--clear", "--json").json["bytes"] == 0
     monkeypatch.setenv(LIMIT_VARIABLE, "lots")
     assert f"{LIMIT_VARIABLE} must be a number" in cli("cache").err
+
+
+def test_it_is_private_even_if_an_earlier_release_made_it(tmp_path, monkeypatch):
+    monkeypatch.delenv("AFIELD_HOME")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for _ in ("new", "existing"):
+        FeatureCache("model", 10**6).put({b"key": np.ones(3)})
+        for path in (cache_file(), cache_file().parent):
+            assert path.stat().st_mode & 0o77 == 0
+            path.chmod(0o755)
+
+
+def test_a_lock_that_is_never_lifted_is_waited_for_once(monkeypatch, caplog):
+    monkeypatch.setattr("afield.inference.cache._LOCK_SECONDS", 0.01)
+    monkeypatch.setattr("afield.inference.cache._paused_until", {})
+    features = FeatureCache("model", 10**6)
+    features.put({b"key": np.ones(3)})
+    with closing(sqlite3.connect(cache_file())) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        assert [features.get([b"key"]) for _ in range(3)] == [{}] * 3
+    assert caplog.text.count("has locked") == 1

@@ -92,9 +92,9 @@ def test_nothing_but_earlier_predictions_is_replaced(cli, trained, site):
     labels.to_parquet("labels.parquet")
     for name in ("labels.xlsx", "labels.parquet", site):
         before = Path(name).read_bytes()
-        assert "no predictions" in cli("predict", trained.path, "site/dot", "--output", name).err
+        assert "was edited, or" in cli("predict", trained.path, "site/dot", "--output", name).err
         assert Path(name).read_bytes() == before
-    assert "also an input" in cli("predict", trained.path, site, "--output", site).err
+    assert "is an input" in cli("predict", trained.path, site, "--output", site).err
     assert "must end in" in cli("predict", trained.path, site, "--output", "out.xls").err
 
 
@@ -106,7 +106,8 @@ def test_an_unfinished_output_has_no_name_that_a_kill_could_leave(trained, site,
             yield each
             assert not list(folder.iterdir())
 
-    prediction_files.write_predictions(folder / "a.csv", watched(), prediction_files.RowFormat())
+    output = prediction_files.predictions_file(folder / "a.csv", [], False)
+    prediction_files.write_predictions(output, watched(), prediction_files.RowFormat())
     assert [each.name for each in folder.iterdir()] == ["a.csv"]
 
 

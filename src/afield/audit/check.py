@@ -1,13 +1,12 @@
 """`afield check`: what is in the data, and what is wrong with it."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from afield.audit.manifest import write_manifest
-from afield.audit.page import PAGE_TITLE, PICTURE_SIZE, write_page
+from afield.audit.page import PICTURE_SIZE, write_page
 from afield.audit.report import DataReport
-from afield.audit.sheet import SHEET_MARK, write_sheet
+from afield.audit.sheet import write_sheet
 from afield.config.options import Assignments
 from afield.data.checks.screening import Screener, Screening, why_unusable
 from afield.data.images.preprocess import Preprocessing
@@ -17,6 +16,7 @@ from afield.data.stores import FileStore
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.progress import Progress
+from afield.storage.outputs import OutputFile
 
 # A quarter of the usual pixels finds copies and wrong labels about as well.
 DEEP_IMAGE_SIZE = 112
@@ -45,16 +45,16 @@ def check(
         deep: Also find near-duplicates, likely wrong labels and shortcuts.
         page: Write the deep findings, with pictures, to this HTML file.
         backbone: Whose features the deep checks use. The default one runs at 112 pixels.
-        overwrite: Replace files that `check` may not have written.
+        overwrite: Replace files that were edited, or that `check` did not write.
     """
     settings = data_settings(set, "a check")
     if not deep and (page or backbone):
         raise AfieldError("--page and --backbone apply only with --deep. Add that.")
     if image_size is not None and not 8 <= image_size <= 2048:
         raise AfieldError(f"--image-size must be from 8 to 2048, not {image_size}.")
-    manifest = _output("manifest", manifest, ".csv", None, overwrite)
-    sheet = _output("sheet", sheet, ".png", SHEET_MARK, overwrite)
-    page = _output("page", page, ".html", f"<title>{PAGE_TITLE}<", overwrite)
+    manifest_file = _output("manifest", manifest, ".csv", data, overwrite)
+    sheet_file = _output("sheet", sheet, ".png", data, overwrite)
+    page_file = _output("page", page, ".html", data, overwrite)
     found = list_data(data, settings)
     if manifest and not isinstance(found.store, FileStore):
         raise AfieldError("A manifest lists files, and these images are in memory. Leave it out.")
@@ -67,10 +67,10 @@ def check(
     screening = Screener(listed, decode_all=True).examine(settings, listed.domains, progress)
     catalogue, report = screening.catalogue, _report(screening, settings, found.sentence)
     how = Preprocessing(image_size or PICTURE_SIZE, settings.intensity, settings.channels)
-    if manifest:
-        write_manifest(manifest, catalogue, found.entries)
-    if sheet:
-        write_sheet(sheet, catalogue, how)
+    if manifest_file:
+        write_manifest(manifest_file, catalogue, found.entries)
+    if sheet_file:
+        write_sheet(sheet_file, catalogue, how)
     if deep:
         from afield.audit.deep import deep_findings
         from afield.audit.measure import measure
@@ -78,24 +78,17 @@ def check(
         measured = measure(catalogue, model, Progress(progress))
         findings = deep_findings(screening, measured) if len(catalogue) > 1 else []
         report = replace(report, problems=report.problems + [each.problem for each in findings])
-        if page:
-            write_page(page, report, findings, catalogue, how)
+        if page_file:
+            write_page(page_file, report, findings, catalogue, how)
     return report
 
 
 def _output(
-    flag: str, given: PathLike | None, suffix: str, mark: str | None, overwrite: bool
-) -> Path | None:
-    """The path to write. A file there may be replaced if `mark` shows that `check` wrote it."""
-    if given is None:
-        return None
-    path = Path(given).expanduser()
-    if path.suffix.lower() != suffix:
+    flag: str, path: PathLike | None, suffix: str, data: DataSource, overwrite: bool
+) -> OutputFile | None:
+    if path is not None and Path(path).suffix.lower() != suffix:
         raise AfieldError(f"--{flag} takes a file that ends in {suffix}, not {path}.")
-    with suppress(OSError), path.open("rb") as file:
-        if not overwrite and not (mark and mark.encode() in file.read(1024)):
-            raise AfieldError(f"{path} exists. Choose another --{flag}, or pass --overwrite.")
-    return path
+    return OutputFile(path, f"a {flag}", inputs=[data], overwrite=overwrite) if path else None
 
 
 def _report(screening: Screening, settings: DataSettings, reading: str) -> DataReport:

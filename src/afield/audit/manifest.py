@@ -1,40 +1,36 @@
 """Writing how the data was read as a plain manifest."""
 
-import csv
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from afield.data.catalogue import Catalogue, Entry
 from afield.data.names import Part
-from afield.files import atomic_path
-from afield.views.spreadsheet import path_cell, text_cell
+from afield.storage.outputs import OutputFile
+from afield.views.spreadsheet import csv_writer, path_cell, text_cell
 
 _PARTS = {Part.NONE: "", Part.TRAIN: "train", Part.VALIDATION: "val", Part.TEST: "test"}
 
 
-def write_manifest(path: Path, catalogue: Catalogue, entries: Sequence[Entry]) -> None:
+def write_manifest(output: OutputFile, catalogue: Catalogue, entries: Sequence[Entry]) -> None:
     """A CSV file that needs no setting. `entries` are those that the catalogue was built from."""
     optional = {"group": catalogue.groups.any(), "split": catalogue.parts.any()}
     header = ["path", "label", "domain", *(name for name, is_used in optional.items() if is_used)]
-    start = path.parent.resolve()
+    start = output.path.parent.resolve()
     with (
-        atomic_path(path) as partial,
+        output.writing() as partial,
         partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
     ):
-        writer = csv.DictWriter(file, header, extrasaction="ignore", lineterminator="\n")
-        writer.writeheader()
+        writer = csv_writer(file)
+        writer.writerow(header)
         for index in range(len(catalogue)):
             entry = entries[catalogue.rows["key"][index]]
             label = catalogue.classes[catalogue.label_ids[index]]
             texts = {"label": label, "domain": entry.domain, "group": entry.group}
-            writer.writerow(
-                {name: text_cell(text) for name, text in texts.items()}
-                | {
-                    "path": path_cell(_from(start, catalogue.name(index))),
-                    "split": _PARTS[entry.part],
-                }
-            )
+            cells = {name: text_cell(text) for name, text in texts.items()}
+            cells["path"] = path_cell(_from(start, catalogue.name(index)))
+            cells["split"] = _PARTS[entry.part]
+            writer.writerow(cells[name] for name in header)
 
 
 def _from(start: Path, name: str) -> str:

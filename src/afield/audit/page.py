@@ -1,6 +1,5 @@
 """The page of pictures that `check --deep` writes."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from afield.audit.findings import NearDuplicate, SuspectLabel
@@ -9,13 +8,12 @@ from afield.data.catalogue import Catalogue
 from afield.data.images.preprocess import Preprocessing
 from afield.data.problems import Problem, condense
 from afield.data.stores import FileStore
-from afield.files import write_text
+from afield.storage.outputs import OutputFile
 from afield.views.pages import image_url, render_page
 
 if TYPE_CHECKING:
     from afield.audit.deep import Finding
 
-PAGE_TITLE = "afield check"
 PICTURE_SIZE = 192
 _MOST_CARDS = 90
 _SECTIONS = {
@@ -34,7 +32,7 @@ _SECTIONS = {
 
 
 def write_page(
-    path: Path,
+    output: OutputFile,
     report: DataReport,
     findings: list["Finding"],
     catalogue: Catalogue,
@@ -60,7 +58,7 @@ def write_page(
         sections.append({"title": title, "about": about, "total": len(found), "cards": cards})
     others = condense(problem for problem in report.problems if problem.kind not in _SECTIONS)
     values = {"report": report, "counts": report.count_table(), "sections": sections}
-    write_text(path, render_page("check.html", title=PAGE_TITLE, others=others, **values))
+    output.write(render_page("check.html", title="afield check", others=others, **values))
 
 
 def _heading(problem: Problem) -> str:

@@ -3,20 +3,19 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont
 
 from afield.data.catalogue import Catalogue
 from afield.data.images.preprocess import Preprocessing
 from afield.data.problems import counted
-from afield.files import atomic_path
+from afield.storage.outputs import OutputFile
 
-SHEET_MARK = "afield contact sheet"
 _COLUMNS, _MOST_ROWS = 8, 60
 _TILE, _GAP, _MARGIN = 112, 4, 200
 _FONT_SIZE = 15
 
 
-def write_sheet(path: Path, catalogue: Catalogue, how: Preprocessing) -> None:
+def write_sheet(output: OutputFile, catalogue: Catalogue, how: Preprocessing) -> None:
     """A PNG with a row for each class of each domain; of many, for some spread among them."""
     cells = catalogue.label_ids.astype(np.int64) * len(catalogue.domains) + catalogue.domain_ids
     every = np.unique(cells)
@@ -33,10 +32,8 @@ def write_sheet(path: Path, catalogue: Catalogue, how: Preprocessing) -> None:
             sheet.paste(image, (_MARGIN + column * pitch, top))
     footer = f"{len(shown):,} of the {len(every):,} pairs of a class and a domain"
     draw.text((8, len(shown) * pitch + 8), footer, "#566170", font)
-    about = PngImagePlugin.PngInfo()
-    about.add_text("Title", SHEET_MARK)
-    with atomic_path(path) as partial:
-        sheet.save(partial, "PNG", pnginfo=about)
+    with output.writing() as partial:
+        sheet.save(partial, "PNG")
 
 
 def _spread(values: np.ndarray, count: int) -> np.ndarray:

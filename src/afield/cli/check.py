@@ -35,7 +35,7 @@ def check(
     image_size: flags.ImageSize = None,
     device: flags.Device = None,
     assignments: SetOption = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
+    overwrite: flags.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Say how the data is read, count its images, and report problems in it."""

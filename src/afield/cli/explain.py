@@ -29,6 +29,7 @@ def explain(
     ] = None,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
+    overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
     """Draw attention maps, or Grad-CAM class activation maps, over images.
@@ -40,7 +41,7 @@ def explain(
     pixel = None if point is None else _parse_point(point)
     from afield.interpret.explain import explain
 
-    options = {"device": device or "auto", "method": method}
+    options = {"device": device or "auto", "method": method, "overwrite": overwrite}
     found = explain(run, images, out, compare=compare, block=block, point=pixel, **options)  # type: ignore[arg-type]
     if json:
         print_json([asdict(each) for each in found])

@@ -17,6 +17,7 @@ Data = Annotated[
         help="A folder domain/class/image, manifests (a.csv,b.csv), or a benchmark's name.",
     ),
 ]
+Model = Annotated[Path, typer.Argument(metavar="RUN", help="A run, its model, or an ONNX file.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder or model file.")]
 Images = Annotated[
     list[Path], typer.Argument(metavar="IMAGES...", help="Image files, or folders of images.")
@@ -51,7 +52,7 @@ BatchSize = Annotated[
 EvalEvery = Annotated[int | None, _flag("--eval-every", "N", "Steps between validations.")]
 Device = Annotated[str | None, _flag("--device", "NAME", "auto, cpu, cuda, cuda:N or mps.")]
 Config = Annotated[Path | None, _flag("--config", "FILE.toml", "Read settings from a TOML file.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is in --out.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def predict(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, its model, or an ONNX file.")],
+    run: flags.Model,
     images: Annotated[
         list[Path], typer.Argument(metavar="IMAGES...", help="Image files, folders or manifests.")
     ],
@@ -42,6 +42,7 @@ def predict(
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     set: SetOption = None,
+    overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
     """Predict a label and a confidence for each image.
@@ -56,8 +57,7 @@ def predict(
 
     if not any(map(os.path.lexists, images)):
         raise AfieldError(f"There is no file or folder {listing(images)}.")
-    if output is not None:
-        files.require_writable(output, images)
+    target = output and files.predictions_file(output, [run, images], overwrite)
     model, sources = load_with_images(run, images, set, device=device or "auto", method=method)
     how = RowFormat(top, novelty, probabilities, model.rule is not None, carried_columns(sources))
     # Rows printed to a terminal need no progress bar.
@@ -83,8 +83,8 @@ def predict(
         predictions = counted(chain([first], predictions))
         if json:
             predictions = files.as_json(sys.stdout, predictions, how)
-        if output is not None:
-            files.write_predictions(output, predictions, how)
+        if target is not None:
+            files.write_predictions(target, predictions, how)
         elif json:
             deque(predictions, 0)
         else:

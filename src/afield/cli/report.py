@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from afield.cli import flags
 from afield.cli.output import JsonFlag, printable
 from afield.errors import AfieldError, listing
-from afield.files import text_to_replace, write_text
 
 _FORMAT_OF_SUFFIX = {
     ".md": "markdown",
@@ -43,9 +43,11 @@ def report(
         bool, typer.Option("--published", help="Show the papers' figures beside the measured ones.")
     ] = False,
     plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw plots here.")] = None,
+    overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
     """Tabulate a study's results: mean ± standard error over seeds."""
+    from afield.storage.outputs import OutputFile
     from afield.studies.report.report import report
 
     format = format or _FORMAT_OF_SUFFIX.get((output and output.suffix.lower()) or ".txt")
@@ -54,13 +56,13 @@ def report(
             f"The format of {output} is not known. End its name in one of "
             f"{listing(_FORMAT_OF_SUFFIX)}, or pass --format."
         )
-    if output is not None:
-        text_to_replace(output)
+    target = output and OutputFile(output, "a report", inputs=[folder], overwrite=overwrite)
     result = report(folder, selection=selection, baseline=baseline, published=published)
     text = result.render(format.lower())
-    if output is not None:
-        write_text(output, text)
+    drawn = result.save_plots(plots, overwrite=overwrite) if plots else ()
+    if target is not None:
+        target.write(text)
     if json or output is None:
         sys.stdout.write(result.render("json") if json else text)
-    for path in result.save_plots(plots) if plots else ():
+    for path in drawn:
         print(f"Drew {printable(path)}", file=sys.stderr)

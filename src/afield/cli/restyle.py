@@ -24,6 +24,7 @@ def restyle(
     refit: Annotated[bool, typer.Option("--refit", help="Fit the decoder again.")] = False,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
+    overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
     """Visualize token stylization by decoding the tokens to images.

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -14,12 +16,15 @@ from pathlib import Path
 import numpy as np
 
 from afield.errors import AfieldError, cannot_write
-from afield.home import cache_folder
+from afield.home import cache_folder, private_cache_folder
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 LIMIT_VARIABLE = "AFIELD_FEATURE_CACHE_GB"
 _DEFAULT_GB = 2
-_LOCK_SECONDS = 5
+_LOCK_SECONDS, _PAUSE_SECONDS = 5, 3600
+_paused_until: dict[Path, float] = {}
 # After one of these the file is sound, and only cannot be used just now.
 _PASSING = ("BUSY", "LOCKED", "FULL", "READONLY", "CANTOPEN", "IOERR", "PERM", "NOMEM")
 
@@ -90,7 +95,12 @@ class FeatureCache:
 @contextmanager
 def _database() -> Iterator[sqlite3.Connection]:
     """One transaction. A damaged file is deleted, so that the next one starts afresh."""
-    cache_file().parent.mkdir(parents=True, exist_ok=True)
+    if time.monotonic() < _paused_until.get(cache_file(), 0):
+        raise TimeoutError
+    private_cache_folder()
+    with suppress(FileExistsError):  # Closing a file that is open elsewhere would drop its locks.
+        cache_file().touch(0o600, exist_ok=False)
+    cache_file().chmod(0o600)  # SQLite gives its journal the same permissions.
     try:
         with closing(sqlite3.connect(cache_file(), _LOCK_SECONDS)) as database, database:
             # The journal covers a killed process, and the checksums a loss of power.
@@ -100,7 +110,11 @@ def _database() -> Iterator[sqlite3.Connection]:
             database.execute("CREATE TABLE IF NOT EXISTS features (key UNIQUE, value, checksum)")
             yield database
     except (sqlite3.Error, ValueError) as error:
-        if not any(name in getattr(error, "sqlite_errorname", "") for name in _PASSING):
+        cause = getattr(error, "sqlite_errorname", "")
+        if "BUSY" in cause:  # Or each batch would wait, for as long as a suspended process lives.
+            _paused_until[cache_file()] = time.monotonic() + _PAUSE_SECONDS
+            log.warning("Another process has locked %s. Continuing without it.", cache_file())
+        if not any(name in cause for name in _PASSING):
             with suppress(AfieldError):
                 clear_cache()
         raise

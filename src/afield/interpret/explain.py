@@ -15,7 +15,7 @@ from afield.inference.backends.torch import Classifier, load
 from afield.inference.extract import to_input
 from afield.interpret.inputs import InputImage, InputImages
 from afield.interpret.maps import Map, main_map, relation_map
-from afield.interpret.overlay import mark_point, overlay, save_png, sheet
+from afield.interpret.overlay import mark_point, overlay, sheet
 from afield.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ def explain(
     compare: PathLike | None = None,
     block: int | None = None,
     point: tuple[float, float] | None = None,
+    overwrite: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> list[Explanation]:
@@ -62,25 +63,28 @@ def explain(
         compare: A second run, whose maps are set beside the first's.
         block: The block whose attention is shown, from 1; by default the last.
         point: x and y of a pixel in the upright image, for its relation map as well.
+        overwrite: Replace pictures that were edited.
         options: Those of `afield.load`.
     """
     runs = [run] if compare is None else [run, compare]
     models = [(os.fspath(each), load(each, **options)) for each in runs]
     if any(model.module.depends_on_batch for _, model in models):
         log.warning("Each image is explained alone, so its label may differ from one in a batch.")
-    inputs = InputImages(images, Path(out).expanduser(), models[0][1].preprocessing)
+    inputs = InputImages(images, Path(out).expanduser(), models[0][1].preprocessing, overwrite)
+    kinds = ["attention", "activation"] if compare is None else ["compared"]
+    inputs.require_free(kinds if point is None else [*kinds, "relation"])
     found: list[Explanation] = []
     with Progress(progress).task("Drawing maps", len(inputs.sources)) as advance:
         for item in inputs:
-            shares = _shares(point, item, alone=len(inputs.sources) == 1)
-            maps = [_maps(model, item, block, shares) for _, model in models]
+            fractions = _fractions(point, item, alone=len(inputs.sources) == 1)
+            maps = [_maps(model, item, block, fractions) for _, model in models]
             for alike in zip(*maps, strict=True):
-                found += _draw(item, [name for name, _ in models], alike, shares)
+                found += _draw(item, [name for name, _ in models], alike, fractions)
             advance(1)
     return found
 
 
-def _shares(
+def _fractions(
     point: tuple[float, float] | None, item: InputImage, alone: bool
 ) -> tuple[float, float] | None:
     if point is None:
@@ -100,12 +104,12 @@ def _maps(
 ) -> list[tuple[Map, str, float]]:
     # From the file where there is one, so that the prediction equals `predict`'s.
     source = item.path if item.path and Path(item.path).is_file() else item.image
-    (answer,) = model.predict(source)
+    (prediction,) = model.predict(source)
     pixels = to_input([model.preprocessing(source)], model.module.backbone.spec, model.device)
-    maps = [main_map(model.module, pixels, model.classes.index(answer.label), block)]
+    maps = [main_map(model.module, pixels, model.classes.index(prediction.label), block)]
     if point is not None:
         maps.append(relation_map(model.module, pixels, point, block))
-    return [(each, answer.label, answer.confidence) for each in maps]
+    return [(each, prediction.label, prediction.confidence) for each in maps]
 
 
 def _draw(
@@ -119,13 +123,12 @@ def _draw(
     pictures = [overlay(canvas, each.grid) for each, _, _ in maps]
     if kind == "relation" and point:
         pictures = [mark_point(picture, point) for picture in pictures]
-    target = item.target("compared" if side_by_side and kind != "relation" else kind)
     captions = [
         f"{label} {confidence:.0%}, {name}"
         for name, (_, label, confidence) in zip(_short_names(runs), maps, strict=True)
     ]
     page = sheet([list(zip(captions, pictures, strict=True))]) if side_by_side else pictures[0]
-    save_png(page, target)
+    target = item.save("compared" if side_by_side and kind != "relation" else kind, page)
     return [
         Explanation(
             item.path,

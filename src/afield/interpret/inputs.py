@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from afield.data.images.read import UnreadableImageError, read_image
 from afield.data.names import common_folder
 from afield.errors import AfieldError, listing
 from afield.inference.prediction import expand_images
+from afield.storage.outputs import OutputFile
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +30,17 @@ class InputImage:
     image: Image.Image
     path: str | None
     stem: Path
+    overwrite: bool
 
-    def target(self, kind: str) -> Path:
-        return self.stem.with_name(f"{self.stem.name}.{kind}.png")
+    def save(self, kind: str, picture: Image.Image) -> Path:
+        output = _output(self.stem, kind, self.overwrite)
+        with output.writing() as partial:
+            picture.save(partial, "PNG")
+        return output.path
+
+
+def _output(stem: Path, kind: str, overwrite: bool, inputs: Iterable[Any] = ()) -> OutputFile:
+    return OutputFile(f"{stem}.{kind}.png", "a picture", inputs=inputs, overwrite=overwrite)
 
 
 class InputImages:
@@ -40,33 +49,46 @@ class InputImages:
     FOLDERS tells the images apart, and clashing names are numbered. Outputs are not read as inputs.
     """
 
-    def __init__(self, images: Any, out: Path, preprocessing: Preprocessing) -> None:
-        self.out, self.preprocessing = out, preprocessing
-        self.given = images
+    def __init__(self, images: Any, out: Path, how: Preprocessing, overwrite: bool) -> None:
+        self.given, self.out, self.preprocessing, self.overwrite = images, out, how, overwrite
         self.sources = [each for each in expand_images(images) if not self._is_own(each)]
+        self._stems = [out / name for name in self._names()]
+
+    def require_free(self, kinds: Sequence[str], *inputs: Any) -> None:
+        """Refuse now if a picture of these kinds could not be saved later."""
+        for stem in self._stems:
+            for kind in kinds:
+                _output(stem, kind, self.overwrite, inputs)
 
     def __iter__(self) -> Iterator[InputImage]:
         """The readable images, one at a time."""
-        taken: set[str] = set()
-        counts: dict[str, int] = {}
-        files = [each.absolute().as_posix() for each in self.sources if isinstance(each, Path)]
-        shared = len(common_folder(files)) if files else 0
-        for source in self.sources:
+        image = None
+        for source, stem in zip(self.sources, self._stems, strict=True):
             try:
                 image = self.read(source)
             except UnreadableImageError as error:
                 log.warning("%s It is skipped.", error)
                 continue
+            path = os.fspath(source) if isinstance(source, Path) else None
+            yield InputImage(image, path, stem, self.overwrite)
+        if image is None:
+            raise AfieldError(f"There is no readable image in {self._given_names()}.")
+
+    def _names(self) -> Iterator[str]:
+        taken: set[str] = set()
+        counts: dict[str, int] = {}
+        files = [each.absolute().as_posix() for each in self.sources if isinstance(each, Path)]
+        shared = len(common_folder(files)) if files else 0
+        for source in self.sources:
             is_file = isinstance(source, Path)
             own = source.absolute().with_suffix("").as_posix()[shared:] if is_file else "image"
-            stem = name = os.fsdecode(os.fsencode(re.sub(r"[/:]", "-", own).lstrip(".-"))[-180:])
+            own = re.sub(r"[/:]", "-", own).lstrip(".-") or "image"
+            stem = name = os.fsdecode(os.fsencode(own)[-180:])
             while name.casefold() in taken:
                 counts[stem] = counts.get(stem, 1) + 1
                 name = f"{stem}-{counts[stem]}"
             taken.add(name.casefold())
-            yield InputImage(image, os.fspath(source) if is_file else None, self.out / name)
-        if not taken:
-            raise AfieldError(f"There is no readable image in {self._given_names()}.")
+            yield name
 
     def read(self, source: Any) -> Image.Image:
         """An image at its full size, in the model's intensity range and channels."""

@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from afield.files import atomic_path
-
 _GAP = 6
 
 
@@ -52,11 +50,6 @@ def sheet(rows: Sequence[Sequence[tuple[str, Image.Image]]]) -> Image.Image:
             draw.text((left + 1, top + caption // 2), _cut(text, font, width), "black", font, "lm")
             page.paste(picture, (left, top + caption))
     return page
-
-
-def save_png(picture: Image.Image, path: Path) -> None:
-    with atomic_path(path) as partial:
-        picture.save(partial, "PNG")
 
 
 def _cut(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:

@@ -26,7 +26,6 @@ from afield.inference.extract import to_input
 from afield.inference.model_file import checksum, find_model_file
 from afield.interpret.decoder import Decoder, fit_decoder, load_decoder, save_decoder
 from afield.interpret.inputs import InputImages
-from afield.interpret.overlay import save_png
 from afield.interpret.style_sheet import style_sheet
 from afield.interpret.tokens import TokenReader
 from afield.progress import Progress
@@ -56,6 +55,7 @@ def restyle(
     partner: Any = None,
     fit_images: int = 200,
     refit: bool = False,
+    overwrite: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> list[Restyled]:
@@ -66,6 +66,7 @@ def restyle(
             one of the run's sources.
         fit_images: How many images the decoder is fitted on: the run's sources, if still there.
         refit: Fit the decoder again, though the run has one.
+        overwrite: Replace pictures that were edited.
         options: Those of `afield.load`.
     """
     if fit_images < 1:
@@ -73,7 +74,8 @@ def restyle(
     model, shown = load(run, **options), Progress(progress)
     reader = TokenReader(model.module)
     folder = RunFolder(find_model_file(run).parent)
-    inputs = InputImages(images, Path(out).expanduser(), model.preprocessing)
+    inputs = InputImages(images, Path(out).expanduser(), model.preprocessing, overwrite)
+    inputs.require_free(["restyled"], partner)
     subjects = iter(inputs)
     first, second = next(subjects), next(subjects, None)
     if partner is None and second is None:
@@ -106,10 +108,9 @@ def restyle(
     ring = chain([first], [second] if second else [], subjects, [first])
     with shown.task("Restyling", len(inputs.sources)) as advance:
         for item, following in pairwise(ring):
-            other, target = fixed or following, item.target("restyled")
+            other = fixed or following
             page = style_sheet(reader, decoder, with_input(item.image), with_input(other.image))
-            save_png(page, target)
-            done.append(Restyled(item.path, other.path, str(target)))
+            done.append(Restyled(item.path, other.path, str(item.save("restyled", page))))
             advance(1)
     return done
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,9 +15,8 @@ from afield.interpret.overlay import overlay, sheet
 from afield.metrics.calibration import reliability
 from afield.metrics.predictions import Predictions
 from afield.seeds import stream
-from afield.training.head import even_sample
-from afield.views.findings import EXAMPLES_SHOWN, MISTAKES_SHOWN, Findings
-from afield.views.pages import image_url, thumbnail_url
+from afield.views.findings import MISTAKES_SHOWN, Findings
+from afield.views.pages import image_url
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +37,19 @@ def gather_findings(
     reader: CatalogueReader,
     sources: Mapping[str, Predictions],
     holdout: Mapping[str, Predictions],
+    pictures: bool = True,
 ) -> Findings:
+    """A run's folder goes to other sites, so it never holds a picture from a source domain."""
     sources = {name: replace(each, features=embed(each.features)) for name, each in sources.items()}
     groups = {"sources": sources, "holdout": holdout}
     joined = {name: Predictions.join(each.values()) for name, each in groups.items() if each}
     if not joined:
-        return Findings([], [], {}, [], "", _examples(model, reader))
+        return Findings([], [], {}, [], "")
     catalogue, scored = reader.catalogue, joined.get("holdout") or joined["sources"]
 
-    def true_class(answers: Predictions, row: int) -> str:
-        known = answers.labels[row]
-        own = catalogue.label_ids[answers.indices[row]]
+    def true_class(found: Predictions, row: int) -> str:
+        known = found.labels[row]
+        own = catalogue.label_ids[found.indices[row]]
         return model.classes[known] if known >= 0 else catalogue.classes[own]
 
     pairs = np.stack([catalogue.label_ids[scored.indices], scored.predicted])
@@ -73,7 +73,9 @@ def gather_findings(
                 "truth": true_class(scored, row),
                 "label": model.classes[scored.predicted[row]],
                 "confidence": float(scored.confidence[row]),
-                "picture": _picture(model, reader, scored.indices[row], scored.predicted[row]),
+                "picture": _picture(model, reader, scored.indices[row], scored.predicted[row])
+                if pictures and catalogue.domain(scored.indices[row]) not in model.sources
+                else None,
             }
             for row in worst
         ],
@@ -83,22 +85,7 @@ def gather_findings(
             for row, (x, y) in enumerate(places.round(3).tolist())
         ],
         projection=projection,
-        examples=_examples(model, reader),
     )
-
-
-def _examples(model: Classifier, reader: CatalogueReader) -> list[dict[str, str]]:
-    """Source images, spread over the classes and the domains."""
-    catalogue, found = reader.catalogue, []
-    sources = {name: catalogue.indices(name) for name in model.sources}
-    drawn = even_sample(sources, catalogue.label_ids, EXAMPLES_SHOWN, stream("examples"))
-    for index in np.concatenate(list(drawn.values())).tolist():
-        with suppress(AfieldError):
-            picture = thumbnail_url(model.preprocessing.read(catalogue.source(index)))
-            found.append(
-                {"label": catalogue.classes[catalogue.label_ids[index]], "picture": picture}
-            )
-    return found
 
 
 def _picture(model: Classifier, reader: CatalogueReader, index: int, label: int) -> str | None:

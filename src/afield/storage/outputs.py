@@ -247,6 +247,8 @@ def _identities(inputs: Iterable[Any]) -> set[tuple[int, int]]:
     """The device and inode of each input file, under whatever name. A run stands for its files."""
     found = set()
     for each in inputs:
+        if isinstance(each, str) and "," in each:  # DATA may be several manifests: a.csv,b.csv.
+            found |= _identities(each.split(","))
         if isinstance(each, list | tuple):
             found |= _identities(each)
         elif isinstance(path := getattr(each, "path", each), str | os.PathLike):

@@ -1,4 +1,4 @@
-"""findings.json: what a report shows of a model's answers, small enough to keep with the run."""
+"""findings.json: what a report shows of a model's predictions."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -7,8 +7,8 @@ from afield.errors import AfieldError, first_line, require_known_format
 from afield.files import read_json_object, write_json
 from afield.metrics.calibration import Bin
 
-FORMAT_VERSION = 2  # Version 1 has no examples.
-MISTAKES_SHOWN = EXAMPLES_SHOWN = 12
+FORMAT_VERSION = 2
+MISTAKES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,11 @@ class Findings:
     `confusion` and `mistakes` are of the held-out images, or without any, of source validation.
 
     Attributes:
-        confusion: True class, answer and count.
+        confusion: True class, predicted class and count.
         mistakes: The most confident, each with its image and map as a data URL.
         reliability: Bins of confidence, under "sources" and "holdout".
         points: x and y from 0 to 1, domain and class of a sample of images.
         projection: How the points were laid out.
-        examples: A few training images, each a `label` and a `picture`, for `assess` to show.
     """
 
     confusion: list[tuple[str, str, int]]
@@ -41,6 +40,6 @@ class Findings:
         document = read_json_object(path)
         try:
             require_known_format(path, document.pop("format_version"), FORMAT_VERSION)
-            return cls(**document)
+            return cls(**document | {"examples": []})
         except (KeyError, TypeError) as error:
             raise AfieldError(f"{path} is damaged ({first_line(error)}).") from error

@@ -1,14 +1,11 @@
 """Writing predictions as they come, in the format that a file's name asks for."""
 
-import csv
 import io
 import json
-import os
-import re
 import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
@@ -18,9 +15,9 @@ from typing import IO, Any
 from afield.data.images.formats import IMAGE_SUFFIXES
 from afield.data.loading.threads import chunks
 from afield.errors import AfieldError, missing_extra
-from afield.files import atomic_path, text_to_replace
 from afield.inference.prediction import Prediction, RowFormat
-from afield.views.spreadsheet import path_cell, text_cell
+from afield.storage.outputs import OutputFile
+from afield.views.spreadsheet import csv_writer, path_cell, text_cell
 
 _PACKAGES = {".xlsx": "openpyxl", ".parquet": "pyarrow", ".pq": "pyarrow"}
 # CSV text under one of these names would be a broken file.
@@ -32,31 +29,19 @@ _SHEET_ROWS, _SHEET_COLUMNS, _ROW_GROUP_CELLS = 2**20 - 1, 2**14, 2**18
 Predictions = Iterable[Prediction]
 
 
-def require_writable(path: Path, inputs: Iterable[Path]) -> None:
-    """Refuse a name whose format cannot be written, and a file that is not earlier predictions."""
+def predictions_file(path: Path, inputs: Iterable[Any], overwrite: bool) -> OutputFile:
+    """The output, if its format can be written and it replaces nothing of the user's."""
     suffix = path.suffix.lower()
     if suffix[1:] in _OTHER_FORMATS:
         raise AfieldError(f"--output {path} must end in .csv, .tsv, .xlsx, .parquet or .json(l).")
     if (package := _PACKAGES.get(suffix)) and not find_spec(package):
         raise missing_extra(f"Writing {suffix}", package, "tables")
-    if os.path.isfile(path) and any(each.exists() and path.samefile(each) for each in inputs):  # noqa: PTH113
-        raise AfieldError(f"--output {path} is also an input. Name another file.")
-    if package and os.path.isfile(path) and path.stat().st_size:  # noqa: PTH113
-        is_other = "confidence" not in _header_of(path, package)
-    else:
-        old = text_to_replace(path).lower()
-        lists_images = re.search(rf"\.({'|'.join(IMAGE_SUFFIXES)})\b", old)
-        is_other = bool(lists_images) and "confidence" not in old.lstrip("[ \n").partition("\n")[0]
-    if is_other:
-        raise AfieldError(
-            f"--output {path} exists and holds no predictions, so it may be a manifest "
-            "whose labels would be lost. Name another file."
-        )
+    return OutputFile(path, "predictions", inputs=inputs, overwrite=overwrite)
 
 
-def write_predictions(path: Path, predictions: Predictions, how: RowFormat) -> None:
-    suffix = path.suffix.lower()
-    with _spooled(path) as file:
+def write_predictions(output: OutputFile, predictions: Predictions, how: RowFormat) -> None:
+    suffix = output.path.suffix.lower()
+    with _spooled(output) as file:
         if suffix in _PACKAGES:
             (_write_workbook if suffix == ".xlsx" else _write_parquet)(
                 file, map(how.flat, predictions)
@@ -82,7 +67,7 @@ def write_csv(
             return f"{value:.4f}" if name == "novelty" else f"{value:.6f}"
         return "" if value is None else (path_cell if name == "path" else text_cell)(value)
 
-    writer = csv.writer(file, delimiter=separator, lineterminator="\n")
+    writer = csv_writer(file, separator)
     for number, row in enumerate(map(how.flat, predictions)):
         if number == 0:
             writer.writerow(map(text_cell, row))
@@ -99,11 +84,11 @@ def as_json(file: IO[str], predictions: Predictions, how: RowFormat) -> Iterator
 
 
 @contextmanager
-def _spooled(path: Path) -> Iterator[Any]:
+def _spooled(output: OutputFile) -> Iterator[Any]:
     """A file without a name until it is whole, so that a killed process leaves nothing behind."""
-    with atomic_path(path) as partial:
-        if partial == path:  # A pipe or a device.
-            with path.open("wb") as file:
+    with output.writing() as partial:
+        if partial == output.path:  # A pipe or a device.
+            with partial.open("wb") as file:
                 yield file
             return
         with TemporaryFile(dir=partial.parent) as spool:
@@ -133,7 +118,8 @@ def _write_workbook(file: IO[bytes], rows: Iterator[dict[str, Any]]) -> None:
             sheet.freeze_panes, sheet.column_dimensions["A"].width = "A2", 50
             sheet.append(list(map(cell, row)))
         sheet.append(list(map(cell, row.values())))
-    book.save(file)
+    book.save(zipped := io.BytesIO())  # A ZipFile on a full disk fails again when it is deleted.
+    file.write(zipped.getbuffer())
 
 
 def _write_parquet(file: IO[bytes], rows: Iterator[dict[str, Any]]) -> None:
@@ -155,16 +141,3 @@ def _write_parquet(file: IO[bytes], rows: Iterator[dict[str, Any]]) -> None:
 def _valid(value: Any) -> Any:
     """A file's name need not be valid text, but a cell must be."""
     return value.encode("utf-8", "backslashreplace").decode() if isinstance(value, str) else value
-
-
-def _header_of(path: Path, package: str) -> Sequence[Any]:
-    with suppress(Exception):  # On a damaged file these libraries raise anything.
-        if package == "pyarrow":
-            import pyarrow.parquet
-
-            return pyarrow.parquet.read_schema(path).names
-        import openpyxl
-
-        with closing(openpyxl.load_workbook(path, read_only=True)) as book:
-            return next(book.worksheets[0].values)
-    return ()

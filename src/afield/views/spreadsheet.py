@@ -4,7 +4,8 @@ import csv
 import io
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
@@ -24,11 +25,18 @@ def path_cell(path: str) -> str:
     return f"./{path}" if could_run(path) else path
 
 
+def csv_writer(file: IO[str], delimiter: str = ",") -> Any:
+    """A `csv.writer` that ends rows in \\n, and still quotes a cell that holds \\r."""
+    # The module quotes only the line breaks that are in its own terminator.
+    lines = SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n"))
+    return csv.writer(lines, delimiter=delimiter)
+
+
 def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     """Rows with the same keys, under a header."""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(rows[0])
+    writer = csv_writer(text)
+    writer.writerow(map(text_cell, rows[0]))
     for row in rows:
         writer.writerow(text_cell(cell) if isinstance(cell, str) else cell for cell in row.values())
     return text.getvalue()

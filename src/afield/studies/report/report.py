@@ -10,7 +10,8 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from afield.errors import AfieldError, listing, unknown_name
-from afield.files import PathLike, atomic_path
+from afield.files import PathLike
+from afield.storage.outputs import OutputFile
 from afield.studies.report.cells import AVERAGE, Cell, tabulate, target_of
 from afield.studies.report.collect import collect
 from afield.studies.report.records import Study
@@ -66,17 +67,19 @@ class Report:
         tables = tables_of(self.cells, self.study, self.published)
         return render_page("study_tables.html", tables=tables)
 
-    def save_plots(self, folder: PathLike) -> list[Path]:
+    def save_plots(self, folder: PathLike, *, overwrite: bool = False) -> list[Path]:
         """For each data set, bars by column, and accuracy against each setting of a grid."""
         from afield.runs.train import folder_name
         from afield.views.fonts import save_figure
 
-        paths = []
-        for name, figure in self._figures():
-            paths.append(Path(folder) / f"{folder_name([name])}.png")
-            with atomic_path(paths[-1]) as partial:
+        plots = {
+            OutputFile(Path(folder, f"{folder_name([name])}.png"), "a plot", overwrite=overwrite): x
+            for name, x in self._figures()
+        }
+        for output, figure in plots.items():
+            with output.writing() as partial:
                 save_figure(figure, partial, format="png", dpi=150)
-        return paths
+        return [output.path for output in plots]
 
     def _figures(self) -> Iterator[tuple[str, "Figure"]]:
         from afield.views.study_plots import bars, lines
