@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from browsing import browser  # noqa: F401
 from hypothesis import HealthCheck, settings
 from support import write_shapes
 

@@ -2,7 +2,7 @@ import csv
 import io
 
 import pytest
-from browsing import DESKTOP, PHONE, browser, press, wait_until_seen  # noqa: F401
+from browsing import DESKTOP, PHONE, press, wait_until_seen
 from PIL import Image
 
 from afield.views.labelling import labelling_page, picture_file, picture_url
@@ -11,7 +11,7 @@ HOSTILE = '<img src=x onerror="document.title=1"></script>'
 
 
 @pytest.fixture
-def opened(browser, tmp_path):  # noqa: F811
+def opened(browser, tmp_path):
     def open_page(classes, count=6, size=(32, 32), viewport=DESKTOP):
         images = [
             {

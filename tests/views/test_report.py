@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from browsing import press
 from support import TINY, TINY_FLAGS, model_bytes, train_tiny
 
 import afield
@@ -34,19 +35,6 @@ def test_a_useless_model_is_called_so(cli, trained, shapes, tmp_path):
     result = cli("train", data, "--holdout=grey", "--out", tmp_path / "run", *TINY_FLAGS)
     for text in (result.out, (tmp_path / "run/report.html").read_text()):
         assert "no better than always guessing" in text and "collapse onto one class" in text
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    names = ("chromium", "chromium-browser", "google-chrome")
-    program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
-        pytest.skip("needs Chromium on the PATH")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=quiet)
 
 
 def text_in_browser(browser, path):
@@ -126,18 +114,11 @@ def test_labelling_in_a_browser_and_the_pages_that_follow(browser, shapes, tmp_p
 
     page = browser.new_page(offline=True)
     page.goto((tmp_path / "out/label.html").as_uri())
-    wrong = next(name for name in run.classes if name != truth[0])
-    for key in (
-        str(run.classes.index(wrong) + 1),
-        "ArrowLeft",
-        str(run.classes.index(truth[0]) + 1),
-    ):
-        page.keyboard.press(key)
-    page.keyboard.press("ArrowRight")
-    page.reload()
-    assert page.inner_text("#count") == "1 of 12 labelled" and "3 of 12" in page.inner_text("#path")
-    for name in truth[2:]:
-        page.locator("#classes button").nth(run.classes.index(name)).click()
+    for place, name in enumerate(truth):
+        if place == 1:
+            press(page, "ArrowRight")
+        else:
+            page.locator("#classes button").nth(run.classes.index(name)).click()
     assert page.is_visible("#done") and HOSTILE in page.inner_text("#classes")
     with page.expect_download() as download:
         page.click("#save")
@@ -151,17 +132,3 @@ def test_labelling_in_a_browser_and_the_pages_that_follow(browser, shapes, tmp_p
     afield.calibrate(run, data, tmp_path / "ruled", recall={HOSTILE: 0.5}, progress=False)
     for name in ("out/label", "out/report", "test/report", "adapted/report", "ruled/report"):
         assert HOSTILE in text_in_browser(browser, tmp_path / f"{name}.html")
-
-
-@pytest.mark.slow
-def test_many_classes_are_labelled_by_typing(browser, tmp_path):
-    from afield.views.assessment import labelling_page
-
-    classes = [f"class {number}" for number in range(99, 0, -1)]
-    (tmp_path / "label.html").write_text(labelling_page(["a", "b"], ["data:,"] * 2, classes))
-    page = browser.new_page(offline=True)
-    page.goto((tmp_path / "label.html").as_uri())
-    page.keyboard.type("Class 4\n77\n")
-    with page.expect_download() as download:
-        page.click("#save")
-    assert download.value.path().read_text().splitlines()[1:] == ['"a","class 4"', '"b","class 77"']

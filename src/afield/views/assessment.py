@@ -1,12 +1,11 @@
 """The pages of `afield assess`: its report, and the one for labelling."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from afield.views import labelling
 from afield.views.pages import render_page
-from afield.views.spreadsheet import as_csv, path_cell, text_cell
+from afield.views.spreadsheet import as_csv
 
 _MOST_CLASSES_SHOWN = 12
 _UNITS = {"size": " px", "sharpness": "", "aspect ratio": ""}
@@ -33,13 +32,8 @@ def assessment_page(
 
 def labelling_page(paths: Sequence[str], pictures: Sequence[str], classes: Sequence[str]) -> str:
     """The page shows no answer of the model's, which would sway the labels."""
-    task = {
-        "paths": [path_cell(path) for path in paths],
-        "classes": list(classes),
-        "cells": [text_cell(name) for name in classes],
-    }
-    identity = hashlib.sha256(json.dumps([task, pictures]).encode()).hexdigest()[:16]
-    return render_page("label.html", task=task | {"pictures": pictures, "id": identity})
+    images = [{"path": x, "picture": y} for x, y in zip(paths, pictures, strict=True)]
+    return labelling.labelling_page(images, classes)
 
 
 def labelling_sheet(paths: Sequence[str]) -> str:
