@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from afield.data.checks.screening import Screening
+from afield.data.images.levels import choose_intensity
 from afield.data.loading.reader import CatalogueReader
 from afield.data.splits.split import Split, split_data
 from afield.inference.model_file import ModelMetadata
@@ -85,8 +88,14 @@ def prepare(
     if settings.domains.in_domain_test:
         split = _with_in_domain_test(split)
     catalogue = screening.catalogue
+    training = np.concatenate(list(split.train.values()))
+    intensity = choose_intensity(catalogue, training, data.intensity, data.channels)
+    if intensity != data.intensity:
+        runtime.progress.say(
+            f"The pixel values tell the classes apart, so all images share one scale: {intensity}."
+        )
     metadata = ModelMetadata(
-        catalogue.classes_of(sources), tuple(sources), data.intensity, channels=data.channels
+        catalogue.classes_of(sources), tuple(sources), intensity, channels=data.channels
     )
 
     preprocessing = metadata.preprocessing(backbone.spec.image_size)

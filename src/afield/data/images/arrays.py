@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from afield.data.images.channels import Channels, as_rgb, chosen_positions
-from afield.data.images.intensity import parse_intensity, to_8_bits
+from afield.data.images.intensity import Scaler, to_8_bits
 
 # Bicubic resizing overshoots 0..1 a little; normalising by mean and deviation stays below 20.
 _OVERSHOOT = 0.1
@@ -22,12 +22,14 @@ def is_array(source: object) -> bool:
     return hasattr(source, "shape") and hasattr(source, "__array__")
 
 
-def image_from_array(source: Any, intensity: str, channels: Channels = ()) -> Image.Image:
+def image_from_array(source: Any, scaler: Scaler, channels: Channels = ()) -> Image.Image:
     """An image from height x width pixels, with channels first or last: up to four, or chosen."""
     is_tensor = hasattr(source, "detach")
     if is_tensor:
         source = source.detach().cpu()
         source = source.float() if source.is_floating_point() else source
+    if np.ma.is_masked(source) and source.dtype != np.uint8:  # As rasterio gives no-data.
+        source = source.astype(np.promote_types(source.dtype, np.float32)).filled(np.nan)
     pixels = np.asarray(source)
     most = max(4, min(pixels.shape[::2], default=0)) if channels else 4
     pixels = _channels_last(pixels, most, prefer_first=is_tensor)
@@ -36,8 +38,8 @@ def image_from_array(source: Any, intensity: str, channels: Channels = ()) -> Im
         pixels = as_rgb(pixels[..., chosen_positions(pixels.shape[2], channels)])
     if pixels.dtype != np.uint8:
         colours = 1 if pixels.shape[2] < 3 else 3
-        alpha = to_8_bits(pixels[..., colours:], f"0:{_white(pixels) or pixels.max() or 1}")
-        pixels = np.dstack([_colours_to_8_bits(pixels[..., :colours], intensity), alpha])
+        alpha = to_8_bits(pixels[..., colours:], 0, _white(pixels) or pixels.max() or 1)
+        pixels = np.dstack([_colours_to_8_bits(pixels[..., :colours], scaler), alpha])
     return Image.fromarray(np.ascontiguousarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
 
 
@@ -69,10 +71,12 @@ def _white(pixels: np.ndarray) -> int | None:
     return 255 if low >= 0 and high <= 255 and not is_16_bit else None
 
 
-def _colours_to_8_bits(pixels: np.ndarray, intensity: str) -> np.ndarray:
-    if parse_intensity(intensity) not in ("auto", "full"):
-        return to_8_bits(pixels, intensity)
+def _colours_to_8_bits(pixels: np.ndarray, scaler: Scaler) -> np.ndarray:
+    if scaler.rule not in ("auto", "full"):
+        return scaler(pixels)
     white = _white(pixels)
+    if scaler.is_survey and white != 1 and pixels.dtype.kind == "f" and pixels.shape[2] == 1:
+        return scaler(pixels)  # Degrees or metres can pass for 8-bit values.
     if white != 1 and pixels.dtype.kind == "f" and np.abs(pixels).max() < _NORMALISED_BELOW:
         is_dark_8_bit = white == 255 and np.array_equal(pixels, np.rint(pixels))
         if not is_dark_8_bit:
@@ -81,4 +85,4 @@ def _colours_to_8_bits(pixels: np.ndarray, intensity: str) -> np.ndarray:
                 "normalised already; leave out the Normalize transform, since afield applies "
                 "the backbone's own, or give the range as data.intensity=LOW:HIGH"
             )
-    return to_8_bits(pixels, f"0:{white}" if white else intensity)
+    return to_8_bits(pixels, 0, white) if white else scaler(pixels)

@@ -8,14 +8,21 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from afield.data.images.channels import Channels
-from afield.data.images.dicom import decode_dicom, dicom_size
+from afield.data.images.dicom import decode_dicom, dicom_extent
 from afield.data.images.formats import HEADER_BYTES, sniff_format, why_no_image
-from afield.data.images.intensity import to_8_bits
-from afield.data.images.tiff import is_ordinary, open_stack, read_bands, to_image
+from afield.data.images.intensity import Scaler
+from afield.data.images.tiff import (
+    NO_DATA_TAG,
+    is_ordinary,
+    no_data,
+    open_stack,
+    read_bands,
+    to_image,
+)
 from afield.errors import missing_extra
 
 MAX_PIXELS = 210_000_000  # Phones reach 200 megapixels.
-MAX_FILE_BYTES = 2**31
+MAX_FILE_BYTES = MAX_DECODED_BYTES = 2**31
 JPEG_END = b"\xff\xd9"
 
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -24,7 +31,20 @@ Image.init()
 
 
 class TooManyPixelsError(ValueError):
-    """An image's header states more than `MAX_PIXELS`."""
+    """An image's header states more than `MAX_PIXELS`, or than `MAX_DECODED_BYTES`."""
+
+
+class Extent(NamedTuple):
+    """An image's size, and the bytes that all its bands take once they are decoded."""
+
+    width: int
+    height: int
+    nbytes: int
+
+    @property
+    def equivalent_pixels(self) -> int:
+        """The pixels of an ordinary photo, at four bytes each, that takes as much memory."""
+        return max(self.width * self.height, self.nbytes // 4)
 
 
 class Decoded(NamedTuple):
@@ -37,16 +57,23 @@ class Decoded(NamedTuple):
 
 def stated_size(file: BinaryIO) -> tuple[int, int]:
     """Width and height as the header states them. Raises if the header is bad."""
+    return stated_extent(file)[:2]
+
+
+def stated_extent(file: BinaryIO, channels: Channels = ()) -> Extent:
+    """What `decode` would make, from the header alone. Raises if that is bad or over a limit."""
     kind = format_of(file)
     if kind == "DICOM":
-        return _check_size(dicom_size(file))
-    if kind == "TIFF" and (stack := open_stack(file)) and not is_ordinary(stack):
-        return _check_size(stack.size)
-    return _open_heif(file).size if kind == "HEIF" else _open(file, kind).size
+        return _checked(*dicom_extent(file))
+    if kind == "TIFF" and (stack := open_stack(file, channels)) and not is_ordinary(stack):
+        return _checked(*stack.size, stack.nbytes)
+    image = _open_heif(file) if kind == "HEIF" else _open(file, kind)
+    depth = 8 if kind != "HEIF" and _is_deep_colour(image, kind) else 4
+    return Extent(*image.size, image.size[0] * image.size[1] * depth)
 
 
 def decode(
-    file: BinaryIO, intensity: str, min_size: int | None, channels: Channels = ()
+    file: BinaryIO, scaler: Scaler, min_size: int | None, channels: Channels = ()
 ) -> Decoded:
     """Decode the first picture of a seekable file. Raises whatever its decoder raises."""
     kind = format_of(file)
@@ -55,17 +82,22 @@ def decode(
     if kind == "JPEG":
         return _decode_jpeg(file, min_size)
     if kind == "DICOM":
-        _check_size(dicom_size(file))
-        return Decoded(decode_dicom(file, intensity))
+        _checked(*dicom_extent(file))
+        return Decoded(decode_dicom(file, scaler))
     if kind == "TIFF" and (stack := open_stack(file, channels)) and not is_ordinary(stack):
-        _check_size(stack.size)
+        _checked(*stack.size, stack.nbytes)
         if (bands := read_bands(stack, file)) is not None:
-            return Decoded(to_image(stack, bands, intensity, channels), has_chosen_channels=True)
+            return Decoded(to_image(stack, bands, scaler, channels), has_chosen_channels=True)
     image = _open(file, kind)
-    if image.mode in ("RGB", "RGBA") and ";16" in _raw_mode(image) and kind in ("PNG", "TIFF"):
-        return Decoded(_decode_deep_colour(image, file, kind, intensity))
+    if _is_deep_colour(image, kind):
+        return Decoded(_decode_deep_colour(image, file, kind, scaler))
     image.load()
     return Decoded(image)
+
+
+def no_data_in(image: Image.Image, pixels: np.ndarray) -> np.ndarray | None:
+    """Where the values of a Pillow image are no data, if it is a GeoTIFF."""
+    return no_data(pixels, getattr(image, "tag_v2", {}).get(NO_DATA_TAG))
 
 
 def format_of(file: BinaryIO) -> str:
@@ -84,7 +116,7 @@ def _open(file: BinaryIO, kind: str) -> ImageFile.ImageFile:
     # Image.open would apply Pillow's global pixel limit, which is below a modern phone's photos.
     file.seek(0)
     image = Image.OPEN[kind][0](file, "")
-    _check_size(image.size)
+    _checked(*image.size)
     return image
 
 
@@ -95,17 +127,22 @@ def _open_heif(file: BinaryIO) -> Any:
         raise missing_extra("HEIF", "pillow-heif", "heif") from None
     file.seek(0)
     heif = pillow_heif.open_heif(file)
-    _check_size(heif.size)
+    _checked(*heif.size)
     return heif
 
 
-def _check_size(size: tuple[int, int]) -> tuple[int, int]:
-    if size[0] * size[1] > MAX_PIXELS:
+def _checked(width: int, height: int, nbytes: int = 0) -> Extent:
+    if width * height > MAX_PIXELS:
         raise TooManyPixelsError(
-            f"its {size[0]} x {size[1]} pixels are over the limit of "
+            f"its {width} x {height} pixels are over the limit of "
             f"{MAX_PIXELS // 10**6} million; scale it down or cut it into tiles"
         )
-    return size
+    if nbytes > MAX_DECODED_BYTES:
+        raise TooManyPixelsError(
+            f"its bands take {nbytes / 2**30:.1f} GiB, over the limit of "
+            f"{MAX_DECODED_BYTES // 2**30} GiB; save fewer bands or cut it into tiles"
+        )
+    return Extent(width, height, nbytes)
 
 
 def _decode_jpeg(file: BinaryIO, min_size: int | None) -> Decoded:
@@ -131,8 +168,12 @@ def _raw_mode(image: ImageFile.ImageFile) -> str:
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
+def _is_deep_colour(image: ImageFile.ImageFile, kind: str) -> bool:
+    return image.mode in ("RGB", "RGBA") and kind in ("PNG", "TIFF") and ";16" in _raw_mode(image)
+
+
 def _decode_deep_colour(
-    image: ImageFile.ImageFile, file: BinaryIO, kind: str, intensity: str
+    image: ImageFile.ImageFile, file: BinaryIO, kind: str, scaler: Scaler
 ) -> Image.Image:
     """Decode 16-bit colour, of which Pillow keeps only the high byte.
 
@@ -146,7 +187,8 @@ def _decode_deep_colour(
         low = _decode_as(file, kind, raw_mode[:-1] + _OTHER_BYTE_ORDER[raw_mode[-1]])[..., :3]
     else:
         low = high[..., :3]
-    high[..., :3] = to_8_bits(high[..., :3].astype(np.uint16) << 8 | low, intensity)
+    colours = high[..., :3].astype(np.uint16) << 8 | low
+    high[..., :3] = scaler(colours, no_data_in(image, colours))
     result = Image.fromarray(high)
     if "exif" in image.info and kind == "PNG":
         result.info["exif"] = image.info["exif"]

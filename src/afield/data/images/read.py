@@ -14,8 +14,8 @@ from PIL import ExifTags, Image, ImageOps
 
 from afield.data.images.arrays import image_from_array, is_array
 from afield.data.images.channels import Channels, as_rgb, chosen_positions, parse_channels
-from afield.data.images.decode import Decoded, decode
-from afield.data.images.intensity import DEFAULT_INTENSITY, parse_intensity, to_8_bits
+from afield.data.images.decode import Decoded, decode, no_data_in
+from afield.data.images.intensity import DEFAULT_INTENSITY, Levels, Scaler
 from afield.errors import AfieldError, first_line
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 _MOST_PIXELS_TO_CROP = 89_478_485
 # Marks a result, so that reading it again does not choose among the chosen channels.
 _CHOSEN = "afield_channels"
+_SCALED_ALONE = "afield_scaled_alone"
+_reported_levels: set[tuple[str, str]] = set()
 
 
 class UnreadableImageError(AfieldError):
@@ -41,12 +43,12 @@ def read_image(
     """Decode an image to 8-bit RGB, with EXIF orientation applied and transparency on white.
 
     `source` is a path, bytes, a binary file, a PIL image, a NumPy array or a tensor.
-    `intensity` is the rule for pixels of more than 8 bits: auto, full, stretch or LOW:HIGH.
+    `intensity` is the rule for pixels of more than 8 bits: auto, full, stretch, LOW:HIGH,
+    or a model's `preprocessing.intensity`. Here `auto` can only scale the image alone.
     With `min_size`, a large image may come at a reduced size whose sides are at least that long.
     `name` is what messages call the image.
     `channels` are those to use as red, green and blue, counted from 1. A single one is grey.
     """
-    parse_intensity(intensity)
     name = name or _name_of(source)
     image, truncated = load_image(source, name, intensity, min_size, parse_channels(channels))
     if truncated:
@@ -58,23 +60,29 @@ def load_image(
     source: Any, name: str, intensity: str, min_size: int | None, channels: Channels = ()
 ) -> tuple[Image.Image, bool]:
     """`read_image`, and whether the file is truncated, for callers that report that themselves."""
+    scaler = Scaler(intensity)
     with unreadable_as_error(name):
-        if isinstance(source, Image.Image):
-            source.load()
-            decoded = Decoded(source, has_chosen_channels=source.info.get(_CHOSEN) == channels)
-        elif is_array(source):
-            decoded = Decoded(image_from_array(source, intensity, channels), False, True)
-        else:
-            with open_binary(source) as file:
-                decoded = decode(file, intensity, min_size, channels)
+        decoded = _decode_any(source, scaler, min_size, channels)
         to_choose = () if decoded.has_chosen_channels else channels
-        image = _to_upright_rgb(decoded.image, intensity, to_choose)
+        image = _to_upright_rgb(decoded.image, scaler, to_choose)
         is_huge = image.width * image.height > _MOST_PIXELS_TO_CROP
         if min_size and is_huge and min(image.size) >= 2 * min_size:
             image = image.reduce(2)
     if channels:
         image.info[_CHOSEN] = channels
+    if scaler.ranges:
+        _report_level(source, name, intensity, scaler)
+    elif scaler.levels:
+        image.info[_SCALED_ALONE] = True
     return image, decoded.truncated
+
+
+def read_levels(source: Any, channels: Channels = ()) -> Levels | None:
+    """What `auto` would remove from an image by scaling it alone. None for an 8-bit picture."""
+    scaler = Scaler(DEFAULT_INTENSITY, is_survey=True)
+    with unreadable_as_error(_name_of(source)):
+        _to_8_bit_image(_decode_any(source, scaler, 1, channels).image, scaler)
+    return scaler.levels
 
 
 def truncation_message(name: str) -> str:
@@ -125,14 +133,44 @@ def _warn_once(message: str) -> None:
     logger.warning("%s", message)
 
 
-def _to_upright_rgb(image: Image.Image, intensity: str, channels: Channels) -> Image.Image:
-    source = image
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-        pixels = np.asarray(image)
-        grey = to_8_bits(pixels, intensity)
-        if "transparency" in image.info:
-            grey[pixels == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
+def _report_level(source: Any, name: str, intensity: str, scaler: Scaler) -> None:
+    """Warn of an image that does not fit a model's measured range, once for each folder."""
+    warning = scaler.warning
+    if isinstance(source, Image.Image) and source.info.get(_SCALED_ALONE):
+        warning = (
+            "was scaled alone by read_image, and this model needs the original values. "
+            "Pass the file itself."
+        )
+    elif isinstance(source, str | os.PathLike | bytes) and scaler.levels is None:
+        warning = "has 8 bits or no data, and this model compares values of more than 8 bits."
+    folder = os.path.dirname(name)  # noqa: PTH120
+    if warning and (intensity, folder) not in _reported_levels:
+        _reported_levels.add((intensity, folder))
+        logger.warning("%s %s Other such images beside it are not listed.", name, warning)
+
+
+def _decode_any(source: Any, scaler: Scaler, min_size: int | None, channels: Channels) -> Decoded:
+    if isinstance(source, Image.Image):
+        source.load()
+        return Decoded(source, has_chosen_channels=source.info.get(_CHOSEN) == channels)
+    if is_array(source):
+        return Decoded(image_from_array(source, scaler, channels), has_chosen_channels=True)
+    with open_binary(source) as file:
+        return decode(file, scaler, min_size, channels)
+
+
+def _to_8_bit_image(image: Image.Image, scaler: Scaler) -> Image.Image:
+    if image.mode not in ("I", "F") and not image.mode.startswith("I;16"):
+        return image
+    pixels = np.asarray(image)
+    if "transparency" not in image.info:
+        return Image.fromarray(scaler(pixels, no_data_in(image, pixels)))
+    is_clear = pixels == image.info["transparency"]
+    return Image.fromarray(np.where(is_clear, np.uint8(255), scaler(pixels, is_clear)))
+
+
+def _to_upright_rgb(source: Image.Image, scaler: Scaler, channels: Channels) -> Image.Image:
+    image = _to_8_bit_image(source, scaler)
     if channels:
         bands = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
         result = Image.fromarray(as_rgb(bands[..., chosen_positions(bands.shape[2], channels)]))
