@@ -56,14 +56,14 @@ def test_a_file_of_the_first_format_still_predicts(shapes):
     found = model.predict(shapes / "grey")
     assert_same(found, run.predict(shapes / "grey"), keys=["probabilities"])
     assert model.adapted and found[0].novelty is None
-    with pytest.raises(afield.AfieldError, match="Export again"):
-        model.embed(shapes / "grey")
+    np.testing.assert_allclose(model.embed(shapes / "grey"), run.embed(shapes / "grey"), atol=1e-4)
+    np.testing.assert_allclose(model.head.weight, run.head.weight)
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"format_version": "3"}, "newer afield"),
+        ({"format_version": "99"}, "newer afield"),
         ({"format_version": "two"}, "is damaged"),
         ({"model": "{}"}, "is damaged"),
         ({"arrays": "AAAA"}, "is damaged"),

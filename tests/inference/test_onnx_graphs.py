@@ -8,7 +8,6 @@ import torch
 from onnx import helper
 
 from afield import Classifier, Method, Task
-from afield.exporters.graph import Graph
 from afield.exporters.int8 import Quantized, quantize_weights
 from afield.exporters.merging import merge_tokens
 from afield.exporters.onnx import to_onnx
@@ -16,6 +15,7 @@ from afield.exporters.sample import drawn_images
 from afield.exporters.vit import is_plain_vit
 from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.metadata import ModelMetadata
+from afield.inference.onnx_graph import Graph
 from afield.metrics.decision import DecisionRule
 from afield.models.create import rebuild_backbone
 from afield.models.spec import Architecture, BackboneSpec
@@ -141,7 +141,7 @@ def test_the_graph_applies_the_decision_rule(rule):
     model.module.head.weight.data *= 5
     model.module.head.bias.data -= model.module.head(torch.tensor(model.embed(images))).mean(0)
     session = onnxruntime.InferenceSession(content := to_onnx(model))
-    _, labels, review = session.run(None, {"image": np.stack(images)})
+    labels, review = session.run(["label", "review"], {"image": np.stack(images)})
     expected = [(each.label, each.review) for each in model.predict(images)]
     assert [(model.classes[x], y) for x, y in zip(labels, review, strict=True)] == expected
     assert [(x.label, x.review) for x in OnnxClassifier(content).predict(images)] == expected

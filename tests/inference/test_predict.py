@@ -146,4 +146,4 @@ def test_the_stored_rule_decides(cli, trained, shapes, tmp_path):
     assert [row["review"] for row in rows] == ["true"] * 20 + ["false"] * 10
     assert (rows[0]["label_2"], float(rows[0]["confidence"]) < 0.5) == ("bar", True)
     with safetensors.safe_open(path, "np") as file:
-        assert json.loads(file.metadata()["afield"])["format_version"] == 2
+        assert json.loads(file.metadata()["afield"])["format_version"] == 3

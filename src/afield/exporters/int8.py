@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from afield.exporters.graph import ONNXRUNTIME, Graph
+from afield.inference.onnx_graph import ONNXRUNTIME, Graph
 
 Inputs = Literal["normal", "gelu", "any"]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from afield.exporters.graph import Graph
+from afield.inference.onnx_graph import Graph
 
 
 class Merged(NamedTuple):

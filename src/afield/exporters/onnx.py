@@ -1,21 +1,22 @@
 """A model as one ONNX file, from unresized bytes to probabilities."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
 from afield.errors import AfieldError
-from afield.exporters.graph import Graph
 from afield.exporters.traced import quantize, trace
 from afield.exporters.vit import is_plain_vit, write_vit
 from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.backends.torch import Classifier
-from afield.inference.onnx_file import describe
-from afield.metrics.decision import DecisionRule
+from afield.inference.onnx_file import Description, serialize
+from afield.inference.onnx_graph import Graph
 
 _MAX_BYTES = 2**31 - 2**24
 _RESIZED = "resized"
+_PRECISION = {False: "float32", True: "int8"}
 
 
 def to_onnx(model: Classifier, int8: bool = False, images: Sequence[np.ndarray] = ()) -> bytes:
@@ -27,16 +28,12 @@ def to_onnx(model: Classifier, int8: bool = False, images: Sequence[np.ndarray] 
     else:
         traced = trace(model.module, _RESIZED)
         _append(op.model, quantize(traced, images) if int8 else traced)
-    stored = describe(model.card, model.preprocessing.size, model.num_features, int8)
-    helper.set_model_props(op.model, stored)
+    metadata = replace(model.metadata, parent=model.model_id) if int8 else model.metadata
+    about = Description(metadata, model.preprocessing.size, model.num_features, _PRECISION[int8])
     if int8 and len(images):
-        _correct_bias(op, model, images)
-    op("Softmax", op("Div", "logits", float(model.temperature)), output="probabilities")
-    # The only output of a model without a rule, since callers may unpack `run(None, ...)`.
-    _add_output(op, "probabilities", TensorProto.FLOAT, len(model.classes))
-    if model.rule is not None:
-        _decide(op, model.rule, model.classes)
-    return op.model.SerializeToString()
+        _correct_bias(op, model, OnnxClassifier(serialize(op.model, about)), images)
+    # In float32 it is the same model, so it keeps the id.
+    return serialize(op.model, about, model_id=None if int8 else model.model_id)
 
 
 def require_exportable(model: Classifier) -> None:
@@ -72,41 +69,17 @@ def _append(model: ModelProto, body: ModelProto) -> None:
     model.ir_version = body.ir_version
 
 
-def _correct_bias(op: Graph, model: Classifier, images: Sequence[np.ndarray]) -> None:
+def _correct_bias(
+    op: Graph, model: Classifier, rounded: OnnxClassifier, images: Sequence[np.ndarray]
+) -> None:
     """Take the mean error out of the logits and the features.
 
-    Rounded weights move all images the same way, by as much as the rest of the error. The test of
-    familiarity would take that for a new domain.
+    Rounded weights move all images the same way, by as much as the rest of the error. The shift
+    test would take that for a new domain.
     """
-    rounded = OnnxClassifier(op.model.SerializeToString())
     exact, found = (list(each.score(images)) for each in (model, rounded))
     for name in ("logits", "features"):
         errors = [getattr(a, name) - getattr(b, name) for a, b in zip(found, exact, strict=True)]
         for names in (each for node in op.model.graph.node for each in (node.input, node.output)):
             names[:] = [f"rounded_{name}" if each == name else each for each in names]
         op("Sub", f"rounded_{name}", np.mean(errors, axis=0), output=name)
-
-
-def _decide(op: Graph, rule: DecisionRule, classes: Sequence[str]) -> None:
-    """`DecisionRule.apply`, as the outputs `label` and `review`."""
-
-    def double(value: str | np.ndarray | float) -> str:
-        return op("Cast", value, to=TensorProto.DOUBLE)
-
-    limits = np.array([rule.thresholds.get(name, np.inf) for name in classes])
-    free, reached = np.isinf(limits), double(op("GreaterOrEqual", "probabilities", limits))
-    ranks = op("Add", op("Mul", reached, double(4.0)), double(2.0 * free))
-    op("ArgMax", op("Add", double("probabilities"), ranks), axis=1, keepdims=0, output="label")
-    count = op("ReduceSum", reached, [1], keepdims=0)
-    undecided = op("Greater", count, double(1.0))
-    if not free.any():
-        undecided = op("Or", undecided, op("Less", count, double(1.0)))
-    confidence = op("GatherElements", "probabilities", op("Unsqueeze", "label", [1]), axis=1)
-    unsure = op("Less", op("Squeeze", confidence, [1]), float(rule.min_confidence))
-    op("Or", undecided, unsure, output="review")
-    _add_output(op, "label", TensorProto.INT64)
-    _add_output(op, "review", TensorProto.BOOL)
-
-
-def _add_output(op: Graph, name: str, kind: int, *shape: int) -> None:
-    op.model.graph.output.append(helper.make_tensor_value_info(name, kind, ["batch", *shape]))

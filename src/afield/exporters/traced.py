@@ -15,8 +15,8 @@ from onnx import ModelProto, numpy_helper
 from torch import Tensor, nn
 
 from afield.errors import AfieldError, first_line
-from afield.exporters.graph import OPSET, Graph
 from afield.exporters.int8 import Quantized
+from afield.inference.onnx_graph import OPSET, Graph
 from afield.methods.contract import Method
 
 _LEAST_WEIGHTS = 2**12  # Smaller matrices stay in float.

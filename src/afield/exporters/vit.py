@@ -15,9 +15,9 @@ from timm.layers.activations import QuickGELU
 from timm.models.vision_transformer import Block, LayerScale, VisionTransformer
 from torch import Tensor, nn
 
-from afield.exporters.graph import ONNXRUNTIME, Graph
 from afield.exporters.int8 import Inputs, Quantized
 from afield.exporters.merging import merge_tokens
+from afield.inference.onnx_graph import ONNXRUNTIME, Graph
 from afield.methods.contract import Method
 from afield.seeds import stream
 

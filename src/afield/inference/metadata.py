@@ -1,16 +1,17 @@
 """What a model knows beside its weights. model.safetensors and ONNX files store it alike."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
 from afield.data.images.preprocess import Preprocessing
+from afield.data.similarity.seen import SeenImages
 from afield.inference.novelty import FeatureStatistics
 from afield.metrics.decision import DecisionRule
 
-_ARRAYS = ("reference", "source_head", "source_reference")
+_ARRAYS = ("reference", "source_head", "source_reference", "seen")
 _SOURCE = "source."
 
 
@@ -27,8 +28,10 @@ class ModelMetadata:
         adaptation: What `adapt` did.
         source_head: The head before `adapt`: classes × (width + 1), with the bias last.
         source_reference: The `reference` before `adapt` replaced it with the new site's.
-        class_mix: Each class's share of the source images.
+        class_prior: Each class's fraction of the source images.
         channels: The channels of an image that it takes, if `data.channels` chose them.
+        parent: The `model_id` of the model that this one was derived from.
+        seen: The images and groups that it was trained, adapted or calibrated on.
     """
 
     classes: tuple[str, ...]
@@ -43,16 +46,17 @@ class ModelMetadata:
     source_head: np.ndarray | None = None
     channels: tuple[int, ...] = ()
     source_reference: FeatureStatistics | None = None
-    class_mix: tuple[float, ...] | None = None
+    class_prior: tuple[float, ...] | None = None
+    parent: str | None = None
+    seen: SeenImages = field(default_factory=SeenImages)
+
+    @property
+    def class_mix(self) -> tuple[float, ...] | None:
+        return self.class_prior
 
     @property
     def adapted(self) -> bool:
         return self.logit_shift is not None or self.adaptation is not None
-
-    @property
-    def format_version(self) -> int:
-        """The oldest format that holds it, so that no reader ignores a part that matters."""
-        return 1 if self.rule is None and self.source_head is None and not self.channels else 2
 
     def preprocessing(self, image_size: int) -> Preprocessing:
         return Preprocessing(image_size, self.intensity, self.channels)
@@ -68,27 +72,21 @@ class ModelMetadata:
             arrays["source_head"] = np.ascontiguousarray(self.source_head, np.float32)
         if self.source_reference is not None:
             arrays |= {_SOURCE + key: x for key, x in self.source_reference.to_arrays().items()}
-        return arrays
+        return arrays | self.seen.to_arrays()
 
     @classmethod
     def from_stored(
         cls, document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
     ) -> "ModelMetadata":
-        """The inverse of `to_json` and `to_arrays`. Older files lack the newer keys."""
-        shift, rule = document["logit_shift"], document.get("rule")
+        """The inverse of `to_json` and `to_arrays`."""
         source = {k.removeprefix(_SOURCE): x for k, x in arrays.items() if k.startswith(_SOURCE)}
+        values = {x.name: document[x.name] for x in fields(cls) if x.name not in _ARRAYS}
+        values = {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
+        values["rule"] = values["rule"] and DecisionRule.from_json(values["rule"])
         return cls(
-            tuple(document["classes"]),
-            tuple(document["sources"]),
-            document["intensity"],
-            document["temperature"],
-            FeatureStatistics.from_arrays(arrays) if "usual_distance" in arrays else None,
-            shift and tuple(shift),
-            rule and DecisionRule.from_json(rule),
-            document.get("appearance"),
-            document.get("adaptation"),
-            arrays.get("source_head"),
-            channels=tuple(document.get("channels", ())),
+            **values,
+            reference=FeatureStatistics.from_arrays(arrays) if "usual_distance" in arrays else None,
+            source_head=arrays.get("source_head"),
             source_reference=FeatureStatistics.from_arrays(source) if source else None,
-            class_mix=tuple(document.get("class_mix") or ()) or None,
+            seen=SeenImages.from_arrays(arrays),
         )

@@ -7,6 +7,7 @@ from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -15,22 +16,33 @@ from torch import Tensor, nn
 from afield.config.options import build_section
 from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
+from afield.inference.locate import find_model_file, is_onnx
 from afield.inference.metadata import ModelMetadata as ModelMetadata
 from afield.methods.contract import Method, Task
 from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
 from afield.models.create import rebuild_backbone
 from afield.models.spec import BackboneSpec
-from afield.storage.run_folder import FINAL_NAME, MODEL_NAME, RunFolder, folder_kind
+from afield.storage.migrations.model import FORMAT_VERSION, migrate_model
 from afield.version import __version__
 
-FORMAT_VERSION = 2
 # One entry, because safetensors writes several in an order that changes from run to run.
 _METADATA_KEY = "afield"
 _ARRAYS = "_reference."  # Starts the names of the metadata's arrays.
 
 
-def save_model(path: Path, method: Method, card: ModelMetadata) -> None:
+def save_model(path: Path, method: Method, metadata: ModelMetadata) -> None:
     """Store what inference needs. A plain method is stored as its backbone and head alone."""
+    description, tensors = describe_model(method, metadata)
+    with atomic_path(path) as partial:
+        partial.write_bytes(
+            safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)})
+        )
+
+
+def describe_model(
+    method: Method, metadata: ModelMetadata
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The content of the model's file."""
     kind, plain = type(method), method.is_plain()
     settings = asdict(method.settings) if is_dataclass(method.settings) else {}  # type: ignore[arg-type]
     own_way = {
@@ -43,18 +55,16 @@ def save_model(path: Path, method: Method, card: ModelMetadata) -> None:
         name: tensor.to("cpu", copy=True).contiguous()
         for name, tensor in _inference_tensors(method, plain).items()
     }
-    tensors |= {_ARRAYS + name: torch.tensor(each) for name, each in card.to_arrays().items()}
+    tensors |= {_ARRAYS + name: torch.tensor(each) for name, each in metadata.to_arrays().items()}
     description = {
-        "format_version": card.format_version,
+        "format_version": FORMAT_VERSION,
         "afield_version": __version__,
-        **card.to_json(),
+        **metadata.to_json(),
         "backbone": asdict(method.backbone.spec),
         "method": None if plain else own_way,
     }
     description["sha256"] = checksum(json.loads(json.dumps(description)), tensors)
-    with atomic_path(path) as partial:
-        metadata = {_METADATA_KEY: json.dumps(description)}
-        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+    return description, tensors
 
 
 def load_model(
@@ -63,14 +73,25 @@ def load_model(
     method: str | type[Method] | None = None,
 ) -> tuple[Method, ModelMetadata]:
     """Read a model file, or a run's. Nothing that the file names is imported or downloaded."""
-    path = find_model_file(location)
-    description, tensors = _read(path)
+    return read_model(find_model_file(location), backbone, method)[:2]
+
+
+def read_model(
+    path: Path, backbone: nn.Module | None, method: str | type[Method] | None
+) -> tuple[Method, ModelMetadata, str]:
+    """The model, its metadata and the file's checksum."""
+    if is_onnx(path):
+        raise AfieldError(f"This needs a run, not an ONNX file. Name the run that {path} is from.")
+    description, tensors, digest = _read(path)
     try:
         stored = [name for name in tensors if name.startswith(_ARRAYS)]
         arrays = {name.removeprefix(_ARRAYS): tensors.pop(name).numpy() for name in stored}
-        card = ModelMetadata.from_stored(description, arrays)
+        if {"head.weight", "head.bias"} <= tensors.keys():
+            arrays["head"] = np.c_[tensors["head.weight"].numpy(), tensors["head.bias"].numpy()]
+        migrate_model(path, description["format_version"], description, arrays)
+        metadata = ModelMetadata.from_stored(description, arrays)
         with torch.random.fork_rng(devices=[]):
-            model = _rebuild(description, len(card.classes), backbone, method)
+            model = _rebuild(description, len(metadata.classes), backbone, method)
     except (KeyError, TypeError, ValueError) as error:
         raise _damaged(path, f"its description makes no sense: {first_line(error)}") from error
     wanted = _inference_tensors(model, plain=description["method"] is None)
@@ -85,7 +106,7 @@ def load_model(
             "trained with your own module or method, pass the same one."
         )
     model.load_state_dict(tensors, strict=False)
-    return model.eval(), card
+    return model.eval(), metadata, digest
 
 
 def _rebuild(
@@ -118,35 +139,6 @@ def _inference_tensors(method: Method, plain: bool) -> dict[str, Tensor]:
     return {name: t for name, t in method.state_dict().items() if needed(name.partition(".")[0])}
 
 
-def find_model_file(location: PathLike) -> Path:
-    """The model file that is, or that is in, `location`."""
-    location = Path(location).expanduser()
-    path = location / MODEL_NAME if location.is_dir() else location
-    if path.suffix.lower() == ".onnx":
-        raise AfieldError(f"This needs a run, not an ONNX file. Name the run that {path} is from.")
-    if path.is_file():
-        return path
-    if (kind := folder_kind(location)) == "cross-validation":
-        if not (location / FINAL_NAME).exists():
-            raise AfieldError(
-                f"{location} has no final model. Give its command again, without --no-final."
-            )
-        return find_model_file(location / FINAL_NAME)
-    if kind == "sweep":
-        raise AfieldError(
-            f"{location} is a sweep. Name one of its runs: `afield report --json` says which "
-            "were chosen."
-        )
-    if RunFolder(location).summary.is_file():
-        raise AfieldError(f"{location} is finished, but its {MODEL_NAME} was not kept.")
-    if kind == "run":
-        raise AfieldError(
-            f"{location} has no {MODEL_NAME}. If the run has not finished, give its train command "
-            "again to resume it."
-        )
-    raise AfieldError(f"There is no model at {location}. Name a run folder or its {MODEL_NAME}.")
-
-
 def is_model_file(path: Path) -> bool:
     """Whether `path` is afield's, and not just any weights."""
     with suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
@@ -154,7 +146,7 @@ def is_model_file(path: Path) -> bool:
     return False
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor], str]:
     try:
         with safetensors.safe_open(path, "np") as file:
             text = (file.metadata() or {}).get(_METADATA_KEY)
@@ -172,9 +164,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise AfieldError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from error
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise _damaged(path, first_line(error)) from error
-    if description.pop("sha256", None) != checksum(description, tensors):
+    if description.pop("sha256", None) != (digest := checksum(description, tensors)):
         raise _damaged(path, "its checksum does not match")
-    return description, tensors
+    return description, tensors, digest
 
 
 def checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:

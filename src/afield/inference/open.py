@@ -1,21 +1,21 @@
 """`afield.load`: a run, a model file or an ONNX file. Only the first two import torch."""
 
-from dataclasses import replace
+import os
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from afield.config.options import Assignments, parse_assignments
+from afield.config.options import Assignments
 from afield.data.settings import data_settings
 from afield.errors import AfieldError, missing_extra
 from afield.files import PathLike
 from afield.inference.inputs import read_manifests
+from afield.inference.locate import find_model_file, is_onnx
 from afield.inference.prediction import PredictionList
+from afield.inference.predictor import Predictor
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from afield.inference.predictor import Predictor
     from afield.methods.contract import Method
 
 
@@ -25,7 +25,7 @@ def load(
     device: str = "auto",
     backbone: "nn.Module | None" = None,
     method: "str | type[Method] | None" = None,
-) -> "Predictor":
+) -> Predictor:
     """Open a run folder, a model file or an exported ONNX file, with no network and no pickle.
 
     Args:
@@ -34,11 +34,12 @@ def load(
         backbone: The module again, if the model was trained on your own.
         method: The method again, if it is your own and overrides `forward` or `features`.
     """
-    path = Path(run).expanduser()
-    if path.suffix.lower() != ".onnx" or path.is_dir():
+    if not isinstance(run, str | os.PathLike):
+        raise AfieldError(f"Give one run or model file, not a {type(run).__name__}.")
+    if not is_onnx(path := find_model_file(run)):
         from afield.inference.backends import torch as classifier
 
-        return classifier.load(run, device=device, backbone=backbone, method=method)
+        return classifier.load(path, device=device, backbone=backbone, method=method)
     if device.strip().lower() not in ("auto", "cpu"):
         raise AfieldError(f"afield runs {path} on the CPU. For '{device}', name the run itself.")
     if not all(map(find_spec, ("onnx", "onnxruntime"))):
@@ -46,6 +47,11 @@ def load(
     from afield.inference.backends.onnx import load_onnx
 
     return load_onnx(path)
+
+
+def open_model(run: PathLike | Predictor, set: Assignments = None, **options: Any) -> Predictor:
+    """RUN or a loaded model, under the `data.*` settings. `options` are those of `load`."""
+    return (run if isinstance(run, Predictor) else load(run, **options)).with_settings(set)
 
 
 def predict(
@@ -61,12 +67,7 @@ def predict(
 
 def load_with_images(
     run: PathLike, images: Any, set: Assignments, **options: Any
-) -> tuple["Predictor", Any]:
+) -> tuple[Predictor, Any]:
     """A model and its images, each of them as the `data.*` settings say to read them."""
-    given = parse_assignments(set)
-    settings = data_settings(given, "a prediction")
-    sources = read_manifests(images, settings)
-    model = load(run, **options)
-    changed = [name for name in ("intensity", "channels") if f"data.{name}" in given]
-    model.preprocessing = replace(model.preprocessing, **{x: getattr(settings, x) for x in changed})
-    return model, sources
+    sources = read_manifests(images, data_settings(set, "a prediction"))
+    return open_model(run, set, **options), sources

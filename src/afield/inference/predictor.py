@@ -1,29 +1,38 @@
 """From images to predictions, whichever runtime computes the network. It imports no torch."""
 
+import copy
 import logging
 import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from dataclasses import replace
 from itertools import tee
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from afield.config.options import Assignments, parse_assignments
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
+from afield.data.settings import data_settings
+from afield.errors import AfieldError
+from afield.heads import Head
 from afield.inference.inputs import expand_images, list_images
 from afield.inference.metadata import ModelMetadata
 from afield.inference.prediction import Prediction, PredictionList
-from afield.metrics.decision import DecisionRule
+from afield.targets import Target
 
 log = logging.getLogger(__name__)
 
 Tag = TypeVar("Tag")
 Batches = Iterable[tuple[Tag, Sequence[np.ndarray]]]
 OnUnreadable = Callable[[UnreadableImageError], None]
+Decoded = tuple[np.ndarray, Any]  # An image's preprocessed pixels, and a value to pass along.
+Scored = tuple[np.ndarray, np.ndarray, Any]  # Its logits, its features and that value.
+
+ID_LENGTH = 16  # Hexadecimal digits of a SHA-256.
 
 
 class Output(NamedTuple):
@@ -46,21 +55,80 @@ class Predictor(ABC):
         temperature: What the logits are divided by, to give the probabilities.
         rule: The decision rule that `afield.calibrate` has stored, if any.
         adapted: Whether `afield.adapt` has fitted it to a new domain.
-        depends_on_batch: Whether an image's answer depends on the others in its batch.
+        depends_on_batch: Whether an image's prediction depends on the others in its batch.
         path: The file that it was loaded from.
+        metadata: All that it knows beside its weights.
+        precision: "float32", or "int8" for a quantized ONNX file.
+        file_name: What its file is called in a run folder.
     """
 
+    file_name: ClassVar[str]
+    precision = "float32"
     depends_on_batch = False
     _batches_ahead = 0
 
     def __init__(
-        self, card: ModelMetadata, image_size: int, num_features: int, path: Path | None
+        self, metadata: ModelMetadata, image_size: int, num_features: int, path: Path | None
     ) -> None:
-        self.card, self.path, self.num_features = card, path, num_features
-        self.classes, self.sources = list(card.classes), list(card.sources)
-        self.temperature, self.rule = card.temperature, card.rule
-        self.adapted = card.adapted
-        self.preprocessing = card.preprocessing(image_size)
+        self.path, self.num_features = path, num_features
+        self._id: str | None = None
+        self._adopt(metadata, image_size)
+
+    def _adopt(self, metadata: ModelMetadata, image_size: int) -> None:
+        self.metadata = self.card = metadata
+        self.classes, self.sources = list(metadata.classes), list(metadata.sources)
+        self.temperature, self.rule = metadata.temperature, metadata.rule
+        self.adapted = metadata.adapted
+        self.preprocessing = metadata.preprocessing(image_size)
+
+    @property
+    def model_id(self) -> str:
+        """A hash of the weights and metadata. A float32 export has the id of its run."""
+        self._id = self._id or self._digest()[:ID_LENGTH]
+        return self._id
+
+    @property
+    def target(self) -> Target:
+        """What its logits mean."""
+        return Target(self.classes, self.temperature, self.rule)
+
+    @property
+    @abstractmethod
+    def head(self) -> Head | None:
+        """The linear head that gives the logits of the features. None if it predicts otherwise."""
+
+    def derive(self, head: Head | None = None, **changes: Any) -> Self:
+        """A copy with another head, or other fields of `metadata`, whose parent is this model."""
+        metadata = replace(self.metadata, **{"parent": self.model_id, **changes})
+        if head is not None and self.head is None:
+            raise AfieldError("This model has no linear head to replace: it predicts its own way.")
+        rows = len(self.classes) if head is None else len(head.bias)
+        if rows != len(metadata.classes) or (head and head.weight.shape[1] != self.num_features):
+            raise ValueError("The head does not fit the model's features and classes.")
+        return self._with(metadata, head)
+
+    def with_settings(self, set: Assignments) -> Self:
+        """This model, reading images as `data.intensity` and `data.channels` say, if they are set.
+
+        It keeps its id and path. What is derived from it is saved with those settings.
+        """
+        given = parse_assignments(set)
+        if not (names := [name for name in ("intensity", "channels") if f"data.{name}" in given]):
+            return self
+        settings, model = data_settings(given, "a prediction"), copy.copy(self)
+        model._id, changes = self.model_id, {name: getattr(settings, name) for name in names}
+        model._adopt(replace(self.metadata, **changes), self.preprocessing.size)
+        return model
+
+    @abstractmethod
+    def save(self, path: Path) -> None:
+        """Write it to a file of the kind that `file_name` has."""
+
+    @abstractmethod
+    def _with(self, metadata: ModelMetadata, head: Head | None) -> Self: ...
+
+    @abstractmethod
+    def _digest(self) -> str: ...
 
     @abstractmethod
     def extract(
@@ -101,15 +169,13 @@ class Predictor(ABC):
         self, output: Output, *, novelty: bool = True, columns: Mapping[str, Any] | None = None
     ) -> Prediction:
         """The prediction for the network's output. Every way of predicting ends here."""
-        scaled = output.logits.astype(np.float64) / self.temperature
-        weights = np.exp(scaled - scaled.max())
-        shares = weights / weights.sum()
-        (best,), (review,) = (self.rule or DecisionRule()).apply(shares[None], self.classes)
-        reference = self.card.reference if novelty else None
+        target, logits = self.target, output.logits[None]
+        (probabilities,), ((best,), (review,)) = target.probabilities(logits), target.decide(logits)
+        reference = self.metadata.reference if novelty else None
         return Prediction(
             self.classes[best],
-            float(shares[best]),
-            dict(zip(self.classes, shares.tolist(), strict=True)),
+            float(probabilities[best]),
+            dict(zip(self.classes, probabilities.tolist(), strict=True)),
             output.path,
             None if reference is None else float(reference.novelty(output.features)),
             bool(review),
@@ -131,30 +197,47 @@ class Predictor(ABC):
             else:
                 yield outcome
 
-    def _outcomes(self, sources: Iterable[Any], **how: bool) -> Iterator[_Outcome]:
+    def map(
+        self, decode: Callable[[Tag], Decoded], items: Iterable[Tag], **how: bool
+    ) -> Iterator[Scored | UnreadableImageError]:
+        """Decode the items on threads and score them in batches. The outcomes are in their order.
+
+        Args:
+            how: `serial` decodes on this thread. The rest is for `extract`.
+        """
         if not self.depends_on_batch:
-            return self._in_batches(sources, self.scoring_order(0)[1], **how)
-        listed = list(sources)
+            return self._in_batches(decode, items, self.scoring_order(0)[1], **how)
+        listed = list(items)
         order, size = self.scoring_order(len(listed))
-        shuffled = list(self._in_batches((listed[place] for place in order), size, **how))
+        shuffled = list(self._in_batches(decode, (listed[place] for place in order), size, **how))
         return (shuffled[place] for place in np.argsort(order))
 
-    def _in_batches(self, sources: Iterable[Any], size: int, **how: bool) -> Iterator[_Outcome]:
+    def _in_batches(
+        self, decode: Callable, items: Iterable, size: int, serial: bool = False, **how: bool
+    ) -> Iterator[Scored | UnreadableImageError]:
+        threads = 0 if serial else default_threads()
+        decoded = map_batches(or_error(decode), chunks(items, size), threads, self._batches_ahead)
+
+        def split(results: list[Any]) -> tuple[list[Any], list[np.ndarray]]:
+            # The tags hold no pixels, since the cache may keep many of them waiting.
+            tags = [each[1:] if isinstance(each, tuple) else each for each in results]
+            return tags, [each[0] for each in results if isinstance(each, tuple)]
+
+        for tags, logits, features in self.extract((split(x) for _, x in decoded), **how):
+            rows = zip(logits, features, strict=True)
+            yield from ((*next(rows), *each) if isinstance(each, tuple) else each for each in tags)
+
+    def _outcomes(self, sources: Iterable[Any], **how: bool) -> Iterator[_Outcome]:
         in_memory = threading.Lock()
 
-        def decode(source: Any) -> np.ndarray:
-            # A PIL image reads its file lazily, and the same one may be listed twice.
-            with nullcontext() if isinstance(source, Path) else in_memory:
-                return self.preprocessing(source)
+        def decode(source: Any) -> Decoded:
+            if isinstance(source, Path):
+                return self.preprocessing(source), os.fspath(source)
+            with in_memory:  # A PIL image reads its file lazily, and may be listed twice.
+                return self.preprocessing(source), None
 
-        batches = chunks(sources, size)
-        decoded = map_batches(or_error(decode), batches, default_threads(), self._batches_ahead)
-        readable = ((each, [x for x in each[1] if isinstance(x, np.ndarray)]) for each in decoded)
-        for (batch, results), logits, features in self.extract(readable, **how):
-            rows = zip(logits, features, strict=True)
-            for source, result in zip(batch, results, strict=True):
-                path = os.fspath(source) if isinstance(source, Path) else None
-                yield Output(path, *next(rows)) if isinstance(result, np.ndarray) else result
+        for outcome in self.map(decode, sources, **how):
+            yield Output(outcome[2], *outcome[:2]) if isinstance(outcome, tuple) else outcome
 
 
 def _raise(error: UnreadableImageError) -> None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import softmax
+
+from afield.targets import Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,15 +37,15 @@ class Predictions:
 
     @property
     def probabilities(self) -> np.ndarray:
-        return softmax(self.logits, axis=1)
+        return Target().probabilities(self.logits)
 
     @cached_property
     def predicted(self) -> np.ndarray:
-        return self.logits.argmax(axis=1)
+        return Target().predict(self.logits)
 
     @cached_property
     def confidence(self) -> np.ndarray:
-        return self.probabilities.max(axis=1)
+        return Target().confidence(self.logits)
 
     @property
     def correct(self) -> np.ndarray:

@@ -3,10 +3,10 @@
 from statistics import fmean
 
 import numpy as np
-from scipy.special import log_softmax
 
 from afield.metrics.calibration import binned_error, reliability
 from afield.metrics.predictions import Predictions
+from afield.targets import Target
 
 
 def accuracy(predictions: Predictions) -> float:
@@ -29,10 +29,7 @@ def balanced_accuracy(predictions: Predictions, classes: np.ndarray | None = Non
 
 def log_loss(predictions: Predictions) -> float:
     """The mean cross-entropy. An image of a class that the model lacks adds nothing."""
-    labels = predictions.labels
-    with np.errstate(invalid="ignore"):  # A diverged model's NaN is the caller's to report.
-        own = log_softmax(predictions.logits, axis=1)[np.arange(len(labels)), labels]
-    return float(np.where(labels < 0, 0, -own).mean(dtype=float))
+    return Target().loss(predictions.logits, predictions.labels)
 
 
 def calibration_error(predictions: Predictions) -> float:

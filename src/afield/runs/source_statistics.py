@@ -54,7 +54,7 @@ def calibrate(prepared: Prepared, fitted: Fitted) -> tuple[ModelMetadata, dict[s
         prepared.metadata,
         temperature=temperature,
         reference=statistics,
-        class_mix=tuple((counts / counts.sum()).tolist()),
+        class_prior=tuple((counts / counts.sum()).tolist()),
         appearance=on_main(lambda: _appearance(loader.reader, trained_on)),
     )
     return metadata, {name: each.with_temperature(temperature) for name, each in validated.items()}

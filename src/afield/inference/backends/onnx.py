@@ -2,46 +2,51 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
-import onnx
 import onnxruntime
-from google.protobuf.message import DecodeError
 
 from afield.data.loading.threads import default_threads
 from afield.errors import AfieldError, first_line
-from afield.inference.onnx_file import damaged, read_description
+from afield.files import atomic_path
+from afield.heads import Head
+from afield.inference.locate import ONNX_NAME
+from afield.inference.metadata import ModelMetadata
+from afield.inference.onnx_file import identify, parse, serialize
 from afield.inference.predictor import Batches, Predictor, Tag
 
 _PIXELS_PER_THREAD = 224**2  # Of a batch. With more, its tensors leave the caches.
 
 
 class OnnxClassifier(Predictor):
-    """An ONNX file from `afield.export`, as `afield.load` returns it. It runs on the CPU.
+    """An ONNX file from `afield.export`, as `afield.load` returns it. It runs on the CPU."""
 
-    Attributes:
-        precision: "float32" or "int8".
-    """
+    file_name = ONNX_NAME
 
     def __init__(self, content: bytes, path: Path | None = None) -> None:
-        try:
-            model = onnx.load_from_string(content)
-        except DecodeError as error:
-            raise damaged(path, error) from error
-        stored = {each.key: each.value for each in model.metadata_props}
-        card, size, num_features, self.precision = read_description(path, stored)
-        if size is None:
-            (side,) = (each for each in model.graph.initializer if each.name == "image_side")
-            size = onnx.numpy_helper.to_array(side).item()
-        super().__init__(card, size, num_features, path)
+        self._model, self._about, self._head = parse(content, path)
+        metadata, image_size, num_features, self.precision = self._about
+        super().__init__(metadata, image_size, num_features, path)
         self._threads = _threads()
-        # The file leaves these out of its outputs. Protobuf merges messages that follow each other.
-        wanted = ["logits", "features"] if num_features else []
-        outputs = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in wanted])
-        del model
-        content += onnx.ModelProto(graph=outputs).SerializeToString()
-        self._session = self._start(content)
+
+    @property
+    def head(self) -> Head | None:
+        return self._head
+
+    def save(self, path: Path) -> None:
+        model_id = self.model_id if self.metadata is self._about.metadata else None
+        about = self._about._replace(metadata=self.metadata)
+        with atomic_path(path) as partial:
+            partial.write_bytes(serialize(self._model, about, model_id=model_id))
+
+    def _with(self, metadata: ModelMetadata, head: Head | None) -> Self:
+        return type(self)(serialize(self._model, self._about._replace(metadata=metadata), head))
+
+    def _digest(self) -> str:
+        return identify(self._model)
 
     def extract(
         self, batches: Batches[Tag], *, features: bool = True, cached: bool = False
@@ -49,30 +54,26 @@ class OnnxClassifier(Predictor):
         for tag, pixels in batches:
             if not len(pixels):
                 yield tag, np.zeros((0, 0)), np.zeros((0, 0))
-            elif self.num_features:
+            else:
                 logits, rows = self.run(["logits", "features"], pixels)
                 yield tag, logits, rows
-            else:
-                (shares,) = self.run(["probabilities"], pixels)
-                yield tag, np.log(np.maximum(shares, 1e-37)), shares[:, :0]
 
     def scoring_order(self, count: int) -> tuple[Sequence[int], int]:
         size = round(self._threads * _PIXELS_PER_THREAD / self.preprocessing.size**2)
         return range(count), min(32, max(size, self._threads))
 
-    def embed(self, images: object) -> np.ndarray:
-        if not self.num_features:
-            raise AfieldError(f"{self.path} is of an older format without features. Export again.")
-        return super().embed(images)
-
     def run(self, outputs: Sequence[str], images: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The named outputs of the graph, for RGB images of any one size."""
+        session = self.session
         try:
-            return self._session.run(outputs, {"image": np.stack(images)})
+            return session.run(outputs, {"image": np.stack(images)})
         except Exception as error:  # onnxruntime's errors share no base class.
             raise self._cannot_run(error) from error
 
-    def _start(self, content: bytes) -> onnxruntime.InferenceSession:
+    @cached_property
+    def session(self) -> onnxruntime.InferenceSession:
+        """It is started on first use, since a derived model may only be saved."""
+        content = self._model.SerializeToString()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self._threads, 4
         # Between batches the cores are needed for decoding.

@@ -1,18 +1,25 @@
 """A trained model as a PyTorch module."""
 
+import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+import torch
 from torch import nn
 
 from afield.files import PathLike
+from afield.heads import Head
 from afield.inference.extract import extract, scoring_order
+from afield.inference.locate import find_model_file
 from afield.inference.metadata import ModelMetadata
-from afield.inference.model_file import find_model_file, load_model
-from afield.inference.predictor import Batches, Predictor, Tag
+from afield.inference.model_file import describe_model, read_model, save_model
+from afield.inference.predictor import ID_LENGTH, Batches, Predictor, Tag
 from afield.methods.contract import Method
 from afield.runtime.devices import batches_ahead, choose_device
+from afield.storage.run_folder import MODEL_NAME
 
 
 class Classifier(Predictor):
@@ -22,14 +29,47 @@ class Classifier(Predictor):
         module: The torch module, from normalised images to logits.
     """
 
+    file_name = MODEL_NAME
+
     def __init__(
-        self, module: Method, card: ModelMetadata, device: str = "auto", path: Path | None = None
+        self,
+        module: Method,
+        metadata: ModelMetadata,
+        device: str = "auto",
+        path: Path | None = None,
     ) -> None:
-        super().__init__(card, module.backbone.spec.image_size, module.feature_width(), path)
+        super().__init__(metadata, module.backbone.spec.image_size, module.feature_width(), path)
         self.device = choose_device(device)
         self.module = module.to(self.device)
         self.depends_on_batch = module.depends_on_batch
         self._batches_ahead = batches_ahead(self.device)
+
+    @property
+    def head(self) -> Head | None:
+        layer = self.module.head
+        is_linear = type(layer) is nn.Linear and layer.bias is not None
+        if self.depends_on_batch or not (is_linear and self.module.ends_in_head()):
+            return None
+        return Head(*(each.detach().cpu().numpy().copy() for each in (layer.weight, layer.bias)))
+
+    def save(self, path: Path) -> None:
+        save_model(path, self.module, self.metadata)
+
+    def _with(self, metadata: ModelMetadata, head: Head | None) -> Self:
+        module = self.module
+        if head is not None:
+            shared = {id(each): each for each in module.children() if each is not module.head}
+            module = copy.deepcopy(module, shared)
+            module.task = replace(module.task, num_classes=len(head.bias))
+            module.head.out_features = len(head.bias)
+            module.head.weight, module.head.bias = (
+                nn.Parameter(torch.tensor(each, dtype=torch.float32))
+                for each in (head.weight, head.bias)
+            )
+        return type(self)(module, metadata, str(self.device))
+
+    def _digest(self) -> str:
+        return describe_model(self.module, self.metadata)[0]["sha256"]
 
     def extract(
         self, batches: Batches[Tag], *, features: bool = True, cached: bool = False
@@ -49,4 +89,7 @@ def load(
 ) -> Classifier:
     """`afield.load` for code that needs the torch module. An ONNX file is refused."""
     path = find_model_file(run)
-    return Classifier(*load_model(path, backbone, method), device, path)
+    module, metadata, digest = read_model(path, backbone, method)
+    model = Classifier(module, metadata, device, path)
+    model._id = digest[:ID_LENGTH]
+    return model

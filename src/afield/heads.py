@@ -1,0 +1,62 @@
+"""Linear heads, fitted on arrays of features. Nothing here imports torch."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """A linear head: `weight` is classes × width."""
+
+    weight: np.ndarray
+    bias: np.ndarray
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.weight.T + self.bias
+
+
+def logistic_head(
+    features: np.ndarray, labels: np.ndarray, num_classes: int, penalty: float, whiten: float = 0
+) -> Head:
+    """The head that minimises class-balanced cross-entropy + penalty / 2 × |weight|².
+
+    The penalty applies to features scaled to a total variance of 1, so it suits any backbone.
+    With `whiten`, they are first whitened by their scatter within classes, as in regularised
+    linear discriminant analysis, so the head leans on what varies least within a class.
+    """
+    from sklearn.linear_model import LogisticRegression
+
+    features = np.nan_to_num(features.astype(np.float64))
+    if whiten:
+        whitening = within_class_whitening(features, labels, whiten)
+        head = logistic_head(features @ whitening, labels, num_classes, penalty)
+        return Head(head.weight @ whitening, head.bias)
+    weight, bias = np.zeros((num_classes, features.shape[1])), np.zeros(num_classes)
+    if len(seen := np.unique(labels)) < 2:
+        return Head(weight, bias)
+    mean, scale = features.mean(axis=0), np.sqrt(features.var(axis=0).sum()) or 1.0
+    # For two classes scikit-learn fits one row, the difference of the two here.
+    rows = np.array([[-0.5], [0.5]]) if len(seen) == 2 else np.eye(len(seen))
+    strength = (2 if len(seen) == 2 else 1) / (penalty * len(labels))
+    regression = LogisticRegression(C=strength, class_weight="balanced", max_iter=500, tol=1e-6)
+    with warnings.catch_warnings():
+        # Neither full convergence nor few images per class matter under this penalty.
+        warnings.simplefilter("ignore", UserWarning)
+        regression.fit((features - mean) / scale, labels)
+    weight[seen] = rows @ regression.coef_ / scale
+    bias[:] = -np.log(len(labels))  # A class with no training image starts as unlikely.
+    bias[seen] = rows @ regression.intercept_ - weight[seen] @ mean
+    return Head(weight, bias)
+
+
+def within_class_whitening(features: np.ndarray, labels: np.ndarray, strength: float) -> np.ndarray:
+    """The symmetric matrix (I + strength × S / trace S)^−½, S being the within-class scatter."""
+    residuals = features.copy()
+    for label in np.unique(labels):
+        residuals[labels == label] -= features[labels == label].mean(axis=0)
+    _, singular, directions = np.linalg.svd(residuals, full_matrices=False)
+    fractions = singular**2 / ((singular**2).sum() or 1)
+    change = (1 + strength * fractions) ** -0.5 - 1
+    return np.eye(features.shape[1]) + (directions.T * change) @ directions

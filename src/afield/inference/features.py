@@ -1,0 +1,132 @@
+"""The table of features, and the one function that makes it from images."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from afield.data.images.preprocess import resize
+from afield.data.images.read import UnreadableImageError
+from afield.data.similarity.fingerprints import fingerprint
+from afield.data.stores import FileStore
+from afield.errors import AfieldError, listing
+from afield.inference.image_set import ImageSet
+from afield.inference.predictor import Decoded, Predictor
+from afield.metrics.predictions import Predictions
+from afield.progress import Progress
+from afield.targets import Target
+
+log = logging.getLogger(__name__)
+
+# From a decoded image and its source (a path, or what was given in memory) to a value.
+Extra = Callable[[Image.Image, Any], Any]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FeatureTable(ImageSet):
+    """A row for each readable image of a set, in the set's order.
+
+    Attributes:
+        features: What the head classifies, in float32. No columns if they were not asked for.
+        logits: Before the temperature.
+        target: What the logits mean to the model that computed them.
+        fingerprints: By which an image is recognised, whatever its name or format.
+        extras: By name, the values of each `Extra`.
+        unreadable: The ids of the images that were left out.
+    """
+
+    features: np.ndarray
+    logits: np.ndarray
+    target: Target
+    fingerprints: np.ndarray
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    unreadable: tuple[int, ...] = ()
+
+    def predictions(self) -> Predictions:
+        """The labelled rows as the metrics take them: with logits after the temperature."""
+        assert self.labels is not None
+        found = Predictions(self.ids, self.labels, self.logits, self.features)
+        return found.with_temperature(self.target.temperature)
+
+
+def extract_features(
+    model: Predictor,
+    images: ImageSet | Any,
+    title: str = "Computing features",
+    *,
+    extras: Mapping[str, Extra] | None = None,
+    features: bool = True,
+    cached: bool = True,
+    progress: bool = True,
+) -> FeatureTable:
+    """Decode each image once and run the model on it. An unreadable one is logged and left out.
+
+    No batch mixes domains.
+
+    Args:
+        images: An `ImageSet`, or anything that `predict` takes.
+        extras: Functions to apply to each decoded image, on the decoding threads. A large image
+            may have been decoded at a reduced size.
+        features: False keeps the logits alone.
+        cached: Use the feature cache, where it pays. The results are the same.
+    """
+    images = images if isinstance(images, ImageSet) else ImageSet.unlabelled(images)
+    catalogue, wanted = images.catalogue, extras or {}
+    if not len(images):
+        raise AfieldError("There is no image among those given. Check the paths.")
+
+    def decode(index: int) -> Decoded:
+        source = catalogue.source(index)
+        image = model.preprocessing.read(source, catalogue.name(index))
+        pixels = np.asarray(resize(image, model.preprocessing.size))
+        return pixels, [extra(image, source) for extra in (fingerprint, *wanted.values())]
+
+    logits = np.empty((len(images), len(model.classes)), np.float32)
+    rows = np.empty((len(images), model.num_features if features else 0), np.float32)
+    values: list[Any] = [None] * len(images)
+    read, failures, domains = np.zeros(len(images), bool), 0, images.domains
+    # Nothing is known of a user's data set, so it is read from one thread.
+    how = {"features": features, "cached": cached, "serial": not _is_in_files(images)}
+    with Progress(progress).task(title, len(images)) as advance:
+        for domain in np.unique(domains):
+            places = np.flatnonzero(domains == domain)
+            outcomes = model.map(decode, images.ids[places].tolist(), **how)
+            for place, outcome in zip(places.tolist(), outcomes, strict=True):
+                if isinstance(outcome, UnreadableImageError):
+                    failures += 1
+                    _skip(outcome, failures, images)
+                else:
+                    logits[place], own, values[place] = outcome
+                    rows[place], read[place] = own[: rows.shape[1]], True
+                advance(1)
+    if unread := [catalogue.domains[each] for each in np.setdiff1d(domains, domains[read])]:
+        which = "those given" if images.labels is None else listing(unread)
+        raise AfieldError(f"No image of {which} can be read. `afield check` says why.")
+    kept = images.take(read)
+    fingerprints, *columns = map(np.array, zip(*filter(None, values), strict=True))
+    return FeatureTable(
+        *(catalogue, kept.ids, kept.labels, images.warnings, images.max_unreadable),
+        features=rows[read] if failures else rows,
+        logits=logits[read],
+        target=model.target,
+        fingerprints=fingerprints,
+        extras=dict(zip(wanted, columns, strict=True)),
+        unreadable=tuple(images.ids[~read].tolist()),
+    )
+
+
+def _is_in_files(images: ImageSet) -> bool:
+    return isinstance(images.catalogue.store, FileStore)
+
+
+def _skip(error: UnreadableImageError, failures: int, images: ImageSet) -> None:
+    log.warning("%s It is skipped.", error)
+    if failures > images.max_unreadable * len(images.catalogue):
+        raise AfieldError(
+            f"{failures:,} images have proved unreadable, more than the "
+            f"{100 * images.max_unreadable:g}% that data.max_unreadable allows. {error} "
+            "`afield check` lists them all; replace or remove them."
+        )

@@ -1,0 +1,173 @@
+"""The images that a model is to score, labelled or not, before they are decoded."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from afield.config.options import Assignments, parse_assignments
+from afield.data.catalogue import Catalogue, Entry, build_catalogue
+from afield.data.names import match_domains
+from afield.data.open import DataSource, absolute_location, location_of, open_data
+from afield.data.problems import condense
+from afield.data.settings import LISTING_SETTINGS, READING_SETTINGS, DataSettings, data_settings
+from afield.errors import AfieldError, listing
+from afield.inference.inputs import expand_images, read_manifests
+from afield.inference.predictor import Predictor
+from afield.seeds import stream
+from afield.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Some images of a catalogue. Every array has a row for each.
+
+    Attributes:
+        ids: Each image's index in the catalogue.
+        labels: Its index in the model's classes, or −1 if the model lacks its class. None for
+            unlabelled images.
+        warnings: What the reader found wrong with the data. They have been logged.
+        max_unreadable: The fraction of the catalogue that may prove unreadable.
+    """
+
+    catalogue: Catalogue
+    ids: np.ndarray
+    labels: np.ndarray | None = None
+    warnings: tuple[str, ...] = ()
+    max_unreadable: float = 1.0
+
+    @staticmethod
+    def unlabelled(images: Any, set: Assignments = None) -> "ImageSet":
+        """Anything that `predict` takes, in its order. No label or folder name is read."""
+        catalogue = open_images(images, data_settings(set, "a list of images"))
+        return ImageSet(catalogue, np.arange(len(catalogue)), None, _warn_of(catalogue))
+
+    @staticmethod
+    def labelled(
+        model: Predictor,
+        data: DataSource,
+        *,
+        domain: str | Sequence[str] | None = None,
+        set: Assignments = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> "ImageSet":
+        """DATA, or the named domains of it. `set` and, below it, `defaults` are `data.*` settings.
+
+        The data that the model's run was trained on is read as that run read it.
+        """
+        given = parse_assignments(set)
+        values = {**(defaults or {}), **_run_settings(model, data, given), **given}
+        settings = data_settings(values, "an evaluation")
+        catalogue = open_data(data, settings)
+        named = [domain] if isinstance(domain, str) else domain or catalogue.domains
+        ids = np.concatenate([*map(catalogue.indices, match_domains(named, catalogue.domains))])
+        labels = catalogue.labels_for(model.classes)
+        # In afield's own tables, a quote keeps a spreadsheet from running a class such as "+".
+        quoted = catalogue.labels_for([f"'{name}" for name in model.classes])
+        labels = np.where(labels < 0, quoted, labels)[ids]
+        images = ImageSet(catalogue, ids, labels, _warn_of(catalogue), settings.max_unreadable)
+        if (labels < 0).all():
+            raise AfieldError(
+                f"None of the data's classes ({listing(images.unknown_classes)}) is one of the "
+                f"model's ({listing(model.classes)}). Rename them, or use `afield predict`."
+            )
+        return images
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def names(self) -> list[str]:
+        """A path that can be opened, or a description of an image that is held in memory."""
+        return [self.catalogue.name(index) for index in self.ids.tolist()]
+
+    @property
+    def domains(self) -> np.ndarray:
+        """Each image's index in `catalogue.domains`."""
+        return self.catalogue.domain_ids[self.ids]
+
+    @property
+    def groups(self) -> np.ndarray:
+        """A hash of each image's group, or 0 if it has none."""
+        return self.catalogue.groups[self.ids]
+
+    @property
+    def unknown_classes(self) -> list[str]:
+        """The classes of these images that the model lacks."""
+        unknown = self.ids[:0] if self.labels is None else self.ids[self.labels < 0]
+        return [self.catalogue.classes[c] for c in np.unique(self.catalogue.label_ids[unknown])]
+
+    def take(self, rows: np.ndarray) -> Self:
+        """The rows that a mask or an array of positions selects."""
+
+        def part(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: column[rows] for name, column in value.items()}
+            return value[rows] if isinstance(value, np.ndarray) else value
+
+        return replace(self, **{x.name: part(getattr(self, x.name)) for x in fields(self)})
+
+    def sample(self, count: int) -> Self:
+        """At most `count` rows, in their order. The draw is random, and the same each time."""
+        return self.take(np.sort(stream("image sample").permutation(len(self))[:count]))
+
+    def by_domain(self) -> dict[str, Self]:
+        domains, names = self.domains, self.catalogue.domains
+        return {names[each]: self.take(domains == each) for each in dict.fromkeys(domains.tolist())}
+
+
+@dataclass(frozen=True)
+class _ListStore:
+    images: list[Any]
+
+    def name(self, domain: str, key: str) -> str:
+        image = self.images[int(key)]
+        return str(image) if isinstance(image, Path) else f"images[{int(key)}]"
+
+    def source(self, domain: str, key: str) -> Any:
+        image = self.images[int(key)]
+        return str(image) if isinstance(image, Path) else image
+
+
+def open_images(images: Any, settings: DataSettings) -> Catalogue:
+    listed = expand_images(read_manifests(images, settings))
+    store: Any = _ListStore([each.read() if hasattr(each, "read") else each for each in listed])
+    return build_catalogue([Entry("", "", f"{i:012}") for i in range(len(store.images))], store)
+
+
+def _warn_of(catalogue: Catalogue) -> tuple[str, ...]:
+    messages = tuple(problem.message for problem in condense(catalogue.problems))
+    for message in messages:
+        log.warning("%s", message)
+    return messages
+
+
+def _run_settings(model: Predictor, data: DataSource, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The run's settings for reading its data, if `data` is that. Other data gets a warning."""
+    if model.path is None or (typed := location_of(data)) is None:
+        return {}
+    try:
+        config = RunFolder(model.path.parent).read_config()
+        stored, location = config["settings"]["data"], config["data"]["absolute_location"]
+    except (AfieldError, KeyError, TypeError):  # A model file may stand alone.
+        return {}
+
+    def own(names: Sequence[str]) -> dict[str, Any]:
+        return {
+            f"data.{name}": stored[name]
+            for name in names
+            if stored.get(name) not in (None, [], getattr(DataSettings, name))
+            and f"data.{name}" not in given
+        }
+
+    if location and Path(location).resolve() == Path(absolute_location(typed)).resolve():
+        return own(LISTING_SETTINGS)
+    if reading := own(READING_SETTINGS):
+        how = listing(f"{key}={value}" for key, value in reading.items())
+        log.warning(f"The run read its data with {how}. Pass that by --set if it applies here too.")
+    return {}
