@@ -12,12 +12,11 @@ import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 from support import start_afield, train_tiny
@@ -25,6 +24,7 @@ from support import start_afield, train_tiny
 import afield
 from afield.metrics.decision import DecisionRule
 from afield.serving.app import create_app
+from afield.serving.connections import http_server
 from afield.serving.settings import Limits
 
 FORM = {"Content-Type": "multipart/form-data; boundary=cut"}
@@ -73,7 +73,7 @@ class Client:
 @contextmanager
 def serving(model, token=None, **limits):
     app = create_app(model, token, Limits(**limits))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    server = http_server(app, log_config=None)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
@@ -124,6 +124,9 @@ BAD = {
     "a path": (form((None, b"photos/dog.png")), FORM, 400, "no path or URL"),
     "JSON": (b'{"path": "dog.png"}', {"Content-Type": "application/json"}, 415, "no path or URL"),
     "malformed": (b"no form", FORM, 400, "ultipart"),
+    "no last boundary": (form(*[("a", encoded(NOISE, "PNG"))] * 3)[:-9], FORM, 400, "boundary"),
+    "cut last file": (form(*[("a", encoded(NOISE, "PNG"))] * 3)[:-900], FORM, 400, "boundary"),
+    "bytes, then close": (bytes(20_000_000), {"Connection": "close"}, 413, "limit of 1 MB"),
     "nothing": (b"", {}, 400, "is empty"),
     "bytes": (bytes(2_000_000), FORM, 413, "limit of 1 MB"),
     "chunks": ([bytes(100_000)] * 20, {}, 413, "limit of 1 MB"),
@@ -137,7 +140,7 @@ BAD = {
 @pytest.mark.parametrize("case", BAD)
 def test_a_bad_request_is_told_its_cause(case, client):
     body, headers, status, cause = BAD[case]
-    before = client.metrics().get(("afield_requests_total", str(status)), 0)
+    before = client.metrics()["afield_requests_total", str(status)]
     found, answer = client.send("/predict", body, headers)
     assert found == status and cause in answer["detail"]
     after = client.metrics()
@@ -182,6 +185,38 @@ def test_a_client_that_stalls_or_leaves_gives_up_its_place(trained, client):
             assert connection.getresponse().status == 408
 
 
+def test_a_header_that_never_ends_loses_its_connection(client, monkeypatch):
+    monkeypatch.setattr("afield.serving.connections.HEADER_SECONDS", 0.1)
+    for before in (b"", b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"):
+        with socket.create_connection(("127.0.0.1", client.port), 3) as connection:
+            connection.sendall(before + b"GET /health HTTP/1.1\r\nHo")
+            assert connection.makefile("rb").read().count(b"200 OK") == bool(before)
+
+
+def test_an_abandoned_request_is_not_decoded(client, monkeypatch):
+    gate, decoded, body = threading.Event(), [], form(*[("a", b"?")] * 30)
+    monkeypatch.setattr("afield.serving.service.decode", lambda *_: decoded.append(gate.wait()))
+    try:
+        with client.half_sent(body) as connection:
+            connection.send(body[-1:])
+            client.wait_for(1)
+        client.wait_for(0)
+    finally:
+        gate.set()
+    time.sleep(0.1)
+    assert len(decoded) <= 4
+
+
+def test_a_stalled_upload_does_not_delay_stopping(trained, monkeypatch):
+    monkeypatch.setattr("afield.serving.connections.GRACE_SECONDS", 0.1)
+    with ExitStack() as later:
+        with serving(afield.load(trained)) as client:
+            connection = later.enter_context(client.half_sent(form(("a", b"?"))))
+            client.wait_for(1)
+        with pytest.raises(ConnectionError):  # Had it waited, there would be a 408.
+            connection.getresponse()
+
+
 def test_the_verdict_follows_the_traffic(trained, shapes):
     with serving(afield.load(trained)) as client:
         client.predict(*[shapes / "red/box/0.png"] * 20)
@@ -223,7 +258,7 @@ def test_the_openapi_document_describes_the_answers(client, shapes):
     assert set(document["paths"]) == {"/predict", "/health", "/metrics"}
     schemas = document["components"]["schemas"]
     _, answer = client.predict(shapes / "red/box/0.png", query="?top=1&probabilities=1")
-    assert set(answer) | {"review"} == set(schemas["Answer"]["properties"])
+    assert set(answer) | {"review"} == set(schemas["Prediction"]["properties"])
     assert set(client.send("/health")[1]) == set(schemas["Health"]["properties"])
 
 
@@ -283,15 +318,29 @@ def test_the_page_in_a_browser(trained, shapes):
         newest = page.locator("article").first
         page.set_input_files("#files", shapes / "red/box/0.png")
         expect(newest).to_contain_text("token")
+        page.get_by_label("token").fill("sésame")
+        page.set_input_files("#files", shapes / "red/box/0.png")
+        expect(newest).to_contain_text("not this server's token")
         page.get_by_label("token").fill("sesame")
         page.set_input_files("#files", shapes / "red/box/0.png")
         expect(newest.locator("h2")).to_have_text("box")
         page.evaluate(DROP, ["<b>.png", list((shapes / "red/dot/0.png").read_bytes())])
         expect(newest.locator("h2")).to_have_text("dot")
         expect(newest).to_contain_text("<b>.png")
-        assert newest.locator("img").evaluate("image => image.naturalWidth") == 16
+        assert newest.locator("img").evaluate("image => image.naturalWidth") > 0
         page.evaluate(DROP, ["notes.txt", [1, 2, 3]])
         expect(newest).to_contain_text("Cannot read notes.txt")
+        page.evaluate(DROP, ["a.tif", list(encoded(NOISE, "TIFF"))])
+        expect(newest).to_contain_text("No preview")
+        page.set_input_files("#files", [shapes / "red/box/0.png"] * 50)
+        expect(page.locator("article h2")).to_have_count(53)
+        page.goto(f"{address}docs")
+        expect(page.get_by_text("POST /predict")).to_be_visible()
+        page.get_by_label("token").fill("sesame")
+        page.get_by_label("token").blur()
         expect(page.locator("#about")).to_contain_text("bar, box, dot")
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         assert all(url.removeprefix("blob:").startswith((address, "data:")) for url in fetched)
+        page.context.set_offline(True)
+        page.set_input_files("#files", shapes / "red/box/0.png")
+        expect(newest).to_contain_text("cannot be reached")

@@ -1,5 +1,6 @@
 """`afield check`: what is in the data, and what is wrong with it."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -88,7 +89,14 @@ def _output(
 ) -> OutputFile | None:
     if path is not None and Path(path).suffix.lower() != suffix:
         raise AfieldError(f"--{flag} takes a file that ends in {suffix}, not {path}.")
-    return OutputFile(path, f"a {flag}", inputs=[data], overwrite=overwrite) if path else None
+    if path is None:
+        return None
+    file, kind = Path(path).expanduser().resolve(), f"a {flag}"
+    if overwrite and isinstance(data, str | Path) and file.is_relative_to(Path(data).resolve()):
+        with suppress(AfieldError):
+            return OutputFile(path, kind, inputs=[data])
+        data = file  # The user's tables and images in the data's folder are inputs too.
+    return OutputFile(path, kind, inputs=[data], overwrite=overwrite)
 
 
 def _report(screening: Screening, settings: DataSettings, reading: str) -> DataReport:

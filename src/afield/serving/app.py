@@ -27,7 +27,7 @@ Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(
 
 
 def create_app(model: Predictor, token: str | None = None, limits: Limits | None = None) -> FastAPI:
-    """The ASGI application. With a `token`, all that tells of the model or its use needs it."""
+    """The ASGI application. With a `token`, predictions and details of the model need it."""
     service = Service(model, limits or Limits())
     page = files(__package__).joinpath("page.html").read_text("utf-8")
 
@@ -45,14 +45,16 @@ def create_app(model: Predictor, token: str | None = None, limits: Limits | None
             cause = "Send the server's token in the header 'Authorization: Bearer TOKEN'."
             raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
 
-    app = FastAPI(title="afield", version=__version__, lifespan=lifespan, redoc_url=None)
+    app = FastAPI(
+        title="afield", version=__version__, lifespan=lifespan, docs_url=None, redoc_url=None
+    )
 
     @app.post("/predict", responses=schemas.PREDICT_RESPONSES, openapi_extra=schemas.PREDICT_BODY)
     async def predict(
         request: Request,
         given: Credentials,
         top: Annotated[int | None, Query(ge=1, description="Add the likeliest classes.")] = None,
-        probabilities: Annotated[bool, Query(description="Add every class's.")] = False,
+        probabilities: Annotated[bool, Query(description="Add probabilities.")] = False,
     ) -> Response:
         """Label an image, or several."""
         with service.metrics.request():
@@ -83,6 +85,7 @@ def create_app(model: Predictor, token: str | None = None, limits: Limits | None
         require_token(given)
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    @app.get("/docs", include_in_schema=False)  # Swagger UI would need the internet.
     @app.get("/", include_in_schema=False)
     async def index() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})

@@ -39,7 +39,7 @@ class Batcher(Generic[Item, Result]):
     def _compute(self, items: Sequence[Item], futures: Sequence[Future[Result]]) -> None:
         try:
             results = list(zip(futures, self._function(list(items)), strict=True))
-        except Exception as error:  # Each request must get an answer, and the thread must go on.
+        except Exception as error:  # Each request must get a result, and the thread must go on.
             for future in futures:
                 future.set_exception(error)
         else:

@@ -9,20 +9,26 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from starlette.exceptions import HTTPException
 
 from afield.inference.prediction import Prediction
+from afield.serving.schemas import PREDICT_RESPONSES
 from afield.serving.traffic import RecentTraffic
 
 
 class Metrics:
     """They have a registry of their own, so that a process can hold several servers."""
 
-    def __init__(self, traffic: RecentTraffic) -> None:
+    def __init__(self, traffic: RecentTraffic, classes: Sequence[str]) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         own: dict = {"namespace": "afield", "registry": self.registry}
         self._requests = Counter("requests", "Requests to /predict.", ["status"], **own)
-        self._seconds = Histogram("request_seconds", "Time to answer with predictions.", **own)
+        self._seconds = Histogram("request_seconds", "Duration of successful requests.", **own)
         self._labels = Counter("predictions", "Images labelled.", ["label"], **own)
-        self._reviews = Counter("reviews", "Images that the decision rule left to a person.", **own)
+        self._reviews = Counter("reviews", "Images marked for review.", **own)
+        # A series that starts at 0 lets Prometheus's increase() see its first event.
+        for status in (*PREDICT_RESPONSES, 500):
+            self._requests.labels(status)
+        for name in classes:
+            self._labels.labels(_valid(name))
         sizes = (1, 2, 4, 8, 16, 32)
         self._batches = Histogram("batch_size", "Images scored together.", buckets=sizes, **own)
         self.in_flight = Gauge("requests_in_flight", "Requests that are under way.", **own)
@@ -38,7 +44,7 @@ class Metrics:
 
     @contextmanager
     def request(self) -> Iterator[None]:
-        """Count the request that the block answers."""
+        """Count the request that the block handles."""
         began, status = time.monotonic(), 500
         try:
             yield
@@ -54,5 +60,9 @@ class Metrics:
     def batch(self, predictions: Sequence[Prediction]) -> None:
         self._batches.observe(len(predictions))
         for each in predictions:
-            self._labels.labels(each.label.encode("utf-8", "backslashreplace").decode()).inc()
+            self._labels.labels(_valid(each.label)).inc()
             self._reviews.inc(each.review)
+
+
+def _valid(label: str) -> str:
+    return label.encode("utf-8", "backslashreplace").decode()

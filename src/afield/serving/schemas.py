@@ -1,23 +1,23 @@
-"""The shapes of requests and answers, for the OpenAPI document."""
+"""The shapes of requests and responses, for the OpenAPI document."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 
-class Guess(BaseModel):
+class ClassConfidence(BaseModel):
     label: str
     confidence: float
 
 
-class Answer(BaseModel):
+class Prediction(BaseModel):
     """A row of `afield predict --json --novelty`."""
 
     path: str | None = Field(description="The file's name, as it was sent.")
     label: str
     confidence: float
     review: bool | None = Field(None, description="Present if the model has a decision rule.")
-    top: list[Guess] | None = None
+    top: list[ClassConfidence] | None = None
     novelty: float | None = Field(description="5% of source images are above 1.")
     probabilities: dict[str, float] | None = None
 
@@ -28,7 +28,7 @@ class Recent(BaseModel):
     images: int
     labels: dict[str, int]
     verdict: Literal["familiar", "shifted"] | None = Field(description="Null below 10 images.")
-    novel: float | None = Field(None, description="The share with a novelty above 1.")
+    novel: float | None = Field(None, description="The fraction with a novelty above 1.")
 
 
 class Health(BaseModel):
@@ -42,7 +42,7 @@ class Health(BaseModel):
     recent: Recent | None = None
 
 
-class Refusal(BaseModel):
+class Error(BaseModel):
     detail: str
 
 
@@ -58,9 +58,12 @@ PREDICT_BODY = {
     }
 }
 PREDICT_RESPONSES: dict[int | str, dict[str, Any]] = {
-    200: {"model": Answer | list[Answer], "description": "An object, or a list for several files."},
+    200: {
+        "model": Prediction | list[Prediction],
+        "description": "A list for several files.",
+    },
     **{
-        status: {"model": Refusal, "description": cause}
+        status: {"model": Error, "description": cause}
         for status, cause in {
             400: "No image, or a broken one.",
             401: "The bearer token is missing or wrong.",

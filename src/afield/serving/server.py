@@ -29,7 +29,7 @@ def serve(
     queue: int = Limits.queue,
     **options: Any,
 ) -> None:
-    """Answer HTTP requests until Ctrl-C or SIGTERM, and then finish those that are under way.
+    """Serve HTTP requests until Ctrl-C or SIGTERM, and then finish those that are under way.
 
     Args:
         run: A run, an ONNX file or a loaded model.
@@ -40,9 +40,8 @@ def serve(
     """
     if not all(map(find_spec, _NEEDED)):
         raise missing_extra("Serving", " ".join(_NEEDED).replace("_", "-"), "serve")
-    import uvicorn
-
     from afield.serving.app import create_app
+    from afield.serving.connections import http_server
 
     if token is not None and not (token and all("!" <= each <= "~" for each in token)):
         raise AfieldError("--token is empty, or has spaces or characters that are not ASCII.")
@@ -54,7 +53,7 @@ def serve(
             log.warning(f"Anyone who can reach {host} can use this model. Consider --token.")
         shown = f"[{address}]" if ":" in address else address
         Progress().say(f"Serving at http://{shown}:{port}. Open it in a browser; Ctrl-C stops it.")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none")).run([listener])
+        http_server(app).run([listener])
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -66,6 +65,6 @@ def listen(host: str, port: int) -> socket.socket:
         raise AfieldError(
             f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host."
         ) from error
-    # Connections inherit it. Without it, an answer's body waits 40 ms behind its header.
+    # Connections inherit it. Without it, a response's body waits 40 ms behind its header.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,4 +1,4 @@
-"""Answering requests: the queue, the decoding threads and the model's thread."""
+"""Handling requests: the queue, the decoding threads and the model's thread."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,8 @@ from afield.serving.settings import Limits
 from afield.serving.traffic import RecentTraffic
 from afield.serving.uploads import Upload, decode, receive_uploads, require_small
 
+_DECODED_AT_ONCE = 4
+
 
 class Service:
     """A model that takes requests. Its methods are called from the event loop."""
@@ -27,13 +29,13 @@ class Service:
     def __init__(self, model: Predictor, limits: Limits) -> None:
         if model.depends_on_batch:
             raise AfieldError(
-                "This model cannot be served: its answer for an image depends on the other images "
-                "of the batch, which would be other callers'. Use `afield predict`, or train with "
-                "another --method."
+                "This model cannot be served: its prediction for an image depends on the other "
+                "images of the batch, which would be other callers'. Use `afield predict`, or "
+                "train with another --method."
             )
         self.model, self.limits = model, limits
         self.traffic = RecentTraffic(model.card)
-        self.metrics = Metrics(self.traffic)
+        self.metrics = Metrics(self.traffic, model.classes)
         self._in_flight = 0
         self.metrics.in_flight.set_function(lambda: self._in_flight)
         self._decoders = ThreadPoolExecutor(default_threads(), thread_name_prefix="afield-decode")
@@ -46,10 +48,26 @@ class Service:
         require_small(int(request.headers.get("content-length", 0)), self.limits)
         with self._place_in_queue():
             uploads = await receive_uploads(request, self.limits)
-            names = [each.name for each in uploads]
-            pixels = await self._decode(uploads)
+            work = asyncio.create_task(self._predict(uploads))
             del uploads
-            found = await asyncio.gather(*map(asyncio.wrap_future, self._batcher.submit(pixels)))
+            # The body has been read, so the next message can only say that the client has left.
+            left = asyncio.ensure_future(request.receive())
+            try:
+                await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
+                if work.done():
+                    return work.result()
+            finally:
+                work.cancel()
+                left.cancel()
+                del work  # A failed task and this frame would keep the bytes in a cycle.
+        raise HTTPException(400, "The client closed the connection.")
+
+    async def _predict(self, uploads: list[Upload]) -> list[Prediction]:
+        names, pixels = [each.name for each in uploads], []
+        while uploads:  # A few at a time, so that a large request takes turns with the others.
+            pixels += await self._decode(uploads[:_DECODED_AT_ONCE])
+            del uploads[:_DECODED_AT_ONCE]
+        found = await asyncio.gather(*map(asyncio.wrap_future, self._batcher.submit(pixels)))
         return [replace(each, path=name) for each, name in zip(found, names, strict=True)]
 
     def close(self) -> None:

@@ -2,11 +2,12 @@
 
 import asyncio
 import io
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
@@ -23,6 +24,16 @@ class Upload(NamedTuple):
 
     name: str | None
     content: bytes
+
+
+class _FormParser(MultiPartParser):
+    """Starlette's parser drops an unfinished last file in silence, and spools files to disk."""
+
+    spool_max_size = max_file_size = 0  # No limit. The second is its name in older releases.
+    is_complete = False
+
+    def on_end(self) -> None:
+        self.is_complete = True
 
 
 def require_small(size: int, limits: Limits) -> None:
@@ -51,7 +62,7 @@ async def receive_uploads(request: Request, limits: Limits) -> list[Upload]:
         raise HTTPException(408, cause, {"Connection": "close"}) from None
     except ClientDisconnect:
         raise HTTPException(400, "The request was cut short.") from None
-    except ValueError as error:  # From the multipart parser.
+    except (ValueError, MultiPartException) as error:
         raise HTTPException(400, f"The multipart body is malformed. {_HOW}") from error
 
 
@@ -63,16 +74,25 @@ async def _read(request: Request, limits: Limits) -> list[Upload]:
         if not (content := await request.body()):
             raise HTTPException(400, f"The request is empty. {_HOW}")
         return [Upload(None, content)]
-    async with request.form() as form:
-        parts = form.getlist("file")
-        files = [each for each in parts if isinstance(each, UploadFile)]
-        if len(files) < len(parts):
-            raise HTTPException(400, f"'file' is text, and no path or URL is opened. {_HOW}")
-        if not files:
-            raise HTTPException(400, f"The request has no file. {_HOW}")
-        if len(files) > limits.max_files:
-            raise HTTPException(413, f"The request is over the limit of {limits.max_files} files.")
-        return [Upload(each.filename, await each.read()) for each in files]
+    parser = _FormParser(request.headers, request.stream())
+    form = await parser.parse()
+    try:
+        return await _files_of(form.getlist("file"), parser.is_complete, limits)
+    finally:
+        await form.close()
+
+
+async def _files_of(parts: list[Any], is_complete: bool, limits: Limits) -> list[Upload]:
+    files = [each for each in parts if isinstance(each, UploadFile)]
+    if not is_complete:
+        raise HTTPException(400, "The multipart body ends before its closing boundary.")
+    if len(files) < len(parts):
+        raise HTTPException(400, f"'file' is text, and no path or URL is opened. {_HOW}")
+    if not files:
+        raise HTTPException(400, f"The request has no file. {_HOW}")
+    if len(files) > limits.max_files:
+        raise HTTPException(413, f"The request is over the limit of {limits.max_files} files.")
+    return [Upload(each.filename, await each.read()) for each in files]
 
 
 def decode(upload: Upload, how: Preprocessing, limits: Limits) -> np.ndarray:
