@@ -109,7 +109,7 @@ def read(root, content, /, **settings):
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_every_form_gives_the_folders_catalogue(root, form):
     catalogue = read(root, form(rows_of(PATHS[::-1])))
-    notes = ["encoding"] if "cp1252" in form else []
+    notes = ["encoding"] if form is FORMS["semicolons and cp1252"] else []
     assert (counts_of(catalogue), kinds_of(catalogue)) == (EXPECTED, notes)
     assert [catalogue.key(index) for index in range(len(catalogue))] == PATHS
 

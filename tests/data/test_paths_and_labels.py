@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pandas
 import pytest
-from data.making import catalogue_of, counts_of, kinds_of, make_tree, rows_of, write
+from data.making import catalogue_of, counts_of, kinds_of, make_tree, noise, rows_of, write
 
 from afield.data.names import match_domains
-from afield.data.open import absolute_location
-from afield.data.readers.manifests.rows import read_rows
+from afield.data.open import absolute_location, open_images
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
 from afield.runs.domains import choose_domains
@@ -233,9 +232,31 @@ def test_a_domain_that_the_split_never_trains_on_is_held_out(root):
     "content", ["a b.png\n007.JPG", "path\na b.png\n007.JPG", "id;note\na b;\n007;", "id\n007\n007"]
 )
 def test_rows_need_no_labels(root, content):
-    found = read_rows(write(root / "m.csv", content))
-    assert len(found.rows) == 2 and found.paths[1] == str(root / FILES[1])
-    assert found.path_column == 0 and all(len(row) == len(found.columns) for row in found.rows)
+    found = open_images(write(root / "m.csv", content), DataSettings())
+    assert (found.label_ids.tolist(), found.name(1)) == ([-1, -1], str(root / FILES[1]))
+    assert list(found.row(1)) == found.column_names and "007" in found.row(1)[found.column_names[0]]
+
+
+def test_unlabelled_images_keep_their_order_groups_and_columns(root):
+    lines = f"file,label,site,split,patient\n{FILES[1]},,,odd,P2\n{FILES[0]},x,a,,p1"
+    table, pixels = write(root / "m.csv", lines), noise(0)
+    found = open_images([table, pixels, root / "masks"], DataSettings())
+    names = [str(root / FILES[1]), str(root / FILES[0]), "data[2]", str(root / "masks/007.png")]
+    assert [found.name(i) for i in range(4)] == names and found.source(2) is pixels
+    assert [found.group(i) for i in range(4)] == ["p2", "p1", "", ""]
+    assert (found.row(0)["split"], found.row(3)) == ("odd", None)
+    assert (found.group_kind, found.group_source) == ("column", "the column 'patient'")
+    frame = pandas.read_csv(table).set_axis([7, 3])
+    from_frame = open_images(frame, DataSettings(root=str(root)))
+    assert from_frame.groups.tolist() == found.groups[:2].tolist() and from_frame.row(1).index == 3
+
+
+def test_rows_with_a_blank_label_are_known_as_skipped(root):
+    skipped = (str(root / FILES[1]),)
+    assert read(root, "id,label", "a b,x", "007,", blank_label="skip").skipped == skipped
+    assert read(root, "id,label", "a b,x", "007,", blank_label="y").skipped == ()
+    export = write(root / "e.json", json.dumps({"labels": {"a b": "x", "007": None}}))
+    assert catalogue_of(export).skipped == skipped
 
 
 @pytest.mark.parametrize(

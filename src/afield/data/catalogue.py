@@ -1,9 +1,9 @@
 """The list of a data set's images with their domains and classes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,19 +27,32 @@ _ROW = np.dtype(
 )
 
 
+GroupKind = Literal["", "column", "dicom", "names"]
+
+
+class Columns(dict[str, Any]):
+    """A table's row by column name. `index` is its label, if pandas gave it one."""
+
+    index: Hashable = None
+
+
 class Entry(NamedTuple):
-    """One image, as a folder, a manifest or a data set lists it."""
+    """One image, as a folder, a manifest or a data set lists it. Its label may be empty."""
 
     domain: str
     label: str
     key: str
     part: Part = Part.NONE
     group: str = ""
+    row: Columns | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Catalogue:
-    """Images in order of domain, class and path. It holds no Python object per image."""
+    """Labelled images in order of domain, class and path, or unlabelled ones as they were given.
+
+    It holds no Python object per image, except the rows of an unlabelled table.
+    """
 
     domains: tuple[str, ...]
     classes: tuple[str, ...]
@@ -48,6 +61,11 @@ class Catalogue:
     store: Store
     keys: PackedStrings
     rows: np.ndarray
+    group_names: PackedStrings
+    table_rows: tuple[Columns | None, ...] = ()
+    group_kind: GroupKind = ""
+    group_source: str = ""  # In words, such as "the column 'patient'".
+    skipped: tuple[str, ...] = ()  # The images that were left out because their label is blank.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -62,7 +80,7 @@ class Catalogue:
 
     @property
     def label_ids(self) -> np.ndarray:
-        """Per image, an index into `classes`. For a model's classes, use `labels_for`."""
+        """Per image, an index into `classes`, or -1. For a model's classes, use `labels_for`."""
         return self.rows["label"]
 
     @property
@@ -74,6 +92,11 @@ class Catalogue:
     def groups(self) -> np.ndarray:
         """Per image, a hash of its group's name, or 0 if it has no group."""
         return self.rows["group"]
+
+    @property
+    def column_names(self) -> list[str]:
+        """The columns of the tables that listed unlabelled images."""
+        return list(dict.fromkeys(name for row in self.table_rows for name in row or ()))
 
     def indices(self, domain: str) -> np.ndarray:
         """The images of one domain."""
@@ -92,6 +115,14 @@ class Catalogue:
     def key(self, index: int) -> str:
         """An image's path within the data, or its index within its data set."""
         return self.keys[int(self.rows["key"][index])]
+
+    def group(self, index: int) -> str:
+        """The name of an image's group, or "" if it has none."""
+        return self.group_names[int(self.rows["key"][index])]
+
+    def row(self, index: int) -> Columns | None:
+        """The row of the table that listed an unlabelled image."""
+        return self.table_rows[self.rows["key"][index]] if self.table_rows else None
 
     def name(self, index: int) -> str:
         """A path that can be opened, or `domain[12]` for an item of a data set."""
@@ -132,8 +163,9 @@ def build_catalogue(
     *,
     exact_names: bool = False,
 ) -> Catalogue:
-    """Build a catalogue from entries in any order. The list is sorted in place."""
-    entries.sort(key=_image_folder_order)
+    """Build a catalogue. Labelled entries are sorted in place; unlabelled ones keep their order."""
+    if is_labelled := any(entry.label for entry in entries):
+        entries.sort(key=_image_folder_order)
     domains = sorted({entry.domain for entry in entries})
     spellings = sorted({entry.label for entry in entries})
     rows = np.zeros(len(entries), _ROW)
@@ -143,14 +175,25 @@ def build_catalogue(
     rows["part"] = [entry.part for entry in entries]
     rows["group"] = [derive_seed(entry.group) | 1 if entry.group else 0 for entry in entries]
 
-    keys = [tidy(name) if exact_names else name_key(name) for name in spellings]
-    rows["label"] = _positions(keys, sorted(set(keys)))[rows["spelling"]]
-    usual = _usual_spellings(rows, spellings)
-    classes = sorted(usual.values())
-    rows["label"] = _positions((usual[i] for i in range(len(usual))), classes)[rows["label"]]
+    rows["label"], classes = -1, []
+    if is_labelled:
+        keys = [tidy(name) if exact_names else name_key(name) for name in spellings]
+        rows["label"] = _positions(keys, sorted(set(keys)))[rows["spelling"]]
+        usual = _usual_spellings(rows, spellings)
+        classes = sorted(usual.values())
+        rows["label"] = _positions((usual[i] for i in range(len(usual))), classes)[rows["label"]]
 
-    packed = PackedStrings.pack(entry.key for entry in entries)
-    catalogue = Catalogue(tuple(domains), tuple(classes), (), tuple(spellings), store, packed, rows)
+    catalogue = Catalogue(
+        domains=tuple(domains),
+        classes=tuple(classes),
+        problems=(),
+        spellings=tuple(spellings),
+        store=store,
+        keys=PackedStrings.pack(entry.key for entry in entries),
+        rows=rows,
+        group_names=PackedStrings.pack(entry.group for entry in entries),
+        table_rows=() if is_labelled else tuple(entry.row for entry in entries),
+    )
     return replace(catalogue, problems=(*problems, *_merged_classes(catalogue)))
 
 

@@ -4,6 +4,7 @@ import glob
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,6 @@ from afield.data.benchmarks.registry import (
     find_benchmark,
 )
 from afield.data.catalogue import Catalogue, build_catalogue
-from afield.data.problems import counted
 from afield.data.readers.datasets import read_datasets
 from afield.data.readers.folders import read_folder
 from afield.data.readers.frames import is_in_columns, read_columns
@@ -24,7 +24,8 @@ from afield.data.readers.labels import relabel
 from afield.data.readers.listing import Listing
 from afield.data.readers.manifests.reader import read_manifest, read_manifests
 from afield.data.readers.patients import group_by_patient
-from afield.data.readers.patterns import nothing_selected, selector, with_names_applied
+from afield.data.readers.patterns import select, with_names_applied
+from afield.data.readers.unlabelled import list_unlabelled
 from afield.data.settings import DataSettings
 from afield.data.stores import FileStore, MapDataset
 from afield.errors import AfieldError, listing
@@ -41,17 +42,31 @@ def open_data(data: DataSource, settings: DataSettings) -> Catalogue:
     return catalogue_of(list_data(data, settings), settings)
 
 
+def open_images(images: Any, settings: DataSettings) -> Catalogue:
+    """Catalogue whatever `predict` takes, in the order given, with groups but without labels."""
+    found = list_unlabelled(images, settings)
+    if isinstance(found.store, FileStore):
+        group_by_patient(found, location_of(images) or "the images", settings)
+    return catalogue_of(found, settings)
+
+
 def catalogue_of(found: Listing, settings: DataSettings) -> Catalogue:
     """The catalogue of a listing, whose entries are put in the catalogue's order."""
-    exact_names = settings.exact_names
-    return build_catalogue(found.entries, found.store, found.problems, exact_names=exact_names)
+    return replace(
+        build_catalogue(
+            found.entries, found.store, found.problems, exact_names=settings.exact_names
+        ),
+        group_kind=found.group_kind,
+        group_source=found.group_source,
+        skipped=tuple(found.store.name("", key) for key in found.skipped),
+    )
 
 
 def list_data(data: DataSource, settings: DataSettings) -> Listing:
     """List the images of DATA, with the settings for paths and labels applied."""
     found, where = _read(data, settings), location_of(data) or "the data"
     if isinstance(found.store, FileStore):
-        _select(found, where, settings)
+        select(found, where, settings)
         if settings.name_pattern:
             found.entries, problems = with_names_applied(found.entries, where, settings)
             found.problems += problems
@@ -103,15 +118,6 @@ def _read(data: Any, settings: DataSettings) -> Listing:
         if (path / READY_FOLDER).exists() or [*path.iterdir()] == [path / WORK_FOLDER]:
             raise AfieldError(f"The download into {path} is not finished. Run it again to resume.")
     return read_folder(path, settings)
-
-
-def _select(found: Listing, where: str, settings: DataSettings) -> None:
-    is_selected, before = selector(settings), found.entries
-    found.entries = [entry for entry in before if is_selected(entry.key)]
-    if not found.entries:
-        raise nothing_selected(where, before[0].key, settings)
-    if left_out := len(before) - len(found.entries):
-        found.reading.append(f"{counted(left_out, 'row')} left out by pattern")
 
 
 def _locate_all(typed: str) -> list[Path]:

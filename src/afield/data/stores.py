@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -70,10 +70,11 @@ class ColumnStore:
     """Images in a column in memory. A key is a row's position, which `image_at` takes."""
 
     image_at: Callable[[int], Any]
+    paths: Mapping[int, str] = field(default_factory=dict)  # Of the rows known to be files.
 
     def name(self, domain: str, key: str) -> str:
-        """The row as Python would spell it."""
-        return f"data[{int(key)}]"
+        """A file's path, or the row as Python would spell it."""
+        return self.paths.get(int(key)) or f"data[{int(key)}]"
 
     def source(self, domain: str, key: str) -> Any:
         """What `read_image` takes."""

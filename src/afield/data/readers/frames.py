@@ -1,5 +1,6 @@
 """Listing images from columns in memory: a DataFrame, a Hugging Face data set, or sequences."""
 
+import io
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from afield.data.catalogue import Columns
 from afield.data.images.arrays import is_array
 from afield.data.names import part_named
 from afield.data.readers.listing import Listing
@@ -17,7 +19,7 @@ from afield.data.readers.manifests.entries import read_entries, read_table
 from afield.data.readers.manifests.reader import listing_of
 from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size
 from afield.data.settings import DataSettings
-from afield.data.stores import ColumnStore, FileStore
+from afield.data.stores import ColumnStore, FileStore, Store
 from afield.errors import AfieldError
 
 _NAME = "the data"
@@ -53,28 +55,39 @@ class _LazyColumn(Sequence[Any]):
 def is_in_columns(data: Any) -> bool:
     """Whether `data` is a table in memory, a dict of them, or a tuple (images, labels, ...)."""
     if isinstance(data, Mapping):
-        return bool(data) and all(map(_is_table, data.values()))
+        return bool(data) and all(map(is_table, data.values()))
     if isinstance(data, tuple) and 2 <= len(data) <= len(_SEQUENCES):
         return hasattr(data[0], "__len__") and not isinstance(data[0], str | bytes)
-    return _is_table(data)
+    return is_table(data)
 
 
-def read_columns(data: Any, settings: DataSettings) -> Listing:
+def read_columns(data: Any, settings: DataSettings, labelled: bool = True) -> Listing:
     """List such data by the rules for manifests. Paths start from the current folder."""
     columns = _joined(data, settings) if isinstance(data, Mapping) else _columns_of(data, settings)
+    if not len(columns) and not labelled:
+        return Listing([], FileStore(""), [])
     if not len(columns):
         raise AfieldError("The data has no rows. Give one per image.")
     check_size(_NAME, rows=len(columns))
     header = Row(0, list(columns.values))
     table = Manifest(header, _rows(columns), columns.kind, columns.skips_blanks)
+    store: Store
     if columns.images is None:
-        found = read_table(_NAME, table, Path(), settings)
+        found = read_table(_NAME, table, Path(), settings, labelled=labelled)
         # Without a "./" in front, the paths in results can be joined to the user's own.
-        root = "" if found.root == Path() else str(found.root)
-        return listing_of(found, FileStore(root), "data", settings)
-    settings = replace(settings, path_column=columns.images, path_template=None)
-    store = ColumnStore(columns.values[columns.images].__getitem__)
-    return listing_of(read_entries(_NAME, table, Path(), settings), store, "data", settings)
+        store = FileStore("" if found.root == Path() else str(found.root))
+    else:
+        settings = replace(settings, path_column=columns.images, path_template=None)
+        found = read_entries(_NAME, table, Path(), settings, labelled)
+        store = ColumnStore(columns.values[columns.images].__getitem__)
+    if not labelled:  # The rows keep their types, and their labels in the index.
+        kept = {name: each for name, each in columns.values.items() if name != columns.images}
+        index = list(getattr(data, "index", range(len(columns))))
+        for place, row in enumerate(found.numbers):
+            whole = Columns((name, values[row]) for name, values in kept.items())
+            whole.index = index[row]
+            found.entries[place] = found.entries[place]._replace(row=whole)
+    return listing_of(found, store, "data", settings)
 
 
 def as_list(column: Any) -> list[Any]:
@@ -86,7 +99,8 @@ def as_list(column: Any) -> list[Any]:
     return list(column)
 
 
-def _is_table(data: Any) -> bool:
+def is_table(data: Any) -> bool:
+    """Whether `data` is a DataFrame or a Hugging Face data set."""
     return _is_hugging_face(data) or (hasattr(data, "columns") and hasattr(data, "shape"))
 
 
@@ -124,7 +138,9 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 
 def _is_image(value: Any) -> bool:
-    return isinstance(value, Image.Image | bytes) or (is_array(value) and value.ndim > 1)
+    return isinstance(value, Image.Image | bytes | io.IOBase) or (
+        is_array(value) and value.ndim > 1
+    )
 
 
 def _image_column(columns: _Columns, with_images: list[str], settings: DataSettings) -> str | None:

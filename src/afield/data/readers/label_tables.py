@@ -13,7 +13,7 @@ from afield.data.problems import Problem
 from afield.data.readers.manifests.entries import TableEntries, read_table
 from afield.data.readers.manifests.formats import TABLE_SUFFIXES, open_table
 from afield.data.readers.manifests.reader import keys_from
-from afield.data.readers.manifests.table import PLAIN
+from afield.data.readers.manifests.table import PLAIN, NoLabelsError
 from afield.data.readers.patterns import selector
 from afield.data.readers.tree import Folder
 from afield.data.settings import DataSettings
@@ -83,8 +83,7 @@ def choose_tables(
             chosen.append(new)
     for path, failure in failures:
         is_part = part_within(str(path.relative_to(root).with_suffix("")))
-        lacks_labels = "hold the label" in str(failure) or "no image a label" in str(failure)
-        if chosen and is_part is Part.TEST and lacks_labels:
+        if chosen and is_part is Part.TEST and isinstance(failure, NoLabelsError):
             continue
         if not by_folder and (not chosen or is_part):
             raise failure
@@ -103,7 +102,7 @@ def _read(root: Path, path: Path, settings: DataSettings) -> LabelTable | None:
         return None
     part = part_within(path.stem) or Part.NONE
     found = read_table(path, table, path.parent, replace(settings, root=None), part)
-    return LabelTable(found, keys_from(root, found))
+    return LabelTable(found, keys_from(root, found, (e.key for e in found.entries)))
 
 
 def _lists_images(path: Path, tree: Folder, root: Path, settings: DataSettings) -> bool:

@@ -64,6 +64,7 @@ def relabel(found: Listing, where: str, settings: DataSettings) -> None:
 def _replace_labels(
     found: Listing, where: str, labels: dict[str, str], counts: Counter[str], settings: DataSettings
 ) -> None:
+    found.skipped += [e.key for e in found.entries if not e.label and not labels[""]]
     found.entries = [e._replace(label=labels[e.label]) for e in found.entries if labels[e.label]]
     if not found.entries:
         raise AfieldError(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from afield.data.catalogue import Entry
+from afield.data.catalogue import Entry, GroupKind
 from afield.data.problems import Problem
 from afield.data.stores import Store
 
@@ -15,6 +15,15 @@ class Listing:
     store: Store
     reading: list[str]
     problems: list[Problem] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # The keys of images with a blank label.
+    group_kind: GroupKind = ""
+    group_source: str = ""
+
+    def note_groups(self, kind: GroupKind, source: str) -> None:
+        """Record where groups came from. Of several kinds, the first counts."""
+        self.group_kind = self.group_kind or kind
+        if source not in self.group_source:
+            self.group_source = " and ".join(filter(None, (self.group_source, source)))
 
     @property
     def sentence(self) -> str:

@@ -41,6 +41,7 @@ def group_by_patient(found: Listing, where: str, settings: DataSettings) -> None
         for place, patient in zip(places, patients, strict=True):
             entries[place] = entries[place]._replace(group=patient)
         found.reading.append("groups from DICOM's PatientID")
+        found.note_groups("dicom", "DICOM's PatientID")
     elif len(places) > 1 and any(patients):
         message = (
             f"{where}: the DICOM files all have the same PatientID, so a patient's images "

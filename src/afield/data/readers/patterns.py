@@ -9,6 +9,7 @@ from posixpath import basename, splitext
 from afield.data.catalogue import Entry
 from afield.data.names import tidy
 from afield.data.problems import Problem, counted
+from afield.data.readers.listing import Listing
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, listing
 
@@ -22,6 +23,16 @@ def selector(settings: DataSettings) -> Callable[[str], bool]:
         return lambda path: True
     include, exclude = _matcher(settings.include or ("*",)), _matcher(settings.exclude)
     return lambda path: include(path) and not exclude(path)
+
+
+def select(found: Listing, where: object, settings: DataSettings) -> None:
+    """Apply `data.include` and `data.exclude` to a listing of files, in place."""
+    is_selected, before = selector(settings), found.entries
+    found.entries = [entry for entry in before if is_selected(entry.key)]
+    if before and not found.entries:
+        raise nothing_selected(where, before[0].key, settings)
+    if left_out := len(before) - len(found.entries):
+        found.reading.append(f"{counted(left_out, 'row')} left out by pattern")
 
 
 def nothing_selected(where: object, example: str, settings: DataSettings) -> AfieldError:

@@ -50,7 +50,7 @@ def data_rows(source: Source, table: Manifest) -> Iterator[Row]:
 
 def read_cell(source: Source, row: Row, role: str, position: int) -> str:
     """One plain value, which may be empty."""
-    text = row.cells[position].strip() if position < len(row.cells) else ""
+    text = row.cell(position)
     if len(text) > MAX_CELL_LENGTH:
         cause = f"the {role} is over the limit of {MAX_CELL_LENGTH} characters. Check the column."
         raise row_error(source, row.number, cause)
@@ -118,14 +118,14 @@ def one_hot_reader(source: Source, header: Row, positions: list[int]) -> Reader:
 
 def _is_binary(rows: Sequence[Row], position: int) -> bool:
     """A few other values are taken for mistakes, which reading their rows will name."""
-    counts = Counter("".join(row.cells[position : position + 1]).strip().lower() for row in rows)
+    counts = Counter(row.cell(position).lower() for row in rows)
     del counts[""]
     mistakes = sum(count for value, count in counts.items() if value not in _TRUTH)
     return mistakes < counts.total() / 10
 
 
 def _truth(row: Row, position: int) -> bool | None:
-    return _TRUTH.get("".join(row.cells[position : position + 1]).strip().lower())
+    return _TRUTH.get(row.cell(position).lower())
 
 
 def _not_one_hot(source: Source, row: Row, name: str, value: str) -> AfieldError:

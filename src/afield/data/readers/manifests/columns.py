@@ -7,7 +7,7 @@ from pathlib import Path
 
 from afield.data.images.formats import has_image_suffix
 from afield.data.names import name_key, part_within
-from afield.data.readers.manifests.table import Row, Source, row_error
+from afield.data.readers.manifests.table import NoLabelsError, Row, Source, row_error
 from afield.data.readers.patterns import name_pattern_advice
 from afield.data.readers.walk import walk
 from afield.data.settings import NO_COLUMN, DataSettings
@@ -61,12 +61,23 @@ def peeked(rows: Iterable[Row]) -> tuple[list[Row], Iterator[Row]]:
 
 
 def find_columns(
-    source: Source, header: Row, settings: DataSettings, rows: Sequence[Row] = ()
+    source: Source,
+    header: Row,
+    settings: DataSettings,
+    rows: Sequence[Row] = (),
+    labelled: bool = True,
 ) -> dict[str, int]:
-    """The position of the column for each role that has one. `rows` are the first few."""
+    """The position of the column for each role that has one. `rows` are the first few.
+
+    Unlabelled images need only the path and the group.
+    """
     columns = find_path_column(source, header, settings, rows)
     for role, found in _candidates(header.cells, settings).items():
-        if role != "path" and not (role == "label" and label_columns(source, header, settings)):
+        if role == "path" or not (labelled or role == "group"):
+            continue
+        if role == "group" and rows:
+            found = sorted(found, key=lambda position: _fineness(rows, position))[:1]
+        if role != "label" or not label_columns(source, header, settings):
             found = found or _last_resort(role, header.cells, settings)
             columns |= _only(source, header, role, found, settings)
     return columns
@@ -98,7 +109,7 @@ def label_columns(source: Source, header: Row, settings: DataSettings) -> list[i
 def dataset_column(header: Row, rows: Sequence[Row], taken: dict[str, int]) -> dict[str, int]:
     """A column `dataset` as the domains, unless it holds the split."""
     for position in set(_named(header.cells, "dataset")) - set(taken.values()):
-        values = {"".join(row.cells[position : position + 1]).strip() for row in rows}
+        values = {row.cell(position) for row in rows}
         if not any(map(part_within, values)):
             return {"domain": position}
     return {}
@@ -145,6 +156,8 @@ def no_path_column(source: Source, header: Row, root: Path) -> AfieldError:
         "or build the paths with data.path_template, in which {NAME} stands for a column's cell."
     )
     found = f" The images have paths like {example}." if example else ""
+    if not isinstance(source, Path):
+        found += " Only predicting? Pass that column alone, as in predict(table[NAME])."
     return row_error(source, header.number, cause + found)
 
 
@@ -154,7 +167,7 @@ def no_label_column(
     """The error for a table in which no column has the labels. It offers those that could."""
     rows, choices = rows[:: len(rows) // _PEEKED_ROWS + 1], []
     for position, name in enumerate(header.cells):
-        values = sorted({"".join(row.cells[position : position + 1]).strip() for row in rows})
+        values = sorted({row.cell(position) for row in rows})
         if name.strip() and position not in taken.values() and 1 < len(values) < max(len(rows), 3):
             shown = listing((f"{value:.20}" or "blank" for value in values), 4)
             choices.append((len(values), f"'{name.strip():.40}' ({shown})"))
@@ -170,9 +183,15 @@ def no_label_column(
     else:
         cause += " Add a column `label`."
     if "path" in taken:
-        names = [Path("".join(row.cells[taken["path"] :][:1])).name for row in rows]
+        names = [Path(row.cell(taken["path"])).name for row in rows]
         cause += name_pattern_advice(names)
-    return row_error(source, header.number, cause)
+    return NoLabelsError(*row_error(source, header.number, cause).args)
+
+
+def _fineness(rows: Sequence[Row], position: int) -> int:
+    """How many groups a column makes. The column with the fewest leaks the least."""
+    cells = [row.cell(position) for row in rows]
+    return cells.count("") + (len(set(cells)) if len(set(cells)) > 1 else len(cells) + 1)
 
 
 def _only(

@@ -4,11 +4,12 @@ import re
 import sys
 from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from afield.data.catalogue import Entry
+from afield.data.catalogue import Columns, Entry
 from afield.data.images.formats import has_image_suffix
 from afield.data.names import Part, part_named, value_key
 from afield.data.problems import Problem, counted
@@ -30,7 +31,15 @@ from afield.data.readers.manifests.columns import (
     peeked,
 )
 from afield.data.readers.manifests.paths import Wanted, locate
-from afield.data.readers.manifests.table import Manifest, Row, Source, check_size, row_error
+from afield.data.readers.manifests.table import (
+    COMPOUND,
+    Manifest,
+    NoLabelsError,
+    Row,
+    Source,
+    check_size,
+    row_error,
+)
 from afield.data.readers.patterns import selector
 from afield.data.settings import NO_COLUMN, SKIP, DataSettings, pairs_of
 from afield.errors import AfieldError, listing
@@ -53,6 +62,7 @@ class TableEntries:
     numbers: Sequence[int]
     spare: list[str]  # The columns that have no role.
     problems: list[Problem] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # The keys of rows with a blank label.
 
     @property
     def reading(self) -> str:
@@ -61,10 +71,15 @@ class TableEntries:
 
 
 def read_table(
-    source: Source, table: Manifest, root: Path, settings: DataSettings, part: Part = Part.NONE
+    source: Source,
+    table: Manifest,
+    root: Path,
+    settings: DataSettings,
+    part: Part = Part.NONE,
+    labelled: bool = True,
 ) -> TableEntries:
     """The entries of a table of paths. `part` is the one that the table's own name gives."""
-    found = read_entries(source, table, root, settings)
+    found = read_entries(source, table, root, settings, labelled)
     entries = found.entries
     wanted = Wanted([e.key for e in entries], found.numbers, [e.part or part for e in entries])
     located = locate(source, wanted, root, settings)
@@ -73,45 +88,56 @@ def read_table(
             entries[place] = entries[place]._replace(key=key)
     if located.searched:
         found.roles["path"] += " (matched by name to the files in and below the folder)"
+    if count := len(found.skipped):
+        with suppress(AfieldError):  # They need not have been downloaded.
+            others = Wanted(found.skipped, [0] * count, [part] * count)
+            found.skipped = locate(source, others, root, settings).keys
     found.root = located.root
     found.problems += located.problems
     return found
 
 
 def read_entries(
-    source: Source, table: Manifest, root: Path, settings: DataSettings
+    source: Source, table: Manifest, root: Path, settings: DataSettings, labelled: bool = True
 ) -> TableEntries:
-    """The entries of a table, with the paths as they were typed."""
-    readers, roles, spare, rows = _readers(source, table, root, settings)
+    """The entries of a table, with the paths as they were typed.
+
+    Unless `labelled`, only paths and groups are read, and each entry carries its whole row.
+    """
+    readers, roles, spare, rows = _readers(source, table, root, settings, labelled)
+    names = [] if labelled else _distinct_names(table.header)
     found = TableEntries(source, table.kind, root, [], roles, numbers := array("q"), spare)
     parts = {
         value_key(old): new for old, new in pairs_of("split_names", settings.split_names).items()
     }
-    is_selected, size, blanks = selector(settings), 0, 0
+    is_selected, size = selector(settings), 0
     for row in rows:
         cells = {role: read(row) for role, read in readers.items()}
-        size += sum(map(len, cells.values()))
+        size += sum(map(len, cells.values() if labelled else row.cells)) + len(names)
         check_size(source, size=size)
+        if not cells["path"] and not labelled and not isinstance(source, Path):
+            cells["path"] = f"data[{row.number}]"  # It will be reported as unreadable.
         if not cells["path"]:
             raise row_error(source, row.number, "the path is empty. Fill it in, or remove the row.")
         if cells.get("label") == "" and not settings.blank_label:
             if not table.skips_blanks and is_selected(cells["path"]):
                 raise _blank(source, row.number, "label")
-            blanks += 1
+            found.skipped += filter(is_selected, [cells["path"]])
             continue
         part = _part(source, row, cells["split"], parts) if cells.get("split") else Part.NONE
         domain, label = sys.intern(cells.get("domain", "")), sys.intern(cells.get("label", ""))
         # Merging two groups by mistake is cheap; splitting one leaks. pandas writes 12 as 12.0.
         group = cells.get("group", "").casefold().removesuffix(".0")
-        found.entries.append(Entry(domain, label, cells["path"], part, group))
+        whole = None if labelled else _whole_row(names, row)
+        found.entries.append(Entry(domain, label, cells["path"], part, group, whole))
         numbers.append(row.number)
     if not found.entries:
-        if blanks:
-            raise AfieldError(f"{source} gives no image a label. Export it once they have some.")
+        if found.skipped:
+            raise NoLabelsError(f"{source} gives no image a label. Export it once they have some.")
         raise AfieldError(f"{source} has a header but lists no images. Add a row per image.")
-    if blanks and table.skips_blanks:
+    if found.skipped:
         message = (
-            f"{source}: left out {counted(blanks, 'image')} without a label. "
+            f"{source}: left out {counted(len(found.skipped), 'image')} without a label. "
             "To make them a class, name it with data.blank_label."
         )
         found.problems.append(Problem("unlabelled", str(source), message))
@@ -137,7 +163,22 @@ def _encoding_note(found: TableEntries, encoding: str) -> Problem:
     return Problem("encoding", str(found.source), message)
 
 
-def path_reader(
+def _distinct_names(header: Row) -> list[str]:
+    """A header, with a name of its own for each column that is blank or repeated."""
+    names: dict[str, None] = {}
+    for position, name in enumerate(map(str.strip, header.cells), 1):
+        while not name or name in names:
+            name = f"{name or 'column'}_{position}"
+        names[name] = None
+    return list(names)
+
+
+def _whole_row(names: list[str], row: Row) -> Columns:
+    cells = ["" if cell == COMPOUND else cell for cell in row.cells] + [""] * len(names)
+    return Columns(zip(names, cells, strict=False))
+
+
+def _path_reader(
     source: Source, table: Manifest, columns: dict[str, int], root: Path, settings: DataSettings
 ) -> Reader:
     """A function from a row to its path as typed."""
@@ -149,24 +190,24 @@ def path_reader(
 
 
 def _readers(
-    source: Source, table: Manifest, root: Path, settings: DataSettings
+    source: Source, table: Manifest, root: Path, settings: DataSettings, labelled: bool
 ) -> tuple[dict[str, Reader], dict[str, str], list[str], Iterable[Row]]:
     """By role, what reads its value, and the same in words; the other columns; and the rows."""
     header = table.header
     head, every = peeked(data_rows(source, table))
     rows: Iterable[Row] = every
-    columns = find_columns(source, header, settings, head)
-    readers = {"path": path_reader(source, table, columns, root, settings)}
+    columns = find_columns(source, header, settings, head, labelled)
+    readers = {"path": _path_reader(source, table, columns, root, settings)}
     roles = {"path": f"'{settings.path_template}'"} if settings.path_template else {}
-    marks = label_columns(source, header, settings)
-    if "label" not in columns and not marks and "label" not in settings.name_groups:
+    marks = label_columns(source, header, settings) if labelled else []
+    if labelled and "label" not in columns and not marks and "label" not in settings.name_groups:
         rows = list(rows)
         is_sure = Path(str(source)).name == "_classes.csv"  # Roboflow's, which may be multi-label.
         if rows and not (marks := one_hot_columns(header, rows, columns, is_sure)):
             raise no_label_column(source, header, rows, columns)
     columns = {role: position for role, position in columns.items() if position not in marks}
     is_of_ids = not any(has_image_suffix(cell.strip()) for row in head for cell in row.cells)
-    if "domain" not in columns and not settings.domain_column and is_of_ids:
+    if labelled and "domain" not in columns and not settings.domain_column and is_of_ids:
         columns |= dataset_column(header, head, columns)
     for role in _PLURALS:
         if role in columns:

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from afield.data.catalogue import Entry
@@ -26,34 +26,36 @@ _FILLER = re.compile(
 )
 
 
-def read_manifest(path: Path, settings: DataSettings) -> Listing:
+def read_manifest(path: Path, settings: DataSettings, labelled: bool = True) -> Listing:
     """List the images that a table or a list names."""
-    found = read_file(path, settings)
+    found = _read_file(path, settings, labelled)
     return listing_of(found, FileStore(str(found.root)), tidy(path.stem), settings)
 
 
-def read_file(path: Path, settings: DataSettings) -> TableEntries:
-    """The entries of a manifest."""
+def _read_file(path: Path, settings: DataSettings, labelled: bool = True) -> TableEntries:
     part = part_within(path.stem) or Part.NONE
-    return read_table(path, open_table(path, settings), path.parent, settings, part)
+    table = open_table(path, settings, every_column=not labelled)
+    return read_table(path, table, path.parent, settings, part, labelled)
 
 
 def listing_of(found: TableEntries, store: Store, name: str, settings: DataSettings) -> Listing:
     """The listing of a single table. `name` is that of its domain, if it has no others."""
     reading = [f"{found.source} as {found.kind}: {found.reading}"]
-    result = Listing(found.entries, store, reading, found.problems)
+    result = Listing(found.entries, store, reading, found.problems, found.skipped)
+    _note_groups(result, found)
     if "domain" in found.roles:
         result.entries, problems = merge_domain_spellings(str(found.source), result.entries)
         result.problems += problems
     else:
         result.entries = [entry._replace(domain=name) for entry in found.entries]
-        _find_domains(result, found, settings, is_expected=isinstance(found.source, Path))
+        if found.entries[0].row is None:  # Unlabelled images need no domains.
+            _find_domains(result, found, settings, is_expected=isinstance(found.source, Path))
     return result
 
 
 def read_manifests(paths: Sequence[Path], settings: DataSettings) -> Listing:
     """List the images of several manifests, whose names give domains and parts."""
-    tables = [read_file(path, settings) for path in paths]
+    tables = [_read_file(path, settings) for path in paths]
     absolute = [os.path.abspath(path) for path in paths]  # noqa: PTH100 (links are not followed)
     shared = Path(os.path.commonpath([Path(path).parent for path in absolute]))
     roots = {table.root for table in tables}
@@ -84,11 +86,14 @@ def join_tables(
     result = Listing(list(others), FileStore(str(root)), [])
     for table, name, (domain, part) in zip(tables, names, named, strict=True):
         domain = (domain or (only_domain if part else tidy(name.stem))) if by_name else only_domain
+        keys = keys_from(root, table, (entry.key for entry in table.entries))
         result.entries += (
             Entry(e.domain or domain, e.label, key, e.part or Part(part * has_parts), e.group)
-            for e, key in zip(table.entries, keys_from(root, table), strict=True)
+            for e, key in zip(table.entries, keys, strict=True)
         )
         result.problems += table.problems
+        result.skipped += keys_from(root, table, table.skipped)
+        _note_groups(result, table)
     for kind, how in dict.fromkeys((table.kind, table.reading) for table in tables):
         alike = [table.source for table in tables if (table.kind, table.reading) == (kind, how)]
         result.reading.append(f"{listing(alike, 4)}{', each' * (len(alike) > 1)} as {kind}: {how}")
@@ -105,13 +110,16 @@ def join_tables(
     return result
 
 
-def keys_from(root: Path, table: TableEntries) -> list[str]:
+def keys_from(root: Path, table: TableEntries, keys: Iterable[str]) -> list[str]:
     """A table's paths as they read from `root`."""
     start = Path(os.path.relpath(table.root, root)).as_posix()
     inside = f"{root.absolute().as_posix()}/"
-    return [
-        posixpath.normpath(posixpath.join(start, e.key)).removeprefix(inside) for e in table.entries
-    ]
+    return [posixpath.normpath(posixpath.join(start, key)).removeprefix(inside) for key in keys]
+
+
+def _note_groups(found: Listing, table: TableEntries) -> None:
+    if any(entry.group for entry in table.entries):
+        found.note_groups("column", f"the column {table.roles['group'].removeprefix('column ')}")
 
 
 def _domain_and_part(name: Path) -> tuple[str, Part]:

@@ -17,11 +17,19 @@ PLAIN = "a manifest"  # As against a tool's export.
 Source = Path | str  # A manifest, or what messages call a table in memory.
 
 
+class NoLabelsError(AfieldError):
+    """A table lists images, but gives none of them a label."""
+
+
 class Row(NamedTuple):
     """Cells as they were typed, and the row's number as an editor shows it."""
 
     number: int
     cells: list[str]
+
+    def cell(self, position: int) -> str:
+        """A cell without its padding. A short row's last cells are empty."""
+        return self.cells[position].strip() if position < len(self.cells) else ""
 
 
 class Manifest(NamedTuple):
