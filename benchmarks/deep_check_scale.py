@@ -1,8 +1,9 @@
 """Time and memory of the deep checks' searches on made-up thumbnails and features.
 
-    python benchmarks/deep_check_scale.py [IMAGES]
+    python benchmarks/deep_check_scale.py [IMAGES [--split]]
 
 One image in a hundred has a cropped copy. The backbone's own time is not included.
+With --split the search uses no features, as the one before a split does.
 """
 
 import resource
@@ -13,7 +14,9 @@ import numpy as np
 from PIL import Image
 
 from afield.audit.labels import suspect_labels
-from afield.data.similarity.near_duplicates import find_near_duplicates, thumbnail
+from afield.data.similarity.fingerprints import fingerprints_of, thumbnail
+from afield.data.similarity.groups import near_duplicate_pairs
+from afield.data.similarity.near_duplicates import aligned_pairs
 
 count = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
 rng, copies = np.random.default_rng(0), count // 100
@@ -28,7 +31,9 @@ for place in range(copies):
     thumbnails[count - copies + place] = thumbnail(crop)
 
 began = time.process_time()
-pairs = find_near_duplicates(thumbnails, np.arange(count), features).pairs
+digests = np.arange(1, count + 1) << 16
+aligned = aligned_pairs(thumbnails, digests, None if "--split" in sys.argv else features)
+pairs = near_duplicate_pairs(fingerprints_of(thumbnails, digests), labels, aligned)
 searched = time.process_time()
 suspect_labels(features, labels, np.zeros(count, int), np.arange(count))
 found = int((pairs[:, 1] - pairs[:, 0] == count - copies).sum())

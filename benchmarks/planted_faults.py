@@ -18,7 +18,9 @@ from PIL import Image, ImageEnhance, ImageOps
 import afield
 from afield.data.open import open_data
 from afield.data.settings import DataSettings
-from afield.data.similarity.near_duplicates import find_near_duplicates, thumbnail
+from afield.data.similarity.fingerprints import fingerprints_of, thumbnail
+from afield.data.similarity.groups import near_duplicate_pairs
+from afield.data.similarity.near_duplicates import aligned_pairs
 
 
 def resized(image, rng):
@@ -67,9 +69,11 @@ def plant(data, count, folder, seed):
 
 
 def found_without_features(paths):
-    """The pairs that `data.group_near_duplicates` keeps together."""
+    """The pairs that a split keeps together."""
     thumbnails = np.stack([thumbnail(afield.read_image(path)) for path in paths])
-    pairs = find_near_duplicates(thumbnails, np.arange(len(paths))).pairs
+    digests = np.arange(1, len(paths) + 1) << 16
+    aligned = aligned_pairs(thumbnails, digests)
+    pairs = near_duplicate_pairs(fingerprints_of(thumbnails, digests), aligned=aligned)
     return {frozenset((paths[first], paths[second])) for first, second in pairs}
 
 

@@ -100,6 +100,7 @@ def split_of(data, holdout=(), seed=0, **options):
     return {
         part: {domain: [catalogue.key(i) for i in indices] for domain, indices in domains.items()}
         for part, domains in vars(split).items()
+        if part != "groups"
     }
 
 

@@ -13,11 +13,10 @@ from afield.data.catalogue import Catalogue
 from afield.data.checks.screening import Screening
 from afield.data.names import Part
 from afield.data.problems import Problem
-from afield.data.similarity.near_duplicates import (
-    NearDuplicates,
-    find_near_duplicates,
-    linked_digests,
-)
+from afield.data.similarity.alignment import likeness
+from afield.data.similarity.fingerprints import fingerprints_of
+from afield.data.similarity.groups import linked_digests, near_duplicate_pairs
+from afield.data.similarity.near_duplicates import aligned_pairs
 from afield.errors import listing
 
 _EXAMPLES_PER_CLASS, _CLASSES_SHOWN = 4, 3
@@ -37,22 +36,27 @@ class Finding(NamedTuple):
 
 def deep_findings(screening: Screening, measured: Measurements) -> list[Finding]:
     """The findings of each kind, the gravest first."""
-    catalogue = screening.catalogue
-    copies = find_near_duplicates(measured.thumbnails, screening.digests, measured.features)
-    bundles = linked_digests(screening.digests, copies.pairs)
+    catalogue, digests, thumbnails = screening.catalogue, screening.digests, measured.thumbnails
+    aligned = aligned_pairs(thumbnails, digests, measured.features)
+    pairs = near_duplicate_pairs(fingerprints_of(thumbnails, digests), catalogue.label_ids, aligned)
+    # Identical files are reported as such, so only the first of them is shown here.
+    pairs = pairs[np.isin(pairs, np.unique(digests, return_index=True)[1]).all(axis=1)]
+    bundles = linked_digests(digests, pairs)
     return [
-        *_near_duplicates(catalogue, copies),
+        *_near_duplicates(catalogue, pairs, likeness(thumbnails, pairs)),
         *_suspects(catalogue, measured, bundles),
         *_shortcuts(catalogue, measured, bundles),
     ]
 
 
-def _near_duplicates(catalogue: Catalogue, copies: NearDuplicates) -> Iterator[Finding]:
+def _near_duplicates(
+    catalogue: Catalogue, pairs: np.ndarray, scores: np.ndarray
+) -> Iterator[Finding]:
     parts = np.maximum(catalogue.parts, Part.TRAIN)
     columns = {"split": parts, "domain": catalogue.domain_ids, "class": catalogue.label_ids}
     found = [
         ([name for name, ids in columns.items() if ids[first] != ids[second]], score, first, second)
-        for (first, second), score in zip(copies.pairs.tolist(), copies.likeness, strict=True)
+        for (first, second), score in zip(pairs.tolist(), scores, strict=True)
     ]
     named: set[int] = set()
     for across, score, first, second in sorted(found, key=lambda each: (not each[0], -each[1])):
@@ -74,7 +78,7 @@ def _harm(across: list[str]) -> str:
         return " in different parts of the given split, which inflates the score. Keep one."
     if "domain" in across:
         return " in different domains, which inflates the score when one is held out. Keep one."
-    return ". Keep one, or set data.group_near_duplicates=true so that no split parts them."
+    return ", so it weighs more than the others. Keep one."
 
 
 def _suspects(

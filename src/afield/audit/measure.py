@@ -14,7 +14,7 @@ from afield.data.images.preprocess import resize
 from afield.data.images.read import open_binary
 from afield.data.loading.threads import chunks, default_threads, map_batches
 from afield.data.similarity.alignment import SIDE
-from afield.data.similarity.near_duplicates import thumbnail
+from afield.data.similarity.fingerprints import thumbnail
 from afield.data.stores import FileStore
 from afield.inference.predictor import Predictor
 from afield.progress import Progress

@@ -59,7 +59,7 @@ class DataSettings:
         None, "Max validation images per source in a stratified split.", at_least=1
     )
     group_near_duplicates: bool = setting(
-        False, "Keep resized, recompressed and cropped copies on one side of the split."
+        True, "Keep resized, recompressed and cropped copies together in every split and fold."
     )
     lists: str | None = setting(
         None, "Folder of PACS's official lists. Without it they are downloaded."
@@ -132,6 +132,11 @@ class DataSettings:
     )
     drop: tuple[str, ...] = setting((), "Classes to leave out.")
     positive: str = setting("", "Train on this label against all the others.")
+
+    @property
+    def links_near_duplicates(self) -> bool:
+        """DomainBed's split knows no groups of any kind."""
+        return self.group_near_duplicates and self.split != "domainbed"
 
     @property
     def name_groups(self) -> dict[str, str | int]:

@@ -17,6 +17,9 @@ from afield.data.checks.inspection import Inspection, inspect_images
 from afield.data.names import common_folder
 from afield.data.problems import Problem, condense
 from afield.data.settings import DataSettings
+from afield.data.similarity.fingerprints import FINGERPRINT_BYTES
+from afield.data.similarity.groups import linked_digests
+from afield.data.similarity.near_duplicates import NearDuplicateFinder
 from afield.errors import AfieldError
 from afield.progress import Progress
 
@@ -31,6 +34,23 @@ class Screening:
     digests: np.ndarray  # Per image of `catalogue`. Equal for duplicates, 0 if not screened.
     listed: Catalogue  # With the unreadable files.
     unreadable: np.ndarray  # Indices into `listed`.
+    finder: NearDuplicateFinder
+
+    def image_fingerprints(self, domains: Sequence[str]) -> np.ndarray:
+        """A row per image of `catalogue`. Those of other domains are zeros."""
+        found = np.zeros((len(self.catalogue), FINGERPRINT_BYTES), np.uint8)
+        for domain in domains:
+            own = self.finder.fingerprints(self.catalogue, self.digests, domain)
+            found[self.catalogue.indices(domain)] = own
+        return found
+
+    def near_duplicates(self, domains: Sequence[str]) -> np.ndarray:
+        """Pairs of indices into `catalogue`."""
+        return self.finder.pairs(self.catalogue, self.digests, domains)
+
+    def with_near_duplicates_linked(self, domains: Sequence[str]) -> "Screening":
+        """These domains' near-duplicates get one digest, so they are split as equal files are."""
+        return replace(self, digests=linked_digests(self.digests, self.near_duplicates(domains)))
 
 
 @dataclass
@@ -43,6 +63,7 @@ class Screener:
     listed: Catalogue
     decode_all: bool = False
     _inspections: dict[tuple[str, str, tuple[int, ...]], Inspection] = field(default_factory=dict)
+    _finders: dict[tuple, NearDuplicateFinder] = field(default_factory=dict)
 
     def screen(
         self, settings: DataSettings, domains: Sequence[str], progress: bool = True
@@ -72,7 +93,11 @@ class Screener:
         problems += duplicate_problems(catalogue, digests)
         problems += leak_problems(catalogue, digests, readable)
         problems += untrained_classes(catalogue, readable)
-        return Screening(catalogue, tuple(problems), fingerprints, digests, listed, unreadable)
+        key = settings.intensity, settings.channels, settings.links_near_duplicates
+        finder = self._finders.setdefault(key, NearDuplicateFinder(settings, Progress(progress)))
+        return Screening(
+            catalogue, tuple(problems), fingerprints, digests, listed, unreadable, finder
+        )
 
     def _inspect(self, domain: str, settings: DataSettings, progress: Progress) -> Inspection:
         key = domain, settings.intensity, settings.channels

@@ -61,3 +61,11 @@ def components(count: int, *pairs: np.ndarray) -> np.ndarray:
     ends = np.concatenate(pairs).T
     graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(count, count))
     return connected_components(graph, directed=False)[1].astype(np.int64)
+
+
+def linked_digests(digests: np.ndarray, *pairs: np.ndarray) -> np.ndarray:
+    """The digests, with the lowest one standing for all the images that the pairs connect."""
+    linked = components(len(digests), pairs_of_equals(digests), *pairs)
+    lowest = np.full(len(digests), digests.max(initial=0))
+    np.minimum.at(lowest, linked, digests)
+    return lowest[linked]

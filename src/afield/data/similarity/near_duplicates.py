@@ -1,17 +1,20 @@
-"""Near-duplicates: candidates from nearest neighbours, confirmed by aligning their pixels."""
+"""Finding the near-duplicates among a catalogue's images, cropped and shifted ones included."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
-from PIL import Image
 
 from afield.data.catalogue import Catalogue
-from afield.data.images.preprocess import Preprocessing
+from afield.data.images.read import read_image
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
 from afield.data.settings import DataSettings
 from afield.data.similarity.alignment import SIDE, likeness
+from afield.data.similarity.fingerprints import fingerprints_of, thumbnail
+from afield.data.similarity.groups import near_duplicate_pairs
 from afield.data.similarity.neighbours import neighbour_pairs
 from afield.data.stores import FileStore
+from afield.progress import Progress
 
 # A pair is a copy if it is very alike, or fairly alike while neither image has a look-alike.
 _VERY_ALIKE, _FAIRLY_ALIKE, _LOOK_ALIKE = 0.92, 0.8, 0.6
@@ -19,24 +22,80 @@ _NEIGHBOURS = 4
 _LAYOUT_SIDE = 6
 
 
-class NearDuplicates(NamedTuple):
-    """Pairs of positions, and how alike each is."""
+@dataclass
+class NearDuplicateFinder:
+    """Decodes each image once and aligns each pair once, however many runs of a study ask.
 
-    pairs: np.ndarray
-    likeness: np.ndarray
+    Its methods take a catalogue of readable images, and their content digests.
+    """
+
+    settings: DataSettings
+    progress: Progress
+    _decoded: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+    _pairs: dict[tuple[str, ...], np.ndarray] = field(default_factory=dict)
+    _scores: dict[tuple[int, int], float] = field(default_factory=dict)
+
+    def fingerprints(self, catalogue: Catalogue, digests: np.ndarray, domain: str) -> np.ndarray:
+        """Those of a domain's images. One that cannot be decoded is known by its digest alone."""
+        if domain not in self._decoded:
+            self._decoded[domain] = self._decode(catalogue, digests, domain)
+        return self._decoded[domain][0]
+
+    def pairs(
+        self, catalogue: Catalogue, digests: np.ndarray, domains: Sequence[str]
+    ) -> np.ndarray:
+        """The near-duplicates among these domains, as indices. No other domain affects them."""
+        key, indices = tuple(sorted(set(domains))), catalogue.indices_of(domains)
+        if key not in self._pairs:
+            fingerprints = np.concatenate([self.fingerprints(catalogue, digests, d) for d in key])
+            aligned = None
+            if self.settings.links_near_duplicates:
+                thumbnails = np.concatenate([self._decoded[domain][1] for domain in key])
+                with self.progress.task("Looking for near-duplicates", None):
+                    aligned = aligned_pairs(thumbnails, digests[indices], scores=self._scores)
+            labels = catalogue.label_ids[indices]
+            self._pairs[key] = near_duplicate_pairs(fingerprints, labels, aligned)
+        return indices[self._pairs[key]]
+
+    def _decode(
+        self, catalogue: Catalogue, digests: np.ndarray, domain: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The fingerprints, and the thumbnails if they will be aligned."""
+
+        @or_error
+        def read(index: int) -> np.ndarray:
+            image = read_image(
+                catalogue.source(index),
+                intensity=self.settings.intensity,
+                channels=self.settings.channels,
+                min_size=4 * SIDE,
+                name=catalogue.name(index),
+            )
+            return thumbnail(image)
+
+        indices, blank = catalogue.indices(domain), np.zeros((SIDE, SIDE), np.uint8)
+        threads = default_threads() if isinstance(catalogue.store, FileStore) else 0
+        fingerprints, kept = [], [blank[None][:0]]
+        with self.progress.task(f"Fingerprinting {domain}", len(indices)) as advance:
+            for batch, results in map_batches(read, chunks(indices.tolist(), 256), threads):
+                thumbnails = np.stack([x if isinstance(x, np.ndarray) else blank for x in results])
+                fingerprints.append(fingerprints_of(thumbnails, digests[list(batch)]))
+                if self.settings.links_near_duplicates:
+                    kept.append(thumbnails)
+                advance(len(batch))
+        return np.concatenate(fingerprints), np.concatenate(kept)
 
 
-def thumbnail(image: Image.Image) -> np.ndarray:
-    """What is kept of an image to compare it."""
-    return np.asarray(image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
-
-
-def find_near_duplicates(
-    thumbnails: np.ndarray, digests: np.ndarray, features: np.ndarray | None = None
-) -> NearDuplicates:
+def aligned_pairs(
+    thumbnails: np.ndarray,
+    digests: np.ndarray,
+    features: np.ndarray | None = None,
+    scores: dict[tuple[int, int], float] | None = None,
+) -> np.ndarray:
     """The pairs that show one picture. Of identical files, only the first takes part.
 
     Candidates are near in their coarse layout of light and dark, or in `features`.
+    `scores` remembers the likeness of pairs of digests from one call to the next.
     """
     own = np.unique(digests, return_index=True)[1]  # In order of content, not of location.
     block = SIDE // _LAYOUT_SIDE
@@ -46,40 +105,10 @@ def find_near_duplicates(
     if features is not None:
         candidates.append(neighbour_pairs((features - features.mean(axis=0))[own], _NEIGHBOURS))
     pairs = own[np.unique(np.concatenate(candidates), axis=0)]
-    scores = likeness(thumbnails, pairs)
-    look_alikes = pairs[(scores >= _LOOK_ALIKE) & (scores < _FAIRLY_ALIKE)]
-    is_copy = scores >= np.where(
-        np.isin(pairs, look_alikes).any(axis=1), _VERY_ALIKE, _FAIRLY_ALIKE
-    )
-    return NearDuplicates(np.sort(pairs[is_copy]), scores[is_copy])
-
-
-def linked_digests(digests: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-    """The digests, with the lowest one standing for all the images that `pairs` connect."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    distinct, nodes = np.unique(digests, return_inverse=True)
-    links = coo_array((np.ones(len(pairs)), tuple(nodes[pairs.T])), shape=(len(distinct),) * 2)
-    components = connected_components(links, directed=False)[1]
-    _, lowest, component_of = np.unique(components, return_index=True, return_inverse=True)
-    return distinct[lowest[component_of[nodes]]]
-
-
-def read_thumbnails(
-    catalogue: Catalogue, indices: np.ndarray, settings: DataSettings
-) -> np.ndarray:
-    """The thumbnails of catalogued images. An unreadable one is blank, and matches nothing."""
-    how = Preprocessing(SIDE, settings.intensity, settings.channels)
-
-    @or_error
-    def read(index: int) -> np.ndarray:
-        return thumbnail(how.read(catalogue.source(index)))
-
-    threads = default_threads() if isinstance(catalogue.store, FileStore) else 0
-    thumbnails = np.zeros((len(indices), SIDE, SIDE), np.uint8)
-    batches = map_batches(read, chunks(indices.tolist(), 256), threads)
-    for place, result in enumerate(result for _, results in batches for result in results):
-        if isinstance(result, np.ndarray):
-            thumbnails[place] = result
-    return thumbnails
+    scores, keys = {} if scores is None else scores, list(map(tuple, digests[pairs].tolist()))
+    new = [row for row, key in enumerate(keys) if key not in scores]
+    scores.update(zip((keys[row] for row in new), likeness(thumbnails, pairs[new]), strict=True))
+    alike = np.array([scores[key] for key in keys])
+    look_alikes = pairs[(alike >= _LOOK_ALIKE) & (alike < _FAIRLY_ALIKE)]
+    has_look_alike = np.isin(pairs, look_alikes).any(axis=1)
+    return np.sort(pairs[alike >= np.where(has_look_alike, _VERY_ALIKE, _FAIRLY_ALIKE)])

@@ -1,7 +1,7 @@
 """Splitting the domains into training, validation and test images."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,13 +9,9 @@ import numpy as np
 from afield.data.catalogue import Catalogue
 from afield.data.checks.screening import Screening
 from afield.data.names import Part
-from afield.data.problems import counted
+from afield.data.problems import Problem, counted
 from afield.data.settings import DataSettings
-from afield.data.similarity.near_duplicates import (
-    find_near_duplicates,
-    linked_digests,
-    read_thumbnails,
-)
+from afield.data.similarity.groups import components, pairs_of_equals
 from afield.data.splits.official import is_pacs, is_vlcs, pacs_parts
 from afield.data.splits.stratified import set_aside
 from afield.errors import AfieldError, listing
@@ -33,12 +29,15 @@ class Split:
 
     A source is divided into `train` and `validation`; its own test part, if any, is left out.
     A held-out domain is divided into `test` and `reserved`, which is not scored.
+    `groups` has a number per image of the catalogue. Source images that share one are to stay
+    together in any further split.
     """
 
     train: dict[str, np.ndarray]
     validation: dict[str, np.ndarray]
     test: dict[str, np.ndarray]
     reserved: dict[str, np.ndarray]
+    groups: np.ndarray
 
 
 def split_data(
@@ -54,11 +53,16 @@ def split_data(
         raise AfieldError(f"{listing(both)} cannot be both a source and held out. Choose one.")
     if not screening.digests[catalogue.indices_of([*sources, *holdout])].all():
         raise ValueError("Screen every domain that is to be split.")
+    groups = np.arange(len(catalogue))
     if settings.split == "domainbed":
         parts = _domainbed_parts(screening, sources, holdout, settings.validation, seed)
     else:
-        if settings.group_near_duplicates:
-            screening = _with_near_duplicates_linked(screening, sources, settings)
+        is_published = settings.split == "official" and (
+            is_pacs(catalogue, sources) or is_vlcs(catalogue, sources)
+        )
+        if settings.links_near_duplicates and not is_published:
+            screening = screening.with_near_duplicates_linked(sources)
+            groups = group_ids(screening, catalogue.indices_of(sources))
         parts = _honest_parts(screening, sources, holdout, settings, seed)
 
     def having(part: Part, domains: Sequence[str]) -> dict[str, np.ndarray]:
@@ -70,6 +74,7 @@ def split_data(
         validation=having(Part.VALIDATION, sources),
         test=having(Part.TEST, holdout),
         reserved=having(Part.NONE, holdout),
+        groups=groups,
     )
     for domain, indices in split.train.items():
         if not len(indices):
@@ -87,22 +92,51 @@ def split_data(
     return split
 
 
+def group_ids(screening: Screening, among: np.ndarray) -> np.ndarray:
+    """Per image of the catalogue a number, equal for those `among` with a group or digest alike."""
+    keys = screening.catalogue.groups[among], screening.digests[among]
+    return components(len(screening.catalogue), *(among[pairs_of_equals(key)] for key in keys))
+
+
 def domainbed_order(size: int, trial_seed: int, environment: int) -> np.ndarray:
     """DomainBed's shuffle of a domain's images. Its *out* part is the start of it."""
     seed = domainbed_seed(int(trial_seed), int(environment))
     return np.random.RandomState(seed).permutation(size)
 
 
-def _with_near_duplicates_linked(
-    screening: Screening, sources: Sequence[str], settings: DataSettings
-) -> Screening:
-    """The sources' near-duplicates get one digest, so they are split as identical files are."""
-    indices, digests = screening.catalogue.indices_of(sources), screening.digests.copy()
-    thumbnails = read_thumbnails(screening.catalogue, indices, settings)
-    pairs = find_near_duplicates(thumbnails, digests[indices]).pairs
-    logger.info("Keeping %s of near-duplicates together.", counted(len(pairs), "pair"))
-    digests[indices] = linked_digests(digests[indices], pairs)
-    return replace(screening, digests=digests)
+def split_leaks(screening: Screening, split: Split) -> Iterator[Problem]:
+    """Near-duplicates of training images among those that are scored: a problem per domain.
+
+    They remain across domains, and in a split that the data or a paper prescribes.
+    """
+    catalogue = screening.catalogue
+    trained = np.concatenate(list(split.train.values()))
+    for parts, kind in ((split.validation, "validation"), (split.test, "held-out")):
+        pairs = screening.near_duplicates([*split.train, *parts])
+        # Identical files have been reported already.
+        pairs = pairs[np.not_equal(*screening.digests[pairs.T])]
+        pairs = np.concatenate([pairs, pairs[:, ::-1]])
+        for domain, indices in parts.items():
+            leaks = pairs[np.isin(pairs[:, 0], indices) & np.isin(pairs[:, 1], trained)]
+            if len(leaks):
+                scored, other = map(catalogue.name, leaks[0])
+                message = (
+                    f"The training images have near-duplicates of {len(set(leaks[:, 0])):,} of the "
+                    f"{counted(len(indices), f'{kind} image')} of '{domain}', which inflates that "
+                    f"score: {other} of {scored}, for one. `afield check --deep` shows them all."
+                )
+                yield Problem("near_duplicate_leak", scored, message)
+
+
+def with_in_domain_test(split: Split) -> Split:
+    """Half of each source's validation images become its test images."""
+    validation, test = {}, {}
+    for domain, indices in split.validation.items():
+        # Indices run class by class, so every other group makes two like halves.
+        firsts, group_of = np.unique(split.groups[indices], True, True)[1:]
+        is_test = np.argsort(np.argsort(firsts))[group_of] % 2 == 1
+        validation[domain], test[domain] = indices[~is_test], indices[is_test]
+    return replace(split, validation=validation, test=split.test | test)
 
 
 def _domainbed_parts(

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from afield.data.checks.screening import Screening
+from afield.data.similarity.groups import linked_digests, pairs_of_equals
 from afield.seeds import derive_seed
 
 
@@ -127,25 +128,9 @@ def _bundle_ranks(screening: Screening, indices: np.ndarray, seed: int) -> np.nd
     """
     digests, groups = screening.digests[indices], screening.catalogue.groups[indices]
     if groups.any():
-        digests = _lowest_linked_digest(digests, groups)
+        digests = linked_digests(digests, pairs_of_equals(groups))
     # SplitMix64's finaliser, which is one-to-one.
     mixed = digests ^ np.uint64(derive_seed("split", seed))
     mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return mixed ^ mixed >> np.uint64(31)
-
-
-def _lowest_linked_digest(digests: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    contents, content_nodes = np.unique(digests, return_inverse=True)
-    grouped = groups != 0
-    group_nodes = len(contents) + np.unique(groups[grouped], return_inverse=True)[1]
-    size = group_nodes.max() + 1
-    links = coo_array(
-        (np.ones(len(group_nodes)), (content_nodes[grouped], group_nodes)), shape=(size, size)
-    )
-    components = connected_components(links, directed=False)[1][: len(contents)]
-    _, lowest, component_of = np.unique(components, return_index=True, return_inverse=True)
-    return contents[lowest[component_of[content_nodes]]]

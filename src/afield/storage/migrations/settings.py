@@ -9,7 +9,9 @@ RENAMED: dict[str, str] = {}
 # on without that stage says so in its summary. With no stage, results never depended on it.
 REMOVED: dict[str, tuple[Any, str | None]] = {}
 # New key: the value that does what earlier releases did, where that is not the default.
-ADDED: dict[str, Any] = {}
+ADDED: dict[str, Any] = {
+    "data.group_near_duplicates": False,
+}
 # Key: a function from its old value to today's.
 CONVERTED: dict[str, Callable[[Any], Any]] = {}
 

@@ -7,14 +7,16 @@ from statistics import fmean
 
 import numpy as np
 
+from afield.data.catalogue import Catalogue
 from afield.data.checks.screening import Screening
 from afield.data.names import Part
+from afield.data.splits.split import group_ids
 from afield.errors import AfieldError, listing
 from afield.evaluation.evaluate import write_rows
 from afield.evaluation.result import Evaluation, image_rows
 from afield.evaluation.robustness import MOST_IMAGES, corrupted_answers, robustness_table
 from afield.files import write_json, write_text
-from afield.metrics.folds import deal_folds, link
+from afield.metrics.folds import deal_folds
 from afield.metrics.intervals import wilson_interval
 from afield.metrics.predictions import Predictions
 from afield.runs.build import check_batches
@@ -46,7 +48,14 @@ def run_kfold(
     sources = choose_domains(inputs.catalogue, settings.domains)[0]
     check_batches(settings, len(sources))
     screening = inputs.screener.screen(settings.data, sources, progress)
-    held = _deal(screening, sources, count, settings.train.seed)
+    pool = screening.catalogue.indices_of(sources)
+    pool = pool[screening.catalogue.parts[pool] != Part.TEST]  # The data's own test part stays out.
+    linked = settings.data.links_near_duplicates
+    groups = group_ids(
+        screening.with_near_duplicates_linked(sources) if linked else screening, pool
+    )
+    catalogue = _with_groups(screening.catalogue, groups)
+    held = _deal(catalogue, pool, groups[pool], count, settings.train.seed)
     folders = {name: out / FOLDS_NAME / f"{i}-of-{count}" for i, name in enumerate(held, 1)}
     own = {folders[name]: _without(inputs, screening, part) for name, part in held.items()}
     planned = {path: (each, settings) for path, each in {**own, out / FINAL_NAME: inputs}.items()}
@@ -61,7 +70,7 @@ def run_kfold(
         )
 
     answers: dict[str, Predictions] = {}
-    catalogue, corrupted, runs = screening.catalogue, [], {}
+    corrupted, runs = [], {}
     for name, part in held.items():
         runs[name] = train(f"Holding out {name} of {count}", folders[name])
         model, images = scorer.open(runs[name], catalogue, {name: part})
@@ -113,16 +122,23 @@ def run_kfold(
     return result
 
 
-def _deal(screening: Screening, sources: list[str], count: int, seed: int) -> dict[str, np.ndarray]:
-    """Each fold's images. Groups and copies stay together, and the data's own test part out."""
-    catalogue = screening.catalogue
-    pool = catalogue.indices_of(sources)
-    pool = pool[catalogue.parts[pool] != Part.TEST]
-    units, labels = link(catalogue.groups[pool], screening.digests[pool]), catalogue.label_ids[pool]
-    if not 2 <= count <= (most := len(np.unique(units))):
+def _with_groups(catalogue: Catalogue, groups: np.ndarray) -> Catalogue:
+    """Copies and near-duplicates become groups, so that the intervals count them once."""
+    rows = catalogue.rows.copy()
+    is_grouped = (np.bincount(groups)[groups] > 1) | (rows["group"] != 0)
+    rows["group"] = np.where(is_grouped, groups + 1, 0)
+    return replace(catalogue, rows=rows)
+
+
+def _deal(
+    catalogue: Catalogue, pool: np.ndarray, groups: np.ndarray, count: int, seed: int
+) -> dict[str, np.ndarray]:
+    """Each fold's images, from those in `pool`, whose `groups` stay together."""
+    labels = catalogue.label_ids[pool]
+    if not 2 <= count <= (most := len(np.unique(groups))):
         what = "groups" if catalogue.groups[pool].any() else "distinct images"
         raise AfieldError(f"--kfold must be from 2 to the {most:,} {what}, not {count}.")
-    folds = deal_folds(labels, units, count, seed)
+    folds = deal_folds(labels, groups, count, seed)
     if rare := [c for c in np.unique(labels) if len(np.unique(folds[labels == c])) < 2]:
         raise AfieldError(
             f"All the images of {listing(catalogue.classes[c] for c in rare)} are in one group or "
