@@ -59,7 +59,7 @@ def test_copies_and_a_shortcut_are_found_and_shown(planted, cli, tmp_path, monke
     assert cli("check", planted, "--deep", *TINY).code == 0  # Its own page may be replaced.
 
 
-def test_a_split_keeps_copies_together_on_request(planted):
+def test_a_split_keeps_copies_together(planted):
     def parted(**settings):
         splits = (split_of(planted, seed=seed, validation=0.5, **settings) for seed in range(3))
         return sum(
@@ -69,7 +69,7 @@ def test_a_split_keeps_copies_together_on_request(planted):
             for i in range(3)
         )
 
-    assert parted(group_near_duplicates=True) == 0 < parted()
+    assert parted() == 0 < parted(group_near_duplicates=False)
 
 
 def test_clustered_search_finds_the_neighbours_that_all_pairs_would(monkeypatch):

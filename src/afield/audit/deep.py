@@ -16,7 +16,7 @@ from afield.data.problems import Problem
 from afield.data.similarity.alignment import likeness
 from afield.data.similarity.fingerprints import fingerprints_of
 from afield.data.similarity.groups import linked_digests, near_duplicate_pairs
-from afield.data.similarity.near_duplicates import aligned_pairs
+from afield.data.similarity.near_duplicates import aligned_pairs, strata_of
 from afield.errors import listing
 
 _EXAMPLES_PER_CLASS, _CLASSES_SHOWN = 4, 3
@@ -38,7 +38,9 @@ def deep_findings(screening: Screening, measured: Measurements) -> list[Finding]
     """The findings of each kind, the gravest first."""
     catalogue, digests, thumbnails = screening.catalogue, screening.digests, measured.thumbnails
     aligned = aligned_pairs(thumbnails, digests, measured.features)
-    pairs = near_duplicate_pairs(fingerprints_of(thumbnails, digests), catalogue.label_ids, aligned)
+    pairs = near_duplicate_pairs(
+        fingerprints_of(thumbnails, digests), strata_of(catalogue), aligned
+    )
     # Identical files are reported as such, so only the first of them is shown here.
     pairs = pairs[np.isin(pairs, np.unique(digests, return_index=True)[1]).all(axis=1)]
     bundles = linked_digests(digests, pairs)

@@ -19,8 +19,8 @@ _MOST_CARDS = 90
 _SECTIONS = {
     "near_duplicate": (
         "Near-duplicates",
-        "Pairs across splits, domains or classes come first. data.group_near_duplicates=true "
-        "keeps the others on one side of the validation split.",
+        "Pairs across splits, domains or classes come first. Training keeps the others "
+        "on one side of the validation split.",
     ),
     "suspect_label": (
         "Suspect labels",

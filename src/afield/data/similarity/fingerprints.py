@@ -82,7 +82,9 @@ def find_copies(queries: np.ndarray, known: np.ndarray) -> np.ndarray:
     ours, theirs = queries[:, DIGEST_BYTES:], known[first, DIGEST_BYTES:]
     close, distances = _close_pairs(ours, theirs, (BITS // 2 - _MARGIN) // _RATIO)
     rows, row_of = np.unique(close[:, 0], return_inverse=True)
-    limits = (_crowd_distances(ours[rows], theirs) - _MARGIN) / _RATIO
+    distinct = np.unique(wanted, return_index=True)[1]
+    crowd = np.concatenate([theirs, ours[distinct[~np.isin(wanted[distinct], digests)]]])
+    limits = (_crowd_distances(ours[rows], crowd) - _MARGIN) / _RATIO
     close = close[distances <= limits[row_of]]
     pairs.append(np.column_stack([close[:, 0], first[close[:, 1]]]))
     return np.unique(np.concatenate(pairs), axis=0)

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from afield.data.similarity.fingerprints import close_pairs, find_copies
+from afield.data.similarity.fingerprints import close_pairs, digests_of, find_copies
 
 # Fingerprints this close are near-duplicates even in a crowd, as the frames of one clip are.
 _NEAR_BITS = 28
-# Near-duplicates that link more images of a class than this, and most of it, are its usual look.
-_LARGEST_CHAIN = 10
+# What links more than this fraction of a class, and more than two images, is its usual look.
+_LARGEST_CHAIN = 2 / 3
 
 
 def independent_groups(
@@ -20,8 +20,8 @@ def independent_groups(
 
     Args:
         groups: Per image, a number for the group that the data names, or 0 for none.
-        labels: Per image, its class. A fixed camera makes all of a class alike, and that is no
-            reason to make one group of it.
+        labels: Per image, its class or predicted class. A fixed camera makes all of a class alike,
+            and that is no reason to make one group of it.
         aligned: More pairs of near-duplicates, found by aligning thumbnails.
     """
     count = len(fingerprints)
@@ -32,19 +32,21 @@ def independent_groups(
 def near_duplicate_pairs(
     fingerprints: np.ndarray, labels: np.ndarray | None = None, aligned: np.ndarray | None = None
 ) -> np.ndarray:
-    """Pairs i < j of copies, and of near-duplicates that do not chain up most of a class."""
-    count = len(fingerprints)
+    """Pairs i < j of copies and near-duplicates, but for those that chain up most of a class."""
+    count = max(len(fingerprints), 1)
     labels = np.zeros(count, int) if labels is None else np.unique(labels, return_inverse=True)[1]
-    copies, near = find_copies(fingerprints, fingerprints), close_pairs(fingerprints, _NEAR_BITS)
-    near = near if aligned is None else np.concatenate([near, aligned])
-    chains, pictures = components(count, copies, near), components(count, copies)
-    # Each picture counts once in its class, however many copies it has.
-    own = np.unique(pictures * count + labels, return_index=True)[1]
-    cells, sizes = np.unique(chains[own] * count + labels[own], return_counts=True)
-    is_most = 2 * sizes > np.bincount(labels[own])[cells % max(count, 1)]
-    too_long = cells[is_most & (sizes > _LARGEST_CHAIN)] // max(count, 1)
-    pairs = np.sort(np.concatenate([copies, near[~np.isin(chains[near[:, 0]], too_long)]]))
-    return np.unique(pairs[pairs[:, 0] != pairs[:, 1]], axis=0)
+    # Identical files count once in their class.
+    files = np.unique(digests_of(fingerprints), return_inverse=True)[1]
+    own = np.unique(files * count + labels, return_index=True)[1]
+    pairs = pairs_of_equals(digests_of(fingerprints))
+    near = [close_pairs(fingerprints, _NEAR_BITS), *([] if aligned is None else [aligned])]
+    for links in (find_copies(fingerprints, fingerprints), np.concatenate(near)):
+        chains = components(count, pairs, links)
+        cells, sizes = np.unique(chains[own] * count + labels[own], return_counts=True)
+        limits = np.maximum(_LARGEST_CHAIN * np.bincount(labels[own])[cells % count], 2)
+        too_long = np.isin(chains[links[:, 0]], cells[sizes > limits] // count)
+        pairs = np.concatenate([pairs, links[~too_long]])
+    return np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]]), axis=0)
 
 
 def pairs_of_equals(keys: np.ndarray) -> np.ndarray:

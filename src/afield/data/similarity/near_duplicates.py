@@ -53,8 +53,9 @@ class NearDuplicateFinder:
                 thumbnails = np.concatenate([self._decoded[domain][1] for domain in key])
                 with self.progress.task("Looking for near-duplicates", None):
                     aligned = aligned_pairs(thumbnails, digests[indices], scores=self._scores)
-            labels = catalogue.label_ids[indices]
-            self._pairs[key] = near_duplicate_pairs(fingerprints, labels, aligned)
+            self._pairs[key] = near_duplicate_pairs(
+                fingerprints, strata_of(catalogue)[indices], aligned
+            )
         return indices[self._pairs[key]]
 
     def _decode(
@@ -84,6 +85,11 @@ class NearDuplicateFinder:
                     kept.append(thumbnails)
                 advance(len(batch))
         return np.concatenate(fingerprints), np.concatenate(kept)
+
+
+def strata_of(catalogue: Catalogue) -> np.ndarray:
+    """Per image, a number for its class within its domain."""
+    return catalogue.domain_ids.astype(np.int64) << 32 | catalogue.label_ids
 
 
 def aligned_pairs(

@@ -7,6 +7,7 @@ import numpy as np
 
 from afield.data.checks.screening import Screening
 from afield.data.similarity.groups import linked_digests, pairs_of_equals
+from afield.data.similarity.near_duplicates import strata_of
 from afield.seeds import derive_seed
 
 
@@ -63,8 +64,7 @@ class _Tally:
         share: float,
         cap: int | None,
     ) -> None:
-        catalogue = screening.catalogue
-        cells = catalogue.domain_ids[pool].astype(np.int64) << 32 | catalogue.label_ids[pool]
+        cells = strata_of(screening.catalogue)[pool]
         distinct, first, self.strata, sizes = np.unique(
             cells, return_index=True, return_inverse=True, return_counts=True
         )
