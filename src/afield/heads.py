@@ -1,6 +1,7 @@
 """Linear heads, fitted on arrays of features. Nothing here imports torch."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,12 @@ class Head:
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         return features @ self.weight.T + self.bias
+
+    def scaled(self, factor: float) -> "Head":
+        return Head(factor * self.weight, factor * self.bias)
+
+    def shifted(self, offsets: np.ndarray) -> "Head":
+        return Head(self.weight, self.bias + offsets)
 
 
 def logistic_head(
@@ -49,6 +56,31 @@ def logistic_head(
     bias[:] = -np.log(len(labels))  # A class with no training image starts as unlikely.
     bias[seen] = rows @ regression.intercept_ - weight[seen] @ mean
     return Head(weight, bias)
+
+
+def ridge_solver(
+    prior: Head, features: np.ndarray, weights: np.ndarray, penalty: float
+) -> Callable[[np.ndarray], Head]:
+    """From targets to the head with the least weighted squared error + penalty × |weight − prior|².
+
+    The bias is free. The system is factorized once, for self-training, which changes only targets.
+    """
+    from scipy.linalg import cho_factor, cho_solve
+
+    mean, roots = weights @ features / weights.sum(), np.sqrt(weights)[:, None]
+    rows, predicted = roots * (features - mean), prior(features)
+    is_wide = len(rows) < rows.shape[1]
+    gram = rows @ rows.T if is_wide else rows.T @ rows
+    factor = cho_factor(gram + penalty * np.eye(len(gram)), check_finite=False)
+
+    def solve(targets: np.ndarray) -> Head:
+        offsets = weights @ (targets - predicted) / weights.sum()
+        errors = roots * (targets - predicted - offsets)
+        solved = cho_solve(factor, errors if is_wide else rows.T @ errors, check_finite=False)
+        change = (rows.T @ solved if is_wide else solved).T
+        return Head(prior.weight + change, prior.bias + offsets - change @ mean)
+
+    return solve
 
 
 def within_class_whitening(features: np.ndarray, labels: np.ndarray, strength: float) -> np.ndarray:

@@ -1,0 +1,183 @@
+"""Refitting a linear head at a new site.
+
+The old head stays as the prior: a ridge regression adds to it only what the site's images call for.
+They are the labelled ones, and with less weight the others under soft pseudo-labels, which draws
+the boundary into the gaps between the site's clusters. No class prior is assumed unless one is
+stated. The constants were chosen on one direction of the field suite: see docs/results.md.
+"""
+
+import numpy as np
+
+from afield.adaptation.source import Source
+from afield.heads import Head, ridge_solver
+from afield.targets import Target
+
+_PENALTY = 0.2  # For features whose variances sum to 1.
+_UNLABELLED_WEIGHT = 20  # All unlabelled images together weigh as this many labelled ones.
+_SHARPNESS = 3  # The standard deviation of the logits that give pseudo-labels.
+_ROUNDS = 3
+_CONTRACTION = 0.7  # Classes lie closer together at a new site than at the sources.
+# A class is rare below the first of these fractions of an even share, and not above the second.
+_RARE = (0.4, 0.6)
+# The labels at which a rare class's weights have moved half way, and at which it may lose half of
+# the images that the old head gave it.
+_LABELS_TO_MOVE, _LABELS_TO_SHRINK = 2.0, 10.0
+_WORTH_OF_FALSE_ALARM = 0.1
+_STATED_PRIOR_LABELS = 3  # A stated class prior weighs as this many labels a class.
+
+
+def refit_labelled(
+    source: Source,
+    labelled: np.ndarray,
+    labels: np.ndarray,
+    unlabelled: np.ndarray,
+    weights: np.ndarray | None = None,
+    class_prior: np.ndarray | None = None,
+) -> Head:
+    """The head with the best balanced accuracy that these features and labels support.
+
+    Args:
+        weights: How many of the site's images each labelled one stands for.
+        class_prior: Each class's fraction of the site, if the user has stated it.
+    """
+    classes, site = len(source.head.bias), np.concatenate([labelled, unlabelled])
+    means = source.reference.features.means[source.reference.features.counts > 0]
+    prior = _like_one_hot(source.head, means)
+    penalty = _PENALTY * (site.var(axis=0).sum() or means.var(axis=0).sum() or 1.0)
+    frequencies = np.bincount(labels, weights, classes)
+    frequencies = (len(labels) * frequencies / frequencies.sum() + 0.5) / (
+        len(labels) + classes / 2
+    )
+
+    points, extended = _with_missing_classes(labelled, labels, source)
+    counts, targets = np.bincount(extended), np.eye(classes)[extended]
+    balance = counts[counts > 0].mean() / counts[extended]
+    head = ridge_solver(prior, points, balance, penalty)(targets)
+    if len(unlabelled):
+        each = np.full(len(unlabelled), min(_UNLABELLED_WEIGHT / len(unlabelled), 0.5))
+        solve = ridge_solver(
+            prior, np.vstack([points, unlabelled]), np.append(balance, each), penalty
+        )
+        for _ in range(_ROUNDS):
+            pseudo = _pseudo_labels(head(unlabelled))
+            expected = (frequencies + pseudo.mean(axis=0)) / 2
+            if class_prior is not None:
+                pull = _STATED_PRIOR_LABELS / (_STATED_PRIOR_LABELS + len(labels) / classes)
+                expected += pull * (class_prior - expected)
+            head = solve(np.vstack([targets, _pseudo_labels(head(unlabelled), expected)]))
+    head = _as_confident_as(source.head, head, site)
+    return _protect_rare_classes(source.head, head, site, labels, frequencies)
+
+
+def refit_to_prior(source: Source, features: np.ndarray, class_prior: np.ndarray) -> Head:
+    """The head for unlabelled images whose classes have these fractions. It favours no class."""
+    head, weight = _like_one_hot(source.head, features), _UNLABELLED_WEIGHT / len(features)
+    penalty = _PENALTY * (features.var(axis=0).sum() or 1.0)
+    solve = ridge_solver(head, features, np.full(len(features), weight), penalty)
+    for _ in range(_ROUNDS):
+        head = solve(_pseudo_labels(head(features), class_prior))
+    head = head.scaled(_SHARPNESS / _spread(head(features)))
+    logs = np.log(np.where(class_prior > 0, class_prior, 1))
+    head = head.shifted(_offsets(head(features), class_prior) - logs)
+    return _as_confident_as(source.head, head, features)
+
+
+def recentre(source: Source, features: np.ndarray) -> Head:
+    """The head less the part of the site's mean logits that no class prior could have caused.
+
+    Whatever the classes' fractions, unshifted images have mean logits within the convex hull of
+    the source classes' own. So the bias moves the site's mean to the nearest point of that hull.
+    """
+    from scipy.optimize import nnls
+
+    gaussians = source.reference.features
+    logits = source.head(np.vstack([gaussians.means[gaussians.counts > 0], features.mean(axis=0)]))
+    logits -= logits.mean(axis=1, keepdims=True)
+    corners = logits[:-1] - logits[-1]
+    # The nearest point of a hull, as non-negative least squares (Lawson and Hanson, 1974).
+    system = np.vstack([corners.T, np.ones(len(corners))])
+    fractions = nnls(system, np.eye(len(system))[-1], maxiter=30 * len(system))[0]
+    return source.head.shifted(fractions @ corners / fractions.sum())
+
+
+def _protect_rare_classes(
+    old: Head, new: Head, site: np.ndarray, labels: np.ndarray, frequencies: np.ndarray
+) -> Head:
+    """Keep a rare class near where it was, until it has enough labels to say where it belongs.
+
+    A few labels show little of a class's variety, so a head fitted to them misses the rest of it.
+    The labelled images come first in `site`.
+    """
+    classes, before = len(old.bias), Target().predict(old(site))
+    predicted = np.bincount(Target().predict(new(site)), minlength=classes) / len(site)
+    rarity = np.interp(classes * np.minimum(frequencies, predicted), _RARE, (1, 0))
+    # False alarms count a little, or a class that the site lacks would never give up its images.
+    false_alarms = before[: len(labels)][before[: len(labels)] != labels]
+    evidence = np.bincount(labels, minlength=classes).astype(float)
+    evidence += _WORTH_OF_FALSE_ALARM * np.bincount(false_alarms, minlength=classes)
+
+    kept = rarity * _LABELS_TO_MOVE / (_LABELS_TO_MOVE + evidence)
+    if classes == 2:  # The two rows are one boundary.
+        kept = np.full(2, kept.max())
+    weight, bias = old.weight - old.weight.mean(axis=0), old.bias - old.bias.mean()
+    new = Head(
+        new.weight + kept[:, None] * (weight - new.weight), new.bias + kept * (bias - new.bias)
+    )
+
+    least = np.bincount(before, minlength=classes) / len(site)
+    least *= _LABELS_TO_SHRINK / (_LABELS_TO_SHRINK + evidence)
+    logits, offsets = new(site), np.zeros(classes)
+    second, best = np.sort(logits)[:, -2:].T
+    for label in np.flatnonzero(rarity * least):
+        own = logits[:, label]
+        deficits = np.where(own == best, second, best) - own
+        offsets[label] = max(np.quantile(deficits, least[label]), 0)
+    return new.shifted(rarity * offsets)
+
+
+def _pseudo_labels(logits: np.ndarray, class_prior: np.ndarray | None = None) -> np.ndarray:
+    """Soft labels from logits of any scale. With a prior, the classes get those fractions."""
+    logits = logits * (_SHARPNESS / _spread(logits))
+    offsets = 0 if class_prior is None else _offsets(logits, class_prior)
+    return Target().probabilities(logits + offsets)
+
+
+def _offsets(logits: np.ndarray, class_prior: np.ndarray) -> np.ndarray:
+    """What to add to logits for their mean probabilities to be the prior (Sinkhorn's iteration)."""
+    probabilities = Target().probabilities(logits - logits.mean(axis=0)) + 1e-30
+    scales, wanted = np.ones(len(class_prior)), len(logits) * np.maximum(class_prior, 1e-4)
+    for _ in range(20):
+        scales = wanted / (1 / (probabilities @ scales) @ probabilities)
+    return np.log(scales) - logits.mean(axis=0)
+
+
+def _with_missing_classes(
+    points: np.ndarray, labels: np.ndarray, source: Source
+) -> tuple[np.ndarray, np.ndarray]:
+    """A class with no label gets one: its source mean, moved as the labelled classes have moved."""
+    gaussians = source.reference.features
+    means, known = _CONTRACTION * gaussians.means, gaussians.counts > 0
+    if not len(missing := np.setdiff1d(np.flatnonzero(known), labels)):
+        return points, labels
+    shifts = [points[labels == c].mean(axis=0) - means[c] for c in np.unique(labels) if known[c]]
+    stand_ins = means[missing] + (np.mean(shifts, axis=0) if shifts else 0)
+    return np.vstack([points, stand_ins]), np.append(labels, missing)
+
+
+def _spread(logits: np.ndarray) -> float:
+    """The standard deviation of logits, less what all images or all classes have in common."""
+    centred = logits - logits.mean(axis=0)
+    return float(np.std(centred - centred.mean(axis=1, keepdims=True))) or 1.0
+
+
+def _like_one_hot(head: Head, points: np.ndarray) -> Head:
+    """The head, with outputs on `points` that vary as much as one-hot labels do."""
+    classes = len(head.bias)
+    centred = Head(head.weight - head.weight.mean(axis=0), np.zeros(classes))
+    return centred.scaled(np.sqrt(classes - 1) / classes / _spread(centred(points)))
+
+
+def _as_confident_as(old: Head, new: Head, points: np.ndarray) -> Head:
+    """Pseudo-labels are no evidence, so they must not raise the confidences."""
+    centred = new.shifted(-new.bias.mean())
+    return centred.scaled(_spread(old(points)) / _spread(new(points)))

@@ -1,0 +1,76 @@
+"""What adapting starts from, and the model that it ends in."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from afield.errors import AfieldError
+from afield.heads import Head
+from afield.inference.novelty import FeatureStatistics
+from afield.inference.predictor import Predictor
+from afield.targets import Target
+
+_IMAGES_FOR_STATISTICS = (40, 2000)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A head, and the statistics of the features that it was fitted on."""
+
+    head: Head
+    reference: FeatureStatistics
+    temperature: float = 1.0
+
+    @classmethod
+    def of(cls, model: Predictor, *, original: bool = True) -> "Source":
+        """By default the head from before any adapting, so that no label is fitted twice."""
+        if (head := model.head) is None:
+            raise AfieldError(
+                "This model adapts to each batch by itself, so it cannot be adapted to a site."
+                if model.depends_on_batch
+                else "Adapting refits a linear head, and this model predicts in its own way."
+            )
+        metadata, reference = model.metadata, reference_of(model)
+        if original and (stored := metadata.source_head) is not None:
+            head, reference = (
+                Head(stored[:, :-1], stored[:, -1]),
+                metadata.source_reference or reference,
+            )
+        return cls(
+            Head(head.weight.astype(float), head.bias.astype(float)), reference, model.temperature
+        )
+
+
+def reference_of(model: Predictor) -> FeatureStatistics:
+    if model.metadata.reference is None:
+        raise AfieldError(
+            "This model has no statistics of its training images: its run did not finish, or it "
+            "is an ONNX file from an early release. Finish the run, or export it again."
+        )
+    return model.metadata.reference
+
+
+def adapted_model(
+    model: Predictor, head: Head, features: np.ndarray, **changes: object
+) -> Predictor:
+    """A copy of the model with this head and no decision rule. `features` are the site's.
+
+    From now on, novelty and `assess` compare images with the site's, if there are enough of them.
+
+    Args:
+        changes: Other fields of the metadata, such as `seen`.
+    """
+    source, (least, most) = Source.of(model), _IMAGES_FOR_STATISTICS
+    fields = {
+        "rule": None,
+        "seen": model.metadata.seen.without("calibration"),
+        "adaptation": model.metadata.adaptation or {},
+        "source_head": np.c_[source.head.weight, source.head.bias],
+        "source_reference": None,
+        "reference": source.reference,
+    }
+    if len(features) >= least:
+        features = features[:: -(-len(features) // most)]
+        site = FeatureStatistics.fit(features, Target().predict(head(features)), len(head.bias))
+        fields |= {"reference": site, "source_reference": source.reference}
+    return model.derive(head, **fields | changes)

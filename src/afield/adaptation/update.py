@@ -1,0 +1,177 @@
+"""One update of a site's head: the fit, what it gains on the current model, and what to do next."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from afield.adaptation.estimates import Estimate, balanced_accuracy, paired_gain
+from afield.adaptation.refit import refit_labelled
+from afield.adaptation.sampling import sampling_weights
+from afield.adaptation.source import Source
+from afield.heads import Head
+from afield.metrics.calibration import fit_temperature
+from afield.metrics.folds import deal_folds
+from afield.seeds import stream
+from afield.targets import Target
+
+Advice = Literal["use", "keep", "label more"]
+
+UNLABELLED_IMAGES = 400
+_FOLDS = 10
+_LABELS_TO_JUDGE, _LABELS_FOR_TEMPERATURE = 10, 20
+# Advice is given when the other choice is unlikely to be better by more than this.
+_TOLERANCE = 0.05
+# How far towards the end of a 95% interval "unlikely" reaches. Cross-validation understates a gain,
+# so keeping the current model takes more evidence than using the new one.
+_TO_USE, _TO_KEEP = 0.5, 0.9
+_MOST_SKIPPED = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """A new head, and the site's balanced accuracy without and with it.
+
+    Attributes:
+        reason: Why the advice is what it is, as a sentence.
+        measured: Whether the labels were drawn fairly and can tell. If not, the values describe
+            the labelled images alone, and the intervals span everything.
+        scored: The number of labels that the estimates rest on.
+        harmful: Whether the labels, fairly drawn or not, speak against the new head.
+    """
+
+    head: Head
+    before: Estimate
+    after: Estimate
+    gain: Estimate
+    advice: Advice
+    reason: str
+    measured: bool
+    scored: int
+    harmful: bool
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            name: asdict(value) if isinstance(value, Estimate) else value
+            for name, value in vars(self).items()
+            if name != "head"
+        }
+
+
+def update(
+    source: Source,
+    features: np.ndarray,
+    rows: np.ndarray,
+    labels: np.ndarray,
+    *,
+    current: Head,
+    strata: np.ndarray,
+    groups: np.ndarray,
+    fair: np.ndarray | None = None,
+    seen: np.ndarray | None = None,
+    skipped: int = 0,
+    class_prior: np.ndarray | None = None,
+) -> Update:
+    """Refit the head to all the labels, and compare it with `current` by cross-validation.
+
+    Args:
+        features: Of all the site's images, as are `strata` and `groups`.
+        rows: The labelled images among them.
+        fair: Which labels were drawn by `sampling.draw`. By default all.
+        seen: Which labels `current` was refitted on, starting from `source`. By default none.
+        skipped: How many drawn images were left without a label.
+    """
+    fair = np.ones(len(rows), bool) if fair is None else fair
+    seen = np.zeros(len(rows), bool) if seen is None else seen
+    weights, classes = sampling_weights(strata, rows), len(source.head.bias)
+    others = np.delete(np.arange(len(features)), rows)
+    others = stream("unlabelled").permutation(others)[:UNLABELLED_IMAGES]
+    labelled, unlabelled = (features[each].astype(np.float64) for each in (rows, others))
+
+    def fit(kept: np.ndarray) -> Head:
+        if not kept.any():
+            return source.head
+        known = labelled[kept], labels[kept]
+        return refit_labelled(source, *known, unlabelled, weights[kept], class_prior)
+
+    before, after = current(labelled), np.zeros((len(rows), classes))
+    folds = deal_folds(labels, groups[rows], _FOLDS if len(rows) < 10 * _FOLDS else _FOLDS // 2)
+    for held_out in (folds == fold for fold in np.unique(folds)):
+        after[held_out] = fit(~held_out)(labelled[held_out])
+        # The current head would be flattered by its own labels, so it is refitted without them.
+        if (again := held_out & seen).any():
+            before[again] = after[again] if seen.all() else fit(seen & ~held_out)(labelled[again])
+
+    head = fit(folds >= 0)
+    if len(rows) >= _LABELS_FOR_TEMPERATURE:
+        head = head.scaled(1 / fit_temperature(after / source.temperature, labels))
+    is_fair = fair.sum() >= min(len(rows), _LABELS_TO_JUDGE)
+    scored = np.flatnonzero(fair) if is_fair else np.arange(len(rows))
+    right = [Target().correct(each[scored], labels[scored]) for each in (before, after)]
+    design = sampling_weights(strata, rows[scored]) if is_fair else None
+    sample = labels[scored], classes, design, groups[rows[scored]]
+    scores = [*(balanced_accuracy(each, *sample) for each in right), paired_gain(*right, *sample)]
+
+    doubt = _why_unmeasured(labels[scored], groups[rows[scored]], is_fair, skipped)
+    harm = _harm(scores, labels[scored], groups[rows[scored]], classes)
+    advice, reason = ("label more", doubt) if doubt else _advise(scores[2])
+    if harm:
+        advice, reason = "keep" if advice == "keep" else "label more", f"{harm} {doubt}".strip()
+    if doubt:
+        scores = [Estimate(x.value, low, 1.0) for x, low in zip(scores, (0, 0, -1), strict=True)]
+    old, new, gain = scores
+    return Update(head, old, new, gain, advice, reason, not doubt, len(scored), bool(harm))
+
+
+def _testable(labels: np.ndarray, groups: np.ndarray) -> int:
+    """The number of classes with labels in two groups, so that one can test the other."""
+    return int(
+        (np.bincount(np.unique(np.c_[labels, groups.astype(np.int64)], axis=0)[:, 0]) > 1).sum()
+    )
+
+
+def _why_unmeasured(labels: np.ndarray, groups: np.ndarray, is_fair: bool, skipped: int) -> str:
+    start = "Cannot tell what the site gains:"
+    if _testable(labels, groups) < 2:
+        return f"{start} fewer than two classes have two independent labelled images."
+    if not is_fair:
+        return f"{start} these labels are not known to be a random draw from it."
+    if skipped > _MOST_SKIPPED * (len(labels) + skipped):
+        return f"{start} {skipped:,} of the {len(labels) + skipped:,} drawn images have no label."
+    return ""
+
+
+def _harm(scores: list[Estimate], labels: np.ndarray, groups: np.ndarray, classes: int) -> str:
+    """What the labels say against the new head, if anything.
+
+    With one label a class, a head that is tested without it says little of the head that has it.
+    """
+    present = len(np.unique(labels))
+    if len(labels) < _LABELS_TO_JUDGE or _testable(labels, groups) < max(2, present / 2):
+        return ""
+    before, after, gain = scores
+    if max(_at_least(before), _at_least(after)) <= 1 / classes:
+        return (
+            f"Neither model is clearly better than guessing on the labelled images: "
+            f"{before.value:.0%} before adapting and {after.value:.0%} after. Check the labels."
+        )
+    if gain.value < -_TOLERANCE / 2:
+        return (
+            f"The adapted model is worse than the current one on the labelled images: "
+            f"{after.value:.0%} against {before.value:.0%}, cross-validated."
+        )
+    return ""
+
+
+def _at_least(estimate: Estimate) -> float:
+    return estimate.value + _TO_USE * (estimate.low - estimate.value)
+
+
+def _advise(gain: Estimate) -> tuple[Advice, str]:
+    if gain.value > 0 and _at_least(gain) > -_TOLERANCE:
+        if gain.low > 0:
+            return "use", "The adapted model is better."
+        return "use", "The adapted model is probably better, and unlikely to be much worse."
+    if gain.value <= 0 and gain.value + _TO_KEEP * (gain.high - gain.value) < _TOLERANCE:
+        return "keep", "The adapted model gained nothing, and is unlikely to be much better."
+    return "label more", "The labels are too few to tell which model is better."
