@@ -1,59 +1,14 @@
 """`AfieldError`, and helpers for its messages."""
 
-import os
-import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from difflib import get_close_matches
-
-# An environment variable, so that a command's worker processes inherit it.
-_COMMAND_LINE = "AFIELD_COMMAND_LINE"
-# A flag and the word after it; or a command in backticks, which stays as it is.
-_FLAG = re.compile(r"`[^`]*`|(?<![^\s(])--(?!nproc)([a-z][a-z-]*+)(?![\w/=]|\.\w)(?: ([^\s,;)]+))?")
-_SWITCHES = {"overwrite": "overwrite=True", "refit": "refit=True", "deep": "deep=True"}
-_SWITCHES |= {"no-final": "final=False"}
-_TAKE_A_NAME = ("method", "stylize", "device")
 
 
 class AfieldError(Exception):
     """A wrong call or bad input. The message names the cause and the fix.
 
-    Messages are written with flags. Outside the command line they show the matching keywords.
+    Messages name flags. In Python, `--image-size` is the keyword `image_size`.
     """
-
-    def __str__(self) -> str:
-        message = super().__str__()
-        return message if _COMMAND_LINE in os.environ else _FLAG.sub(_as_keyword, message)
-
-
-def _as_keyword(match: re.Match[str]) -> str:
-    flag, after = match[1], match[2] or ""
-    if not flag:
-        return match[0]
-    keyword, value = flag.replace("-", "_"), after if after.endswith("...") else after.rstrip(".")
-    end = after.removeprefix(value)
-    if flag == "set" and "=" in value:
-        key, _, value = value.partition("=")
-        is_literal = re.fullmatch(r"true|false|\.\.\.|-?\d[\d.e-]*", value)
-        return f'set={{"{key}": {value.capitalize() if is_literal else _quoted(value)}}}{end}'
-    is_placeholder = re.match(r"[A-Z]{3}", value) and flag not in _SWITCHES
-    if value and (is_placeholder or flag in _TAKE_A_NAME):
-        return f"{keyword}={_quoted(value)}{end}"
-    return _SWITCHES.get(flag, f"`{keyword}`") + (after and f" {after}")
-
-
-def _quoted(value: str) -> str:
-    return f'"{value}"'
-
-
-@contextmanager
-def command_line() -> Iterator[None]:
-    """Within this block, errors name flags and not the keywords of Python's functions."""
-    os.environ[_COMMAND_LINE] = "1"
-    try:
-        yield
-    finally:
-        os.environ.pop(_COMMAND_LINE, None)
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:

@@ -47,7 +47,7 @@ def test_every_exported_name_resolves():
         ("evaluate {run} {data} --domain gray", "Did you mean 'grey'?"),
         ("predict {run} nowhere", "no file or folder nowhere"),
         ("predict {run} empty", "no readable image in empty"),
-        ("predict {run} {data} --output bad.toml/x.csv", "Cannot write"),
+        ("predict {run} {data} --output bad.toml/x.csv", "is a file"),
         ("list methds", "Did you mean 'methods'?"),
     ],
 )

@@ -175,7 +175,7 @@ def test_published_weights_are_downloaded_once(name, file, entry, key, publish, 
 
 def test_a_wrong_hash_is_refused_with_the_cure(publish, state, tmp_path):
     publish("resnet18_ibn_b", state, sha256="00000000")
-    with pytest.raises(afield.AfieldError, match='weights="FILE"'):
+    with pytest.raises(afield.AfieldError, match="--weights FILE"):
         afield.create_model("resnet18_ibn_b")
     assert not (tmp_path / "home/weights/w.pth").exists()
 

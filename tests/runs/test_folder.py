@@ -63,7 +63,7 @@ def test_overwrite_replaces_a_run_and_spares_other_files(shapes, tmp_path):
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_someone_elses_files_are_never_replaced(name, shapes, tmp_path):
     (tmp_path / name).write_text("{}")
-    with pytest.raises(afield.AfieldError, match="Choose another `out`"):
+    with pytest.raises(afield.AfieldError, match="Choose another --out"):
         train_tiny(shapes, tmp_path, overwrite=True)
     assert (tmp_path / name).read_text() == "{}"
 

@@ -49,7 +49,7 @@ def test_a_folder_never_mixes_two_cross_validations(shapes, tmp_path):
     afield.crossval(data, out, holdout="grey", **small)
     before = {path: path.read_bytes() for path in out.rglob("*.*")}
     for other in ({"holdout": "red", "seed": 1}, {"folds": 2}):
-        with pytest.raises(afield.AfieldError, match="overwrite=True"):
+        with pytest.raises(afield.AfieldError, match="--overwrite"):
             afield.crossval(data, out, final=False, **small | other)
     for fault in ({"backbone": "vit_mikro"}, {"weights": out}):
         with pytest.raises(afield.AfieldError, match=r"vit_micro|would be lost"):

@@ -199,5 +199,5 @@ def test_domains_may_have_commas_and_brackets(tmp_path):
     run = train_tiny(data, tmp_path / "run", None, steps=0, config=tmp_path / "mine.toml")
     assert list(run.holdout_accuracy) == ["Leeds, UK"]
     plan = write_plan(tmp_path, data, 'protocol = "single-source"', 'source = "A"')
-    with pytest.raises(afield.AfieldError, match="Leave out `source`"):
+    with pytest.raises(afield.AfieldError, match="Leave out --source"):
         afield.sweep(plan, dry_run=True)

@@ -4,9 +4,11 @@ import io
 import logging
 import os
 import sys
-from typing import Annotated
+from itertools import chain
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from afield.cli.adapt import adapt
 from afield.cli.assess import assess
@@ -30,41 +32,43 @@ from afield.cli.serve import serve
 from afield.cli.soup import soup
 from afield.cli.sweep import status, sweep
 from afield.cli.train import train
-from afield.errors import AfieldError, command_line
+from afield.errors import AfieldError
 from afield.version import __version__
 
+_SECTIONS: dict[str, list[Any]] = {
+    "Train a model": [demo, check, train, crossval, evaluate],
+    "Take it to a new site": [assess, adapt, calibrate],
+    "Use and deploy it": [predict, export, serve, explain, restyle],
+    "Run a study": [download, sweep, status, report, soup, pretrain],
+    "Other": [list_things, cache],
+}
+
+
+def _name(command: Any) -> str:
+    return "list" if command is list_things else command.__name__.replace("_", "-")
+
+
+class _GroupedCommands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            for title, commands in _SECTIONS.items():
+                formatter.write(f" \n {title}:\n")
+                formatter.write_dl(
+                    (f"{name:10}", self.commands[name].get_short_help_str(200))
+                    for name in map(_name, commands)
+                )
+
+
 app = typer.Typer(
+    cls=_GroupedCommands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-_COMMANDS = (
-    demo,
-    check,
-    train,
-    assess,
-    adapt,
-    calibrate,
-    evaluate,
-    predict,
-    crossval,
-    sweep,
-    status,
-    report,
-    soup,
-    explain,
-    restyle,
-    export,
-    serve,
-    download,
-    pretrain,
-    cache,
-)
-for command in _COMMANDS:
-    app.command()(command)
-app.command("list")(list_things)
+for command in chain(*_SECTIONS.values()):
+    app.command(_name(command))(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -90,7 +94,6 @@ class _Warnings(logging.Handler):
         print(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
-@command_line()
 def main(arguments: list[str] | None = None) -> None:
     """Run the command line. Bad input ends in one message and exit status 2."""
     _prepare_streams()
@@ -108,7 +111,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _is_main_process() -> bool:
-    """Of the processes that torchrun starts, only the first speaks."""
+    """Of the processes that torchrun starts, only the first prints."""
     return "LOCAL_RANK" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 

@@ -1,14 +1,11 @@
 """`afield cache`."""
 
-from typing import Annotated
-
-import typer
-
+from afield.cli.flags import switch
 from afield.cli.output import JsonFlag, print_json, printable
 
 
 def cache(
-    clear: Annotated[bool, typer.Option("--clear", help="Delete the cached features.")] = False,
+    clear: bool = switch("--clear", "Delete the cached features."),
     json: JsonFlag = False,
 ) -> None:
     """Show the size of the feature cache, or clear it."""

@@ -2,11 +2,10 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from afield.cli import flags
+from afield.cli.flags import option, switch
 from afield.cli.output import JsonFlag, SetOption, print_json, print_table, printable, quoted
 from afield.errors import AfieldError
 
@@ -18,19 +17,10 @@ _DEFAULT_PAGE = Path("afield-check.html")
 
 def check(
     data: flags.Data,
-    manifest: Annotated[
-        Path | None, typer.Option(metavar="FILE.csv", help="Write the data as read, as a manifest.")
-    ] = None,
-    sheet: Annotated[
-        Path | None, typer.Option(metavar="FILE.png", help="Write what a model will see.")
-    ] = None,
-    deep: Annotated[
-        bool, typer.Option("--deep", help="Also find near-duplicates, wrong labels and shortcuts.")
-    ] = False,
-    page: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.html", help=f"The pictures of --deep; else {_DEFAULT_PAGE}."),
-    ] = None,
+    manifest: Path | None = option("FILE.csv", "Write the data, as read, to a manifest."),
+    sheet: Path | None = option("FILE.png", "Write a contact sheet of the images."),
+    deep: bool = switch("--deep", "Also find near-duplicates, wrong labels and shortcuts."),
+    page: Path | None = option("FILE.html", f"Page for --deep. Default: {_DEFAULT_PAGE}."),
     backbone: flags.Backbone = None,
     image_size: flags.ImageSize = None,
     device: flags.Device = None,
@@ -38,7 +28,7 @@ def check(
     overwrite: flags.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say how the data is read, count its images, and report problems in it."""
+    """Count the images in a data set, and report its problems."""
     from afield.audit.check import check as check_data
 
     page = page or (_DEFAULT_PAGE if deep else None)

@@ -6,41 +6,24 @@ from typing import Annotated
 import typer
 
 from afield.cli import flags
-from afield.cli.output import (
-    JsonFlag,
-    SetOption,
-    percent,
-    print_json,
-    printable,
-    quoted,
-)
+from afield.cli.flags import option, switch
+from afield.cli.output import JsonFlag, SetOption, percent, print_json, printable, quoted
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
 from afield.views.outcomes import with_interval
 
 
 def crossval(
     data: flags.Data,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Output folder for all the runs.")],
-    folds: Annotated[
-        int | None,
-        typer.Option(metavar="K", help="Number of folds. Default: one per domain, up to 10."),
-    ] = None,
-    kfold: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Hold out N parts by group instead. One site is enough."),
-    ] = None,
-    final: Annotated[bool, typer.Option(help="Also train a final model on all domains.")] = True,
-    adapt: Annotated[
-        bool, typer.Option("--adapt", help="Add a column: the accuracy after `afield adapt`.")
-    ] = False,
+    out: Path = option("DIR", "Output folder for all the runs.", ...),
+    folds: int | None = option("K", "Folds of domains. Default: one each, up to 10."),
+    kfold: int | None = option("N", "Use N folds of images or groups, not domains."),
+    final: bool = typer.Option(True, help="Also train a final model on all domains."),
+    adapt: bool = switch("--adapt", "Add a column: the accuracy after `afield adapt`."),
     robustness: Annotated[
         bool | None,
         typer.Option(help="Score under blur, noise, colour and scale. Default: with --kfold."),
     ] = None,
-    holdout: Annotated[
-        list[str] | None,
-        typer.Option(metavar="DOMAIN", help="Hold out only this domain. May be repeated."),
-    ] = None,
+    holdout: list[str] | None = option("DOMAIN", "Hold out only this domain. Repeatable."),
     source: flags.Source = None,
     recipe: flags.Recipe = None,
     backbone: flags.Backbone = None,
@@ -58,7 +41,7 @@ def crossval(
     overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """Hold out each domain in turn, or parts of one, then train a final model on all.
+    """Cross-validate by domain or in k folds, then train on all data.
 
     The same command resumes.
     """
@@ -80,7 +63,7 @@ def crossval(
         worst = f"the worst is {result.worst_domain}, with {percent(result.worst)}"
         print(printable(f"The mean accuracy is {mean}{after}; {worst}."))
         if result.mean_interval is None:
-            print("These domains are too few, or score too alike, to give the mean an interval.")
+            print("The mean has no interval: that needs 3 or more domains whose scores differ.")
     print_robustness(result.robustness)
     print_warnings(result.warnings)
     print(printable(f"Backbone {result.backbone}; pretraining: {result.pretraining}."))

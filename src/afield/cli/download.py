@@ -1,24 +1,15 @@
 """`afield download`."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
-
+from afield.cli.flags import argument, option
 from afield.cli.output import JsonFlag, print_json, printable
 
 
 def download(
-    name: Annotated[
-        str, typer.Argument(help="pacs, vlcs, officehome, terraincognita or domainnet.")
-    ],
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A new or empty folder for the images.")
-    ],
-    archive: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="Use this file in place of a download. May be repeated."),
-    ] = None,
+    name: str = argument("NAME", "pacs, vlcs, officehome, terraincognita or domainnet."),
+    folder: Path = argument("DIR", "A new or empty folder for the images."),
+    archive: list[Path] | None = option("FILE", "Use this local archive. Repeatable."),
     as_json: JsonFlag = False,
 ) -> None:
     """Download a benchmark, ready to train on. Run it again to resume."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from afield.cli import flags
+from afield.cli.flags import option, switch
 from afield.cli.output import JsonFlag, SetOption, percent, print_json, printable, quoted
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
 from afield.errors import listing
@@ -17,22 +18,15 @@ if TYPE_CHECKING:
 _MOST_DOMAINS_BY_CLASS = 4
 _POOR = 0.8  # A balanced accuracy below which adapting is the better advice.
 
-Domain = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="Only this domain. May be repeated.")
-]
+Domain = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these domains.")]
 
 
 def evaluate(
     run: flags.RunFolder,
     data: flags.Data,
     domain: Domain = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Write a page with curves, and a row for each image."),
-    ] = None,
-    robustness: Annotated[
-        bool, typer.Option("--robustness", help="Also score under blur, noise, colour and scale.")
-    ] = False,
+    out: Path | None = option("DIR", "Write a report and per-image results."),
+    robustness: bool = switch("--robustness", "Also score under blur, noise, colour and scale."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     set: SetOption = None,

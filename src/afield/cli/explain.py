@@ -3,11 +3,9 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from afield.cli import flags
+from afield.cli.flags import option
 from afield.cli.output import JsonFlag, percent, print_json, print_table
 from afield.errors import AfieldError
 from afield.storage.run_folder import folder_kind
@@ -17,16 +15,9 @@ def explain(
     run: flags.RunFolder,
     images: flags.Images,
     out: flags.Pictures,
-    compare: Annotated[
-        Path | None, typer.Option(metavar="RUN2", help="A second run, shown side by side.")
-    ] = None,
-    block: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Attention block, counted from 1. Default: last."),
-    ] = None,
-    point: Annotated[
-        str | None, typer.Option(metavar="X,Y", help="Also show what this pixel attends to.")
-    ] = None,
+    compare: Path | None = option("RUN2", "A second run, shown side by side."),
+    block: int | None = option("N", "Attention block, from 1. Default: the last."),
+    point: str | None = option("X,Y", "Also show what this pixel attends to."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     overwrite: flags.Overwrite = False,

@@ -2,32 +2,19 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from afield.cli import flags
+from afield.cli.flags import option, switch
 from afield.cli.output import JsonFlag, percent, print_json, printable, quoted
 
 
 def export(
     run: flags.RunFolder,
-    output: Annotated[
-        Path | None, typer.Option(metavar="FILE.onnx", help="Write the whole model as ONNX.")
-    ] = None,
-    int8: Annotated[
-        bool, typer.Option("--int8", help="Quantize it: smaller, and faster on a CPU.")
-    ] = False,
-    images: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Calibrate --int8 on these, not on the run's own."),
-    ] = None,
-    timm: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write the backbone for plain timm.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the backbone in --timm.")
-    ] = False,
+    output: Path | None = option("FILE.onnx", "Write the whole model as ONNX."),
+    int8: bool = switch("--int8", "Quantize to int8, for size and CPU speed."),
+    images: Path | None = option("DIR", "Images for --int8. Default: the run's own."),
+    timm: Path | None = option("DIR", "Write the backbone for plain timm."),
+    overwrite: flags.Overwrite = False,
     method: flags.OwnMethod = None,
     json: JsonFlag = False,
 ) -> None:
@@ -42,7 +29,7 @@ def export(
         found = f"It matches PyTorch to {each.difference:.1e}."
         if each.precision == "int8":
             found = (
-                f"On {each.images} images, {percent(each.same_label)} of its labels are PyTorch's, "
+                f"It agrees with float32 on {percent(each.same_label)} of {each.images} images, "
                 f"and no probability differs by more than {each.difference:.3f}."
             )
         print(f"Wrote {printable(each.path)}. {found}")

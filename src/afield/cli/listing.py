@@ -3,10 +3,9 @@
 import tomllib
 from dataclasses import fields
 from json import dumps
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
+from afield.cli.flags import argument
 from afield.cli.output import JsonFlag, print_json, print_table
 from afield.errors import unknown_name
 
@@ -14,17 +13,13 @@ _KINDS = ("methods", "backbones", "recipes", "benchmarks", "plans")
 
 
 def list_things(
-    what: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[WHAT]",
-            help="methods, backbones, recipes, benchmarks, plans or settings; "
-            "a method or a recipe, for its settings; or a plan, for its text.",
-        ),
-    ] = None,
+    what: str | None = argument("[WHAT]", "One of those kinds, or a name.", None),
     json: JsonFlag = False,
 ) -> None:
-    """List methods, backbones, recipes, benchmarks, plans or settings."""
+    """List methods, backbones, recipes, benchmarks, plans or settings.
+
+    The name of a method or a recipe lists its settings, and that of a plan prints the plan.
+    """
     if what is None or what in _KINDS:
         found = {kind: _names(kind) for kind in _KINDS if what in (None, kind)}
         if json:
@@ -88,17 +83,15 @@ def _method_details() -> dict[str, dict[str, Any]]:
 
 
 def _print_methods(about: dict[str, str]) -> None:
-    from afield.methods.built_in import FAMILIES, NEEDS
-    from afield.methods.registry import installed_methods
+    from afield.methods.built_in import NEEDS
 
-    installed, rows = installed_methods(), []
-    families = {
-        family: {name: entry.needs for name, entry in members.items() if name not in installed}
-        for family, members in FAMILIES.items()
-    }
-    for family, members in (families | {"Installed": dict.fromkeys(installed, "")}).items():
-        for number, (name, needs) in enumerate(members.items()):
-            rows.append(("" if number else family, name, needs, about[name]))
+    letters = {need: letter for letter, need in NEEDS.items()}
+    details, rows, previous = _method_details(), [], None
+    for name in dict.fromkeys([*details, *about]):
+        family, needs = details.get(name, {"family": "Installed", "needs": ()}).values()
+        shown = "" if family == previous else family
+        rows.append((shown, name, " ".join(map(letters.__getitem__, needs)), about[name]))
+        previous = family
     print_table(("family", "method", "needs", ""), rows, left=4)
     print("Needs: " + "; ".join(f"{letter}, {need}" for letter, need in NEEDS.items()) + ".")
 

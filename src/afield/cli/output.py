@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from afield.views.tables import printable as printable
+from afield.views.tables import terminal_table
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting. May be repeated."),
+    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Any other setting.")
 ]
 
 
@@ -27,19 +27,7 @@ def print_json(document: Any) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
     """Print a table whose first `left` columns are aligned left and the others right."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for column, title in enumerate(header):
-        table.add_column(
-            Text(printable(title)), justify="left" if column < left else "right", overflow="fold"
-        )
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 200).print(table)
+    print(terminal_table(header, rows, left, None if sys.stdout.isatty() else 200), end="")
 
 
 def percent(fraction: float | None) -> str:

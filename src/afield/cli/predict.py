@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from afield.cli import flags
+from afield.cli.flags import option, switch
 from afield.cli.output import JsonFlag, SetOption
 from afield.errors import AfieldError, listing
 
@@ -23,22 +24,13 @@ log = logging.getLogger(__name__)
 
 def predict(
     run: flags.Model,
-    images: Annotated[
-        list[Path], typer.Argument(metavar="IMAGES...", help="Image files, folders or manifests.")
-    ],
-    output: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write a .csv, .tsv, .xlsx, .parquet, .json or .jsonl."),
-    ] = None,
+    images: flags.Images,
+    output: Path | None = option("FILE", "A .csv, .tsv, .xlsx, .parquet or .json(l) file."),
     top: Annotated[
         int | None, typer.Option(metavar="K", min=1, help="Output the top K classes.")
     ] = None,
-    probabilities: Annotated[
-        bool, typer.Option("--probabilities", help="Add the probability of each class.")
-    ] = False,
-    novelty: Annotated[
-        bool, typer.Option("--novelty", help="Add an out-of-distribution score for each image.")
-    ] = False,
+    probabilities: bool = switch("--probabilities", "Add the probability of each class."),
+    novelty: bool = switch("--novelty", "Add an out-of-distribution score."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     set: SetOption = None,
@@ -62,7 +54,7 @@ def predict(
     how = RowFormat(top, novelty, probabilities, model.rule is not None, carried_columns(sources))
     # Rows printed to a terminal need no progress bar.
     progress = Progress(bool(output and not json) or not sys.stdout.isatty())
-    labelled = skipped = 0
+    predicted = skipped = 0
 
     def skip(error: AfieldError) -> None:
         nonlocal skipped
@@ -70,16 +62,16 @@ def predict(
         log.warning("%s It is skipped.", error)
 
     def counted(predictions: Iterator["Prediction"]) -> Iterator["Prediction"]:
-        nonlocal labelled
+        nonlocal predicted
         for each in predictions:
-            labelled += 1
+            predicted += 1
             advance(1)
             yield each
 
     predictions = model.stream(sources, on_unreadable=skip, novelty=novelty)
     if (first := next(predictions, None)) is None:
         raise AfieldError(f"There is no readable image in {listing(images)}.")
-    with progress.task("Labelling", None) as advance:
+    with progress.task("Predicting", None) as advance:
         predictions = counted(chain([first], predictions))
         if json:
             predictions = files.as_json(sys.stdout, predictions, how)
@@ -90,4 +82,4 @@ def predict(
         else:
             files.write_csv(sys.stdout, predictions, how)
     left_out = f"; {skipped:,} unreadable file(s) skipped" if skipped else ""
-    print(f"Labelled {labelled:,} image(s){left_out}.", file=sys.stderr)
+    print(f"Predicted {predicted:,} image(s){left_out}.", file=sys.stderr)

@@ -1,20 +1,16 @@
 """`afield pretrain`."""
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from afield.cli import flags
+from afield.cli.flags import argument, option
 from afield.cli.output import JsonFlag, SetOption, quoted
 from afield.cli.train import print_run
 
 
 def pretrain(
-    data: Annotated[
-        str, typer.Argument(metavar="DATA", help="A folder with train/class/image and val/.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder.")],
+    data: str = argument("DATA", "A folder with train/class/image and val/."),
+    out: Path = option("RUN", "The run's folder.", ...),
     recipe: flags.Recipe = None,
     backbone: flags.Backbone = None,
     weights: flags.Weights = None,
@@ -30,7 +26,7 @@ def pretrain(
     overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """Train a backbone from scratch, for --weights.
+    """Pretrain a backbone from scratch, to pass as --weights.
 
     To start ConvTran from a trunk, give the trunk's file as --weights, or take its published
     weights with --set model.pretrained=true.

@@ -2,47 +2,24 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from afield.cli import flags
+from afield.cli.flags import argument, option, switch
 from afield.cli.output import JsonFlag, printable
 from afield.errors import AfieldError, listing
 
-_FORMAT_OF_SUFFIX = {
-    ".md": "markdown",
-    ".tex": "latex",
-    ".csv": "csv",
-    ".html": "html",
-    ".json": "json",
-    ".txt": "terminal",
-}
+_FORMAT_OF_SUFFIX = {".md": "markdown", ".tex": "latex", ".txt": "terminal"}
+_FORMAT_OF_SUFFIX |= {".csv": "csv", ".html": "html", ".json": "json"}
 
 
 def report(
-    folder: Annotated[
-        Path,
-        typer.Argument(metavar="DIR", help="A sweep, a folder of runs, or DomainBed's output."),
-    ],
-    format: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="terminal, markdown, latex, csv, html or json."),
-    ] = None,
-    output: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write here; the extension gives the format."),
-    ] = None,
-    selection: Annotated[
-        str | None, typer.Option(metavar="RULE", help="validation, leave-one-out or oracle.")
-    ] = None,
-    baseline: Annotated[
-        str | None, typer.Option(metavar="ROW", help="The row that the others are compared with.")
-    ] = None,
-    published: Annotated[
-        bool, typer.Option("--published", help="Show the papers' figures beside the measured ones.")
-    ] = False,
-    plots: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw plots here.")] = None,
+    folder: Path = argument("DIR", "A sweep, a folder of runs, or DomainBed's output."),
+    format: str | None = option("NAME", "terminal, markdown, latex, csv, html or json."),
+    output: Path | None = option("FILE", "Output file. Its extension sets the format."),
+    selection: str | None = option("RULE", "validation, leave-one-out or oracle."),
+    baseline: str | None = option("ROW", "Compare the other rows with this one."),
+    published: bool = switch("--published", "Also show the papers' figures."),
+    plots: Path | None = option("DIR", "Draw plots here."),
     overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:

@@ -2,11 +2,9 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from afield.cli import flags
+from afield.cli.flags import option, switch
 from afield.cli.output import JsonFlag, print_json, print_table
 
 
@@ -14,14 +12,9 @@ def restyle(
     run: flags.RunFolder,
     images: flags.Images,
     out: flags.Pictures,
-    partner: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The image whose style is taken. Default: the next."),
-    ] = None,
-    fit_images: Annotated[
-        int | None, typer.Option(metavar="N", help="Images to fit the decoder on. Default: 200.")
-    ] = None,
-    refit: Annotated[bool, typer.Option("--refit", help="Fit the decoder again.")] = False,
+    partner: Path | None = option("FILE", "Style image. Default: the next input."),
+    fit_images: int | None = option("N", "Images to fit the decoder on. Default: 200."),
+    refit: bool = switch("--refit", "Fit the decoder again."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     overwrite: flags.Overwrite = False,

@@ -17,7 +17,7 @@ def print_scores(
     more = more or {}
     rows = [[*row, *(column[row[0]] for column in more.values())] for row in score_cells(scores)]
     print_table((title, "images", *HEADLINE.values(), *more), rows)
-    print("In brackets are 95% intervals.")
+    print("Brackets show 95% intervals.")
 
 
 def print_classes(domain: str, classes: Mapping[str, Any]) -> None:
@@ -36,7 +36,7 @@ def print_classes(domain: str, classes: Mapping[str, Any]) -> None:
     print()
     print_table((f"class, on {domain}", "images", *_BY_CLASS), rows)
     if len(shown) < len(classes):
-        print(f"Those are the hardest of {len(classes):,} classes. --json has all.")
+        print(f"Showing the lowest sensitivities of {len(classes):,} classes. --json has all.")
 
 
 def print_robustness(table: Mapping[str, Any] | None) -> None:
@@ -46,8 +46,8 @@ def print_robustness(table: Mapping[str, Any] | None) -> None:
         (name, *(f"{percent(x)} ({100 * (x - table['clean']):+.1f})" for x in levels.values()))
         for name, levels in table["corrupted"].items()
     ]
-    print(f"\nBalanced accuracy on {table['images']:,} images: {percent(table['clean'])}, and with")
-    print_table(("change", "mild", "strong"), rows)
+    print(f"\nBalanced accuracy on {table['images']:,} images: {percent(table['clean'])}.")
+    print_table(("after this change", "mild", "strong"), rows)
 
 
 def print_warnings(warnings: Iterable[str]) -> None:

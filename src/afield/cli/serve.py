@@ -2,33 +2,23 @@
 
 import signal
 import sys
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from afield.cli import flags
+from afield.cli.flags import option
 from afield.serving.settings import Limits
 
 
 def serve(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run, its model, or an ONNX file.")],
-    host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N", help="0 takes a free port.")] = 8000,
-    token: Annotated[
-        str | None,
-        typer.Option(metavar="TEXT", envvar="AFIELD_TOKEN", help="Require this bearer token."),
-    ] = None,
-    max_megabytes: Annotated[
-        float, typer.Option(metavar="N", help="The largest request.")
-    ] = Limits.max_megabytes,
-    max_megapixels: Annotated[
-        float, typer.Option(metavar="N", help="The largest image.")
-    ] = Limits.max_megapixels,
-    queue: Annotated[
-        int, typer.Option(metavar="N", help="Requests under way at once; more get a 503.")
-    ] = Limits.queue,
+    run: flags.Model,
+    host: str = option("ADDRESS", "0.0.0.0 accepts other machines.", "127.0.0.1"),
+    port: int = option("N", "0 picks a free port.", 8000),
+    token: str | None = typer.Option(None, envvar="AFIELD_TOKEN", help="Required bearer token."),
+    max_megabytes: float = option("N", "Request size limit.", Limits.max_megabytes),
+    max_megapixels: float = option("N", "Image size limit.", Limits.max_megapixels),
+    queue: int = option("N", "Limit on concurrent requests; more get a 503.", Limits.queue),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
 ) -> None:
@@ -36,7 +26,7 @@ def serve(
     options: dict[str, Any] = flags.given(locals()) | {"device": device or "auto"}
     from afield.serving.server import serve
 
-    # uvicorn raises the signal again once it has answered its requests. That is a clean stop.
+    # uvicorn raises the signal again once it has finished its requests. That is a clean stop.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     try:
         serve(**options)

@@ -1,33 +1,25 @@
 """`afield soup`."""
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from afield.cli import flags
+from afield.cli.flags import argument, option, switch
 from afield.cli.output import JsonFlag, percent, print_json, print_table, printable, quoted
 
 
 def soup(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUNS...", help="Run folders, or a sweep.")],
-    out: Annotated[Path, typer.Option(metavar="RUN", help="Output folder for the averaged run.")],
-    greedy: Annotated[
-        bool, typer.Option("--greedy", help="Keep a run only if source validation does not fall.")
-    ] = False,
-    holdout: Annotated[
-        list[str] | None, typer.Option(metavar="DOMAIN", help="Only the runs that hold this out.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Only this seed's runs.")] = None,
-    data: Annotated[
-        str | None, typer.Option("--data", metavar="DATA", help="The runs' data, if it has moved.")
-    ] = None,
+    runs: list[Path] = argument("RUNS...", "Run folders, or a sweep."),
+    out: Path = option("RUN", "Output folder for the averaged run.", ...),
+    greedy: bool = switch("--greedy", "Keep a run only if validation accuracy does not fall."),
+    holdout: list[str] | None = option("DOMAIN", "Only runs with this held-out domain."),
+    seed: int | None = option("N", "Only this seed's runs."),
+    data: str | None = option("PATH", "The runs' data, if it has moved."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """Average the weights of runs that share a start (DiWA)."""
+    """Average the weights of runs with the same initialization (DiWA)."""
     options = flags.given(locals())
     from afield.studies.soup.run import soup
 

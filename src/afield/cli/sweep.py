@@ -2,11 +2,12 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 from afield.cli import flags
+from afield.cli.flags import argument, option, switch
 from afield.cli.output import JsonFlag, print_json, printable, quoted
 
 if TYPE_CHECKING:
@@ -16,30 +17,15 @@ _MOST_FAILURES_SHOWN = 20
 
 
 def sweep(
-    plan: Annotated[
-        str, typer.Argument(metavar="PLAN", help="A TOML file, or a name from `afield list plans`.")
-    ],
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The sweep's folder.")] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the plan; estimate its time and disk.")
-    ] = False,
-    smoke: Annotated[
-        bool, typer.Option("--smoke", help="Smoke test on generated images and tiny backbones.")
-    ] = False,
-    shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Run every N-th run, from the I-th (1 to N).")
-    ] = None,
-    jobs: Annotated[
-        int | None, typer.Option(metavar="N", help="Parallel runs. Default: one per GPU.")
-    ] = None,
-    ray: Annotated[bool, typer.Option("--ray", help="Run on a local Ray instance.")] = False,
-    ray_address: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")
-    ] = None,
-    redo: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ROW", help="Delete this row's runs and train them. May be repeated."),
-    ] = None,
+    plan: str = argument("PLAN", "A TOML file, or a name from `afield list plans`."),
+    out: Path | None = option("DIR", "The sweep's folder."),
+    dry_run: bool = switch("--dry-run", "Check the plan; estimate its time and disk."),
+    smoke: bool = switch("--smoke", "Smoke test on generated images and tiny backbones."),
+    shard: str | None = option("I/N", "Run shard I of N, counted from 1."),
+    jobs: int | None = option("N", "Parallel runs. Default: one per GPU."),
+    ray: bool = switch("--ray", "Run on a local Ray instance."),
+    ray_address: str | None = option("ADDRESS", "Run on this Ray cluster."),
+    redo: list[str] | None = option("ROW", "Retrain this row's runs. Repeatable."),
     device: flags.Device = None,
     json: JsonFlag = False,
 ) -> None:
@@ -59,10 +45,7 @@ def sweep(
         raise typer.Exit(1)
 
 
-def status(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A sweep's folder.")],
-    json: JsonFlag = False,
-) -> None:
+def status(folder: Path = argument("DIR", "A sweep's folder."), json: JsonFlag = False) -> None:
     """Count a sweep's finished, running and failed runs."""
     from afield.studies.sweep.status import sweep_status
 

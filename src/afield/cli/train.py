@@ -1,11 +1,10 @@
 """`afield train`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from afield.cli import flags
+from afield.cli.flags import option
 from afield.cli.output import (
     JsonFlag,
     SetOption,
@@ -27,13 +26,8 @@ _MOST_SOURCES_SHOWN = 8
 
 def train(
     data: flags.Data,
-    holdout: Annotated[
-        list[str] | None,
-        typer.Option(metavar="DOMAIN", help="A domain that is only scored. May be repeated."),
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="The run's folder. Default: runs/HOLDOUT.")
-    ] = None,
+    holdout: list[str] | None = option("DOMAIN", "Held-out test domain. Repeatable."),
+    out: Path | None = option("RUN", "The run's folder. Default: runs/HOLDOUT."),
     source: flags.Source = None,
     recipe: flags.Recipe = None,
     backbone: flags.Backbone = None,
@@ -80,8 +74,7 @@ def print_run(run: "Run", as_json: bool, next_command: str) -> None:
     print(printable(f"Backbone {summary['backbone']}; pretraining: {summary['pretraining']}."))
     if summary["unreadable"]:
         print(f"{len(summary['unreadable']):,} unreadable file(s) skipped: see summary.json.")
-    print(
-        f"Chose step {summary['selected_step']} of {summary['steps']}, in {run.seconds:,.0f} s. "
-        f"Report: {printable(run.path / 'report.html')}"
-    )
+    if summary["steps"]:
+        print(f"Kept the weights from step {summary['selected_step']} of {summary['steps']}.")
+    print(f"Finished in {run.seconds:,.0f} s. Report: {printable(run.path / 'report.html')}")
     print(f"Next: {next_command}")

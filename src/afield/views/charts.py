@@ -21,8 +21,8 @@ PALETTE = [to_hex(colormaps["tab10"](i)) for i in (3, 0, 2, 1, 4, 9, 5, 6, 8)] +
 def confusion_chart(counts: Iterable[Sequence[Any]]) -> dict[str, Any] | None:
     """A table for few classes. For many, a picture and the commonest confusions."""
     cells: Counter[tuple[str, str]] = Counter()
-    for truth, answer, count in counts:
-        cells[truth, answer] += count
+    for truth, predicted, count in counts:
+        cells[truth, predicted] += count
     if not cells:
         return None
     classes = sorted({name for pair in cells for name in pair})
@@ -37,11 +37,11 @@ def confusion_chart(counts: Iterable[Sequence[Any]]) -> dict[str, Any] | None:
         return {"classes": classes, "rows": rows}
 
     side = min(len(classes), 1000)  # Beyond that, neighbours share a pixel.
-    shares = np.zeros((side, side))
-    for (truth, answer), count in cells.items():
-        spot = place[truth] * side // len(classes), place[answer] * side // len(classes)
-        shares[spot] = max(shares[spot], count / totals[truth])
-    picture = Image.fromarray(colormaps["Blues"](np.sqrt(shares), bytes=True)[..., :3])
+    fractions = np.zeros((side, side))
+    for (truth, predicted), count in cells.items():
+        spot = place[truth] * side // len(classes), place[predicted] * side // len(classes)
+        fractions[spot] = max(fractions[spot], count / totals[truth])
+    picture = Image.fromarray(colormaps["Blues"](np.sqrt(fractions), bytes=True)[..., :3])
     wrong = [(*pair, n, n / totals[pair[0]]) for pair, n in cells.most_common() if len({*pair}) > 1]
     return {
         "classes": classes,

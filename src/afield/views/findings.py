@@ -8,7 +8,7 @@ from afield.files import read_json_object, write_json
 from afield.metrics.calibration import Bin
 
 FORMAT_VERSION = 2
-MISTAKES_SHOWN = 12
+MISTAKES_SHOWN = EXAMPLES_SHOWN = 12
 
 
 @dataclass(frozen=True)

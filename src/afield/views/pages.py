@@ -1,6 +1,7 @@
 """HTML pages that are one file, open offline, and keep users' text as text."""
 
 import base64
+import inspect
 import io
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -12,14 +13,6 @@ from afield.views import outcomes
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from PIL.Image import Image
-
-_FILTERS = (
-    "adapted_sentences",
-    "cost_rows",
-    "promise_sentence",
-    "verdict_sentence",
-    "with_interval",
-)
 
 
 def render_page(template: str, **values: Any) -> str:
@@ -64,6 +57,5 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters["percent"] = lambda value: "–" if value is None else f"{value:.1%}"
     templates.filters["count"] = "{:,}".format
-    for name in _FILTERS:
-        templates.filters[name] = getattr(outcomes, name)
+    templates.filters.update(inspect.getmembers(outcomes, inspect.isfunction))
     return templates

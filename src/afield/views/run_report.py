@@ -29,32 +29,18 @@ class RunView:
 
 
 def write_run_report(path: Path, run: RunView) -> None:
-    _write(
-        path,
-        "run.html",
-        [run],
-        command=run.config["command"],
-        warnings=holdout_warnings(run.summary),
-    )
+    warnings = holdout_warnings(run.summary)
+    _write(path, "run.html", [run], command=run.config["command"], warnings=warnings)
 
 
-def write_crossval_report(
-    path: Path, folds: Sequence[RunView], result: Mapping[str, Any], command: str | None
-) -> None:
-    _write(
-        path, "crossval.html", folds, result=result, command=command, warnings=result["warnings"]
-    )
+def write_crossval_report(path: Path, folds: list[RunView], result: Any, command: Any) -> None:
+    warnings = result["warnings"]
+    _write(path, "crossval.html", folds, result=result, command=command, warnings=warnings)
 
 
 def _write(path: Path, template: str, runs: Sequence[RunView], **more: Any) -> None:
-    held_out = sorted(
-        (
-            _held_out(run.summary, domain)
-            for run in runs
-            for domain in run.summary["holdout_accuracy"]
-        ),
-        key=lambda row: row["accuracy"],
-    )
+    held_out = [_held_out(x.summary, name) for x in runs for name in x.summary["holdout_accuracy"]]
+    held_out.sort(key=lambda row: row["accuracy"])
     hardest = min(runs, key=lambda run: min(run.summary["holdout_accuracy"].values(), default=1))
     findings = [run.findings for run in runs]
     mistakes = [mistake for each in findings for mistake in each.mistakes]

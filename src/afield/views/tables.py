@@ -4,8 +4,9 @@ import io
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -33,23 +34,29 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in spaced)
 
 
-def terminal(tables: Sequence[Table]) -> str:
-    from rich.cells import cell_len
+def terminal_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], left: int, width: int | None
+) -> str:
+    """The first `left` columns are aligned left. Cells wrap to `width`, or to the terminal's."""
+    from rich import box, console, table, text
 
+    drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column, title in enumerate(map(printable, header)):
+        side: Any = "left" if column < left else "right"
+        drawn.add_column(text.Text(title), justify=side, overflow="fold")
+    for row in rows:
+        drawn.add_row(*(text.Text(printable(cell)) for cell in row))
     out = io.StringIO()
-    for table in tables:
-        lines = [[printable(cell) for cell in line] for line in (table.header, *table.rows)]
-        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["─" * width for width in widths])
-        print(printable(table.title), file=out)
-        for line in lines:
-            gaps = [
-                " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)
-            ]
-            figures = (gap + cell for gap, cell in zip(gaps[1:], line[1:], strict=True))
-            print("   ".join([line[0] + gaps[0], *figures]).rstrip(), file=out)
-        print(*map(printable, table.notes), "", sep="\n", file=out)
-    return out.getvalue()
+    console.Console(file=out, width=width, color_system=None, force_jupyter=False).print(drawn)
+    return re.sub(r" +\n", "\n", out.getvalue())
+
+
+def terminal(tables: Sequence[Table]) -> str:
+    return "".join(
+        f"{printable(each.title)}\n{terminal_table(each.header, each.rows, 1, 10**4)}"
+        + "".join(f"{printable(note)}\n" for note in [*each.notes, ""])
+        for each in tables
+    )
 
 
 def _marked_up(table: Table, escape: Callable[[str], str], bold: str) -> list[list[str]]:

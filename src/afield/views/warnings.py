@@ -35,7 +35,7 @@ def score_warnings(scores: Mapping[str, Any]) -> list[str]:
     """Warnings about each domain, from the fields of `Evaluation` and the `unscored` images."""
     found = []
     for domain, accuracy in scores["accuracy"].items():
-        truth, answer = scores["commonest_class"][domain], scores["commonest_answer"][domain]
+        truth, top = scores["commonest_class"][domain], scores["commonest_answer"][domain]
         images = scores["images"][domain]
         if unscored := scores.get("unscored", {}).get(domain):
             found.append(
@@ -48,9 +48,9 @@ def score_warnings(scores: Mapping[str, Any]) -> list[str]:
                 f"On {domain} the model is {how} than always guessing '{truth['label']}', "
                 f"which gets {truth['share']:.1%}."
             )
-        if answer["share_of_other_classes"] >= _COLLAPSED:
+        if top["share_of_other_classes"] >= _COLLAPSED:
             found.append(
-                f"On {domain} its answers collapse onto one class: {answer['share']:.0%} of the "
-                f"images are called '{answer['label']}'."
+                f"On {domain} its predictions collapse onto one class: {top['share']:.0%} of the "
+                f"images are predicted as '{top['label']}'."
             )
     return found
