@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from afield.data.loading.reader import CatalogueReader
+from afield.data.similarity.seen import Role, SeenImages
 from afield.errors import AfieldError
 from afield.inference.appearance import IMAGES_MEASURED, Appearance, measure_appearance
 from afield.inference.model_file import ModelMetadata
@@ -56,8 +57,19 @@ def calibrate(prepared: Prepared, fitted: Fitted) -> tuple[ModelMetadata, dict[s
         reference=statistics,
         class_prior=tuple((counts / counts.sum()).tolist()),
         appearance=on_main(lambda: _appearance(loader.reader, trained_on)),
+        seen=_seen_images(prepared),
     )
     return metadata, {name: each.with_temperature(temperature) for name, each in validated.items()}
+
+
+def _seen_images(prepared: Prepared) -> SeenImages:
+    split, catalogue = prepared.split, prepared.screening.catalogue
+    fingerprints, seen = prepared.screening.image_fingerprints(list(split.train)), SeenImages()
+    roles: dict[Role, dict] = {"training": split.train, "validation": split.validation}
+    for role, parts in roles.items():
+        indices = np.concatenate(list(parts.values()))
+        seen = seen.add(role, fingerprints[indices], list(map(catalogue.group, indices.tolist())))
+    return seen
 
 
 def _appearance(reader: CatalogueReader, indices: np.ndarray) -> Appearance | None:

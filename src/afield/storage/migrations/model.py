@@ -19,6 +19,14 @@ def _to_3(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         if (head := arrays.get("source_head", arrays.get("head"))) is not None:
             arrays["source_head"] = np.c_[head[:, :-1], head[:, -1] + shift]
     description["logit_shift"] = None
+    # Labelled images were known by 6 bytes of their file's hash, which now start a fingerprint.
+    rule = description["rule"] or {}
+    records = {"adapting": description["adaptation"], "calibration": rule.get("about")}
+    for number, (role, record) in enumerate(records.items()):
+        if hashes := (record or {}).get("labelled"):
+            rows = [list(each.to_bytes(6) + bytes(26)) for each in hashes]
+            arrays[f"seen.{number}.{role}.fingerprints"] = np.array(rows, np.uint8)
+            arrays[f"seen.{number}.{role}.groups"] = np.zeros(0, np.int64)
 
 
 _STEPS: Steps = {3: _to_3}
