@@ -116,6 +116,7 @@ class SeenImages:
             f"{_PREFIX}{number}.{batch.role}.{part}": getattr(batch, part)
             for number, batch in enumerate(self.batches)
             for part in ("fingerprints", "groups")
+            if len(getattr(batch, part))
         }
 
     @classmethod
@@ -126,7 +127,7 @@ class SeenImages:
             _Batch(
                 cast(Role, role),
                 arrays[f"{_PREFIX}{number}.{role}.fingerprints"].reshape(-1, FINGERPRINT_BYTES),
-                arrays[f"{_PREFIX}{number}.{role}.groups"],
+                arrays.get(f"{_PREFIX}{number}.{role}.groups", np.zeros(0, np.int64)),
             )
             for number, role in sorted(keys, key=lambda key: int(key[0]))
         )

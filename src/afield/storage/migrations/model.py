@@ -26,7 +26,6 @@ def _to_3(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
         if hashes := (record or {}).get("labelled"):
             rows = [list(each.to_bytes(6) + bytes(26)) for each in hashes]
             arrays[f"seen.{number}.{role}.fingerprints"] = np.array(rows, np.uint8)
-            arrays[f"seen.{number}.{role}.groups"] = np.zeros(0, np.int64)
 
 
 _STEPS: Steps = {3: _to_3}
