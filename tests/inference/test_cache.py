@@ -24,13 +24,13 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def computed(monkeypatch):
     """The images that went through a backbone outside training."""
-    seen, forward = [], extract._forward
+    seen, forward = [], extract._start
 
     def counted(model, pixels, *more):
         seen.extend({each.tobytes() for each in pixels})
         return forward(model, pixels, *more)
 
-    monkeypatch.setattr(extract, "_forward", counted)
+    monkeypatch.setattr(extract, "_start", counted)
     return seen
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
 
 import afield
@@ -113,3 +114,21 @@ def test_deriving_from_an_onnx_file_imports_no_torch(files, shapes, tmp_path):
     arguments = files["int8"], shapes / "red", tmp_path / "new.onnx"
     subprocess.run([sys.executable, "-c", code, *arguments], check=True)
     assert afield.load(tmp_path / "new.onnx").temperature == 3
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_scoring_on_a_gpu_agrees_with_the_cpu_and_never_stalls_it(trained):
+    rng, size = np.random.default_rng(0), afield.load(trained).preprocessing.size
+    batches = list(
+        enumerate(list(rng.integers(0, 256, (9, size, size, 3), np.uint8)) for _ in "1234")
+    )
+    on_cpu, on_gpu = (afield.load(trained, device=each) for each in ("cpu", "cuda"))
+    list(on_gpu.extract(batches[:1]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = list(on_gpu.extract(batches, cached=True))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for (tag, *arrays), (place, *expected) in zip(found, on_cpu.extract(batches), strict=True):
+        assert tag == place
+        np.testing.assert_allclose(np.hstack(arrays), np.hstack(expected), atol=1e-2)

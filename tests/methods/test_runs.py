@@ -121,12 +121,15 @@ def test_the_example_trains_and_its_model_needs_no_code(cli, shapes, tmp_path):
     assert len(cli("predict", tmp_path, shapes / "red", "--json").json) == 30
 
 
-def test_an_entry_point_is_listed_and_found(cli, monkeypatch):
+def test_an_entry_point_is_listed_and_found(cli, monkeypatch, caplog):
     monkeypatch.syspath_prepend(EXAMPLE.parent)
-    entry = EntryPoint("sd", "spectral_decoupling:SpectralDecoupling", registry.ENTRY_POINT_GROUP)
-    monkeypatch.setattr(registry, "entry_points", lambda **_: [entry])
-    assert "sd" in cli("list", "methods", "--json").json["methods"]
-    assert cli("list", "sd", "--json").json["settings"]["method.weight"]["default"] == 0.1
+    where = "spectral_decoupling:SpectralDecoupling", registry.ENTRY_POINT_GROUP
+    entries = [EntryPoint(name, *where) for name in ("mine", "irm")]
+    monkeypatch.setattr(registry, "entry_points", lambda **_: entries)
+    assert "mine" in cli("list", "methods", "--json").json["methods"]
+    assert find_method("mine").__module__ == "spectral_decoupling"
+    assert find_method("irm").__module__ == "afield.methods.irm"
+    assert "not spectral_decoupling" in caplog.text
 
 
 OWN_INFERENCE = """

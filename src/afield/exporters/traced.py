@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from afield.errors import AfieldError, first_line
 from afield.exporters.int8 import Quantized
 from afield.inference.onnx_graph import OPSET, Graph
-from afield.methods.contract import Method
+from afield.models.classifier import ClassifierModule
 
 _LEAST_WEIGHTS = 2**12  # Smaller matrices stay in float.
 _LEAST_CONVOLUTION_SHARE = 0.2  # Below it, as in ConvNeXt or Swin, convolutions stay in float.
@@ -29,7 +29,7 @@ class _FromPixels(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: Method) -> None:
+    def __init__(self, model: ClassifierModule) -> None:
         super().__init__()
         self.model, spec = model, model.backbone.spec
         self.register_buffer("mean", 255 * torch.tensor(spec.mean).view(3, 1, 1))
@@ -41,7 +41,7 @@ class _FromPixels(nn.Module):
         return model.head(features) if model.ends_in_head() else model(images), features
 
 
-def trace(model: Method, pixels: str) -> ModelProto:
+def trace(model: ClassifierModule, pixels: str) -> ModelProto:
     """From the input named `pixels` to the outputs `logits` and `features`."""
     spec = model.backbone.spec
     try:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from afield.exporters.int8 import Inputs, Quantized
 from afield.exporters.merging import merge_tokens
 from afield.inference.onnx_graph import ONNXRUNTIME, Graph
-from afield.methods.contract import Method
+from afield.models.classifier import ClassifierModule
 from afield.seeds import stream
 
 _KNOWN = {VisionTransformer, PatchEmbed, Block, Attention, Mlp, LayerScale, LayerNorm}
@@ -30,7 +30,7 @@ _MERGE_AT, _MERGED_SHARE, _LEAST_PATCHES_TO_MERGE = 0.6, 1 / 3, 144
 Linear = Callable[[np.ndarray, np.ndarray | None], str]
 
 
-def is_plain_vit(model: Method) -> bool:
+def is_plain_vit(model: ClassifierModule) -> bool:
     """Whether `write_vit` knows every part of the model."""
     vit = model.backbone.network
     if not model.is_plain() or type(vit) is not VisionTransformer:
@@ -56,13 +56,13 @@ def is_plain_vit(model: Method) -> bool:
     )
 
 
-def write_vit(op: Graph, model: Method, pixels: str, int8: bool) -> None:
+def write_vit(op: Graph, model: ClassifierModule, pixels: str, int8: bool) -> None:
     """From `pixels`, channels first and from 0 to 255, to the tensors `features` and `logits`."""
     _Writer(op, model, int8).write(pixels)
 
 
 class _Writer:
-    def __init__(self, op: Graph, model: Method, int8: bool) -> None:
+    def __init__(self, op: Graph, model: ClassifierModule, int8: bool) -> None:
         self.op, self.model, self.int8 = op, model, int8
         self.vit, self.spec = model.backbone.network, model.backbone.spec
         self.width, self.prefix = self.vit.embed_dim, self.vit.num_prefix_tokens

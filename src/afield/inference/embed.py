@@ -11,7 +11,7 @@ from afield.data.settings import DataSettings, data_settings
 from afield.files import PathLike
 from afield.inference.backends.torch import Classifier
 from afield.inference.metadata import ModelMetadata
-from afield.methods.contract import Method, Task
+from afield.models.classifier import ClassifierModule
 from afield.models.create import create_backbone
 from afield.models.settings import DEFAULT_BACKBONE, ModelSettings
 from afield.progress import Progress
@@ -65,9 +65,9 @@ def feature_extractor(
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # For a backbone that has no pretrained weights.
-        method = Method(create_backbone(model), Task(2, 1))
-    card = ModelMetadata((), (), settings.intensity, channels=settings.channels)
-    return Classifier(method.eval(), card, device or "auto")
+        module = ClassifierModule(create_backbone(model), 1)
+    metadata = ModelMetadata((), (), settings.intensity, channels=settings.channels)
+    return Classifier(module.eval(), metadata, device or "auto")
 
 
 def _raise(error: UnreadableImageError) -> None:

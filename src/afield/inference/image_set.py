@@ -9,13 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from afield.config.options import Assignments, parse_assignments
-from afield.data.catalogue import Catalogue, Entry, build_catalogue
+from afield.data.catalogue import Catalogue
 from afield.data.names import match_domains
-from afield.data.open import DataSource, absolute_location, location_of, open_data
+from afield.data.open import DataSource, absolute_location, location_of, open_data, open_images
 from afield.data.problems import condense
 from afield.data.settings import LISTING_SETTINGS, READING_SETTINGS, DataSettings, data_settings
 from afield.errors import AfieldError, listing
-from afield.inference.inputs import expand_images, read_manifests
 from afield.inference.predictor import Predictor
 from afield.seeds import stream
 from afield.storage.run_folder import RunFolder
@@ -119,25 +118,6 @@ class ImageSet:
     def by_domain(self) -> dict[str, Self]:
         domains, names = self.domains, self.catalogue.domains
         return {names[each]: self.take(domains == each) for each in dict.fromkeys(domains.tolist())}
-
-
-@dataclass(frozen=True)
-class _ListStore:
-    images: list[Any]
-
-    def name(self, domain: str, key: str) -> str:
-        image = self.images[int(key)]
-        return str(image) if isinstance(image, Path) else f"images[{int(key)}]"
-
-    def source(self, domain: str, key: str) -> Any:
-        image = self.images[int(key)]
-        return str(image) if isinstance(image, Path) else image
-
-
-def open_images(images: Any, settings: DataSettings) -> Catalogue:
-    listed = expand_images(read_manifests(images, settings))
-    store: Any = _ListStore([each.read() if hasattr(each, "read") else each for each in listed])
-    return build_catalogue([Entry("", "", f"{i:012}") for i in range(len(store.images))], store)
 
 
 def _warn_of(catalogue: Catalogue) -> tuple[str, ...]:

@@ -18,8 +18,10 @@ from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
 from afield.inference.locate import find_model_file, is_onnx
 from afield.inference.metadata import ModelMetadata as ModelMetadata
+from afield.methods.built_in import BUILT_IN
 from afield.methods.contract import Method, Task
-from afield.methods.registry import BUILT_IN, built_in_method, built_in_name, find_method
+from afield.methods.registry import built_in_method, built_in_name, find_method
+from afield.models.classifier import ClassifierModule
 from afield.models.create import rebuild_backbone
 from afield.models.spec import BackboneSpec
 from afield.storage.migrations.model import FORMAT_VERSION, migrate_model
@@ -30,9 +32,9 @@ _METADATA_KEY = "afield"
 _ARRAYS = "_reference."  # Starts the names of the metadata's arrays.
 
 
-def save_model(path: Path, method: Method, metadata: ModelMetadata) -> None:
-    """Store what inference needs. A plain method is stored as its backbone and head alone."""
-    description, tensors = describe_model(method, metadata)
+def save_model(path: Path, model: ClassifierModule, metadata: ModelMetadata) -> None:
+    """Store what inference needs. A plain model is stored as its backbone and head alone."""
+    description, tensors = describe_model(model, metadata)
     with atomic_path(path) as partial:
         partial.write_bytes(
             safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)})
@@ -40,28 +42,29 @@ def save_model(path: Path, method: Method, metadata: ModelMetadata) -> None:
 
 
 def describe_model(
-    method: Method, metadata: ModelMetadata
+    model: ClassifierModule, metadata: ModelMetadata
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The content of the model's file."""
-    kind, plain = type(method), method.is_plain()
-    settings = asdict(method.settings) if is_dataclass(method.settings) else {}  # type: ignore[arg-type]
-    own_way = {
-        "name": built_in_name(kind),
-        "class": kind.__name__,
-        "settings": settings,
-        "task": asdict(method.task),
-    }
+    own_way = None
+    if isinstance(model, Method) and not model.is_plain():
+        settings: Any = model.settings
+        own_way = {
+            "name": built_in_name(type(model)),
+            "class": type(model).__name__,
+            "settings": asdict(settings) if is_dataclass(settings) else {},  # type: ignore[arg-type]
+            "task": asdict(model.task) | {"num_classes": len(metadata.classes)},
+        }
     tensors = {
         name: tensor.to("cpu", copy=True).contiguous()
-        for name, tensor in _inference_tensors(method, plain).items()
+        for name, tensor in _inference_tensors(model).items()
     }
     tensors |= {_ARRAYS + name: torch.tensor(each) for name, each in metadata.to_arrays().items()}
     description = {
         "format_version": FORMAT_VERSION,
         "afield_version": __version__,
         **metadata.to_json(),
-        "backbone": asdict(method.backbone.spec),
-        "method": None if plain else own_way,
+        "backbone": asdict(model.backbone.spec),
+        "method": own_way,
     }
     description["sha256"] = checksum(json.loads(json.dumps(description)), tensors)
     return description, tensors
@@ -71,14 +74,14 @@ def load_model(
     location: PathLike,
     backbone: nn.Module | None = None,
     method: str | type[Method] | None = None,
-) -> tuple[Method, ModelMetadata]:
+) -> tuple[ClassifierModule, ModelMetadata]:
     """Read a model file, or a run's. Nothing that the file names is imported or downloaded."""
     return read_model(find_model_file(location), backbone, method)[:2]
 
 
 def read_model(
     path: Path, backbone: nn.Module | None, method: str | type[Method] | None
-) -> tuple[Method, ModelMetadata, str]:
+) -> tuple[ClassifierModule, ModelMetadata, str]:
     """The model, its metadata and the file's checksum."""
     if is_onnx(path):
         raise AfieldError(f"This needs a run, not an ONNX file. Name the run that {path} is from.")
@@ -94,7 +97,7 @@ def read_model(
             model = _rebuild(description, len(metadata.classes), backbone, method)
     except (KeyError, TypeError, ValueError) as error:
         raise _damaged(path, f"its description makes no sense: {first_line(error)}") from error
-    wanted = _inference_tensors(model, plain=description["method"] is None)
+    wanted = _inference_tensors(model)
     misfits = [
         name
         for name in sorted(wanted.keys() | tensors.keys())
@@ -114,10 +117,10 @@ def _rebuild(
     num_classes: int,
     module: nn.Module | None,
     method: str | type[Method] | None,
-) -> Method:
+) -> ClassifierModule:
     backbone = rebuild_backbone(BackboneSpec.from_json(description["backbone"]), module)
     if (stored := description["method"]) is None:
-        return Method(backbone, Task(num_classes, len(description["sources"])))
+        return ClassifierModule(backbone, num_classes)
     if stored["name"] in BUILT_IN:
         kind = built_in_method(stored["name"])
     elif method is not None:
@@ -132,11 +135,12 @@ def _rebuild(
     return kind(backbone, Task(**stored["task"]), settings)
 
 
-def _inference_tensors(method: Method, plain: bool) -> dict[str, Tensor]:
-    def needed(part: str) -> bool:
-        return part in ("backbone", "head") if plain else part not in method.training_only
-
-    return {name: t for name, t in method.state_dict().items() if needed(name.partition(".")[0])}
+def _inference_tensors(model: ClassifierModule) -> dict[str, Tensor]:
+    tensors = model.state_dict()
+    parts = {"backbone", "head"}
+    if isinstance(model, Method) and not model.is_plain():
+        parts = {name.partition(".")[0] for name in tensors} - set(model.training_only)
+    return {name: each for name, each in tensors.items() if name.partition(".")[0] in parts}
 
 
 def is_model_file(path: Path) -> bool:

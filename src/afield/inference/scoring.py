@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
 from afield.inference.extract import extract, scoring_order
 from afield.inference.predictor import Predictor
-from afield.methods.contract import Method
 from afield.metrics.predictions import Predictions
+from afield.models.classifier import ClassifierModule
 from afield.runtime.context import Runtime
 from afield.runtime.devices import batches_ahead
 from afield.seeds import stream
@@ -44,6 +45,12 @@ class Loader:
             rng = stream("augment", self.reader.catalogue.key(index))
             return self.reader.augmented(index, augment, rng)
 
+        return self.readable(decode, batches)
+
+    def readable(
+        self, decode: Callable[[int], Any], batches: Iterable[Sequence[int]]
+    ) -> Iterator[tuple[list[int], list[Any]]]:
+        """The indices of each batch's readable images, and what `decode` gives for them."""
         for indices, results in self.decode(decode, batches):
             readable, pixels = [], []
             for index, result in zip(indices, results, strict=True):
@@ -57,7 +64,7 @@ class Loader:
 
 
 def predict_split(
-    model: Method | Predictor,
+    model: ClassifierModule | Predictor,
     loader: Loader,
     parts: Mapping[str, np.ndarray],
     title: str,
@@ -74,24 +81,27 @@ def predict_split(
         features: Whether to keep the features, or a function that shortens them.
         cached: False for weights that will not be seen again, as in the middle of training.
     """
-    results, distributed = {}, loader.runtime.distributed
+    distributed = loader.runtime.distributed
     width = None if features else 0
     ordered, forward = (
         (model.scoring_order, model.extract)
         if isinstance(model, Predictor)
         else (partial(scoring_order, model), partial(extract, model))
     )
+    batches = []
+    for indices in parts.values():
+        order, size = ordered(len(indices))
+        batches += chunks(indices[order].tolist(), size)
+    own = []
     with loader.runtime.progress.task(title, sum(map(len, parts.values()))) as advance:
-        for domain, indices in parts.items():
-            order, size = ordered(len(indices))
-            batches = list(chunks(indices[order].tolist(), size))
-            pixels = loader.pixels(batches[distributed.rank :: distributed.size], augment)
-            own = []
-            for read, logits, rows in forward(pixels, features=bool(features), cached=cached):
-                kept = features(rows) if callable(features) else rows[:, :width].copy()
-                own.append(Predictions(np.array(read), loader.labels[read], logits, kept))
-                advance(len(read) * distributed.size)
-            if done := [batch for share in distributed.gather(own) for batch in share]:
-                joined = Predictions.join(done)
-                results[domain] = joined.take(np.argsort(joined.indices))
-    return results
+        pixels = loader.pixels(batches[distributed.rank :: distributed.size], augment)
+        for read, logits, rows in forward(pixels, features=bool(features), cached=cached):
+            kept = features(rows) if callable(features) else rows[:, :width].copy()
+            own.append(Predictions(np.array(read), loader.labels[read], logits, kept))
+            advance(len(read) * distributed.size)
+    if not (done := [batch for part in distributed.gather(own) for batch in part]):
+        return {}
+    joined = Predictions.join(done)
+    read, first = np.unique(joined.indices, return_index=True)
+    rows_of = {domain: first[np.isin(read, indices)] for domain, indices in parts.items()}
+    return {domain: joined.take(each) for domain, each in rows_of.items() if len(each)}

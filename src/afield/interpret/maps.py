@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from afield.errors import AfieldError
 from afield.inference.extract import evaluating
-from afield.methods.contract import Method
+from afield.models.classifier import ClassifierModule
 from afield.styles.layout import TransformerLayout, find_layout
 from afield.styles.probes import ClassTokenProbe
 
@@ -22,7 +22,7 @@ class Map:
     grid: np.ndarray
 
 
-def main_map(model: Method, image: Tensor, label: int, block: int | None = None) -> Map:
+def main_map(model: ClassifierModule, image: Tensor, label: int, block: int | None = None) -> Map:
     """The class token's attention where there is one, and else Grad-CAM for `label`.
 
     `image` is a batch of one. Blocks count from 1, or back from −1, which is the default.
@@ -33,26 +33,26 @@ def main_map(model: Method, image: Tensor, label: int, block: int | None = None)
 
 
 def relation_map(
-    model: Method, image: Tensor, point: tuple[float, float], block: int | None = None
+    model: ClassifierModule, image: Tensor, point: tuple[float, float], block: int | None = None
 ) -> Map:
     """What the token at `point` attends to. The point is in fractions of the width and height."""
     return Map("relation", _attention(model, image, block, point))
 
 
-def _anatomy(model: Method) -> TransformerLayout | None:
+def _anatomy(model: ClassifierModule) -> TransformerLayout | None:
     with suppress(AfieldError):
         return find_layout(model.backbone.network)
     return None
 
 
-def _with_class_attention(model: Method) -> TransformerLayout | None:
+def _with_class_attention(model: ClassifierModule) -> TransformerLayout | None:
     layout = _anatomy(model)
     usable = layout and layout.probes and isinstance(layout.probes[0], ClassTokenProbe)
     return layout if usable else None
 
 
 def _attention(
-    model: Method, image: Tensor, block: int | None, point: tuple[float, float] | None
+    model: ClassifierModule, image: Tensor, block: int | None, point: tuple[float, float] | None
 ) -> np.ndarray:
     name = model.backbone.spec.name
     if (layout := _with_class_attention(model)) is None:
@@ -80,7 +80,7 @@ def _attention(
     return paid[0, prefix:].reshape(side, side).cpu().numpy()
 
 
-def _activation(model: Method, image: Tensor, label: int) -> np.ndarray:
+def _activation(model: ClassifierModule, image: Tensor, label: int) -> np.ndarray:
     """Grad-CAM (Selvaraju et al., 2017) for how far `label`'s logit stands above the others."""
     for layer, as_channels_first in _spatial_layers(model):
         seen: list[Tensor] = []
@@ -103,7 +103,7 @@ def _activation(model: Method, image: Tensor, label: int) -> np.ndarray:
     raise AfieldError(f"{model.backbone.spec.name} has no feature map to draw a map from.")
 
 
-def _spatial_layers(model: Method) -> list[tuple[nn.Module, Any]]:
+def _spatial_layers(model: ClassifierModule) -> list[tuple[nn.Module, Any]]:
     """Layers to try, each with what turns its output into batch × channels × rows × columns."""
     backbone, layout = model.backbone, _anatomy(model)
     channels_last = getattr(backbone.network, "output_fmt", "NCHW") == "NHWC"

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from afield.errors import AfieldError
 from afield.inference.extract import evaluating
-from afield.methods.contract import Method
+from afield.models.classifier import ClassifierModule
 from afield.models.create import rebuild_backbone
 from afield.models.loading import load_weights
 from afield.styles.choice import eligible_blocks, random_tokens, split_by_score
@@ -42,7 +42,7 @@ class TokenReader:
     it can, the reader runs the backbone on an enlarged input, whose size `spec` gives.
     """
 
-    def __init__(self, model: Method) -> None:
+    def __init__(self, model: ClassifierModule) -> None:
         self._use(model)
         blank = torch.zeros(
             1, 3, *[self.spec.image_size] * 2, device=next(model.parameters()).device
@@ -53,7 +53,7 @@ class TokenReader:
             with suppress(AfieldError):  # A user's own module, or ARM's wider input.
                 self._use(_enlarged(model, size))
 
-    def _use(self, model: Method) -> None:
+    def _use(self, model: ClassifierModule) -> None:
         try:
             self.layout = find_layout(model.backbone.network)
         except AfieldError as error:
@@ -127,12 +127,12 @@ class TokenReader:
         return (states, *output[1:]) if isinstance(output, tuple) else states
 
 
-def _enlarged(model: Method, size: int) -> Method:
+def _enlarged(model: ClassifierModule, size: int) -> ClassifierModule:
     with torch.random.fork_rng(devices=[]):
         backbone = rebuild_backbone(replace(model.backbone.spec, image_size=size))
         weights = {name: each.cpu() for name, each in model.backbone.network.state_dict().items()}
         load_weights(backbone.network, weights, "of this model")
-        return Method(backbone, model.task).to(next(model.parameters()).device)
+        return ClassifierModule(backbone, 1).to(next(model.parameters()).device)
 
 
 def _tensor(output: Any) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from afield.methods.gradients import with_gradients
 from afield.models.backbone import Backbone
+from afield.models.classifier import ClassifierModule
 
 MAIN = "main"
 
@@ -159,8 +160,11 @@ class Group:
     plain_sgd: bool = False
 
 
-class Method(nn.Module):
-    """Subclass this and write `updates`. Everything else has a default."""
+class Method(ClassifierModule):
+    """A loss, with what it needs in training. Subclass this and write `updates`.
+
+    Unless it overrides `features` or `forward`, only the backbone and the head outlive training.
+    """
 
     @dataclass(frozen=True)
     class Settings:
@@ -170,46 +174,19 @@ class Method(nn.Module):
     # Modules and buffers that the saved model does without. Only methods that override
     # `features` or `forward` need list them: the others are saved as backbone and head.
     training_only: ClassVar[tuple[str, ...]] = ()
-    # Whether an image's prediction depends on the other images in its batch.
-    depends_on_batch: ClassVar[bool] = False
     # Other settings that the method prefers. Config files and flags overrule them.
     prefers: ClassVar[Mapping[str, Any]] = {}
     # The same, but only under the recipe "domainbed".
     prefers_in_domainbed: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, backbone: Backbone, task: Task, settings: Any = None) -> None:
-        super().__init__()
-        self.backbone, self.task = backbone, task
+        self.task = task
         self.settings: Any = self.Settings() if settings is None else settings
-        self.head = nn.Linear(self.feature_width(), task.num_classes)
+        super().__init__(backbone, task.num_classes)
         self.setup()
 
     def setup(self) -> None:
         """Add the method's own modules and buffers."""
-
-    def feature_width(self) -> int:
-        """The width of `features`."""
-        return self.backbone.num_features
-
-    def features(self, images: Tensor) -> Tensor:
-        """What the head classifies."""
-        return self.backbone(images)
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Logits, for inference."""
-        return self.head(self.features(images))
-
-    @classmethod
-    def ends_in_head(cls) -> bool:
-        """Whether the logits are just the head's of `features`."""
-        return cls.forward is Method.forward
-
-    def is_plain(self) -> bool:
-        """Whether it predicts by an ordinary linear head on the backbone's feature."""
-        head = self.head
-        hooked = head._forward_hooks or head._forward_pre_hooks
-        linear = type(head) is nn.Linear and head.bias is not None and not hooked
-        return linear and self.ends_in_head() and type(self).features is Method.features
 
     def is_separable(self) -> bool:
         """Whether a step is one update of a mean over images, so that micro-batches add up."""

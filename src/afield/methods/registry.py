@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import logging
 import sys
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
@@ -10,30 +11,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from afield.errors import AfieldError, first_line, unknown_name
-from afield.methods.built_in import BUILT_IN as BUILT_IN
+from afield.methods.built_in import BUILT_IN
 
 if TYPE_CHECKING:
     from afield.methods.contract import Method
 
-ENTRY_POINT_GROUP = "afield.methods"
+log = logging.getLogger(__name__)
 
-# A package may have taken any other built-in name before afield had it, and keeps it.
-_RESERVED = frozenset(
-    {"erm", "irm", "groupdro", "mixup", "mldg", "coral", "mmd", "dann", "cdann", "mtl", "sagnet"}
-    | {"arm", "vrex", "rsc", "selfreg", "mdsdi", "sdvit", "swad"}
-)
+ENTRY_POINT_GROUP = "afield.methods"
 
 
 def installed_methods() -> dict[str, str]:
     """Methods that other packages offer, with where they are. Nothing is imported."""
-    return {name: entry.value for name, entry in _offered(*sys.path).items()}
+    return {
+        name: entry.value for name, entry in _offered(*sys.path).items() if name not in BUILT_IN
+    }
 
 
 @cache
 def _offered(*path: str) -> dict[str, EntryPoint]:
     """Read once for each search path, since a sweep finds its method for every run."""
-    offered = entry_points(group=ENTRY_POINT_GROUP)
-    return {entry.name: entry for entry in offered if entry.name not in _RESERVED}
+    return {entry.name: entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
 
 
 def built_in_method(name: str) -> "type[Method]":
@@ -44,8 +42,10 @@ def find_method(method: "str | type[Method]") -> "type[Method]":
     """The class for a built-in name, an entry point's name, `FILE.py:Class`, or a class."""
     if not isinstance(method, str):
         return _checked(method, getattr(method, "__name__", repr(method)))
-    entry = None if method in _RESERVED else _offered(*sys.path).get(method)
-    if method.lower() in BUILT_IN and entry is None:
+    entry = _offered(*sys.path).get(method)
+    if method.lower() in BUILT_IN:
+        if entry is not None:
+            log.warning(f"The built-in method '{method}' is used, not {entry.value} of that name.")
         return built_in_method(method.lower())
     file, colon, class_name = method.rpartition(":")
     if colon and file.endswith(".py"):

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -18,6 +17,7 @@ from afield.inference.metadata import ModelMetadata
 from afield.inference.model_file import describe_model, read_model, save_model
 from afield.inference.predictor import ID_LENGTH, Batches, Predictor, Tag
 from afield.methods.contract import Method
+from afield.models.classifier import ClassifierModule
 from afield.runtime.devices import batches_ahead, choose_device
 from afield.storage.run_folder import MODEL_NAME
 
@@ -33,7 +33,7 @@ class Classifier(Predictor):
 
     def __init__(
         self,
-        module: Method,
+        module: ClassifierModule,
         metadata: ModelMetadata,
         device: str = "auto",
         path: Path | None = None,
@@ -47,8 +47,7 @@ class Classifier(Predictor):
     @property
     def head(self) -> Head | None:
         layer = self.module.head
-        is_linear = type(layer) is nn.Linear and layer.bias is not None
-        if self.depends_on_batch or not (is_linear and self.module.ends_in_head()):
+        if self.depends_on_batch or not self.module.has_linear_head():
             return None
         return Head(*(each.detach().cpu().numpy().copy() for each in (layer.weight, layer.bias)))
 
@@ -60,7 +59,6 @@ class Classifier(Predictor):
         if head is not None:
             shared = {id(each): each for each in module.children() if each is not module.head}
             module = copy.deepcopy(module, shared)
-            module.task = replace(module.task, num_classes=len(head.bias))
             module.head.out_features = len(head.bias)
             module.head.weight, module.head.bias = (
                 nn.Parameter(torch.tensor(each, dtype=torch.float32))
