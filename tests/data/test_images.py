@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
+from afield.data.images.preprocess import Preprocessing
 from afield.data.images.read import UnreadableImageError, read_image
 from afield.errors import AfieldError
 
@@ -273,6 +274,17 @@ def test_large_jpegs_are_decoded_small():
     assert read_image(content).size == (1536, 1024)
     assert read_image(content, min_size=224).size == (384, 256)
     assert read_image(content, min_size=257).size == (768, 512)
+
+
+@pytest.mark.parametrize("size", [34, 112, 225])
+@pytest.mark.parametrize("shape", [(1080, 1920), (1001, 701), (128, 4096)])
+def test_a_large_frame_is_resized_as_pillow_does_it(shape, size):
+    frame = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    frame[:50], frame[:, -90:] = 255, 0
+    for view in (frame, frame[..., ::-1], frame[..., 0], frame[3:, 5:]):
+        image = Image.fromarray(np.ascontiguousarray(view)).convert("RGB")
+        expected = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR), int)
+        assert np.abs(Preprocessing(size)(view) - expected).max() <= 1
 
 
 def test_pillows_own_pixel_limit_is_neither_used_nor_changed(monkeypatch):

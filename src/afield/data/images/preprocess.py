@@ -1,6 +1,7 @@
 """From an image to the square of pixels that a model takes outside training."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from PIL import Image
 from afield.data.images.channels import Channels
 from afield.data.images.intensity import DEFAULT_INTENSITY
 from afield.data.images.read import read_image
+
+_LARGE_FRAME = 800 * 600
+_MOST_SHRINK = 32  # Beyond this, weights out of 256 are too coarse.
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,12 @@ class Preprocessing:
     channels: Channels = ()
 
     def __call__(self, source: Any) -> np.ndarray:
+        if (
+            not self.channels
+            and _is_large_frame(source)
+            and len(source) <= _MOST_SHRINK * self.size
+        ):
+            source = _with_height(np.atleast_3d(source), self.size)
         return np.asarray(resize(self.read(source), self.size))
 
     def read(self, source: Any, name: str | None = None) -> Image.Image:
@@ -36,6 +46,42 @@ class Preprocessing:
     def decode_size(self) -> int:
         """Large photos may be decoded this small, which leaves room for a crop."""
         return 2 * self.size
+
+
+def _is_large_frame(source: Any) -> bool:
+    """Whether it is a large array of grey or RGB bytes, which needs no decoding."""
+    if type(source) is not np.ndarray or source.dtype != np.uint8 or source.ndim < 2:
+        return False
+    height, width, *channels = source.shape
+    return channels in ([], [1], [3]) and height * width > _LARGE_FRAME
+
+
+def _with_height(frame: np.ndarray, height: int) -> Image.Image:
+    """The vertical half of `resize`, to rounding. Pillow would copy the frame twice first."""
+    if is_reversed := frame.strides[2] < 0:  # A view of OpenCV's BGR, which is slow to read.
+        frame = frame[..., ::-1]
+    rows = frame.reshape(len(frame), -1)
+    result = np.empty((height, *frame.shape[1:]), np.uint8)
+    for row, (span, weights) in zip(result, _triangle_filter(len(frame), height), strict=True):
+        # A matrix product would start threads that compete with the model's.
+        total = np.einsum("k,kx->x", weights, rows[span].astype(np.uint16))
+        row.reshape(-1)[:] = (total + 128) >> 8
+    image = Image.fromarray(result if frame.shape[2] == 3 else result[..., 0])
+    return Image.merge(image.mode, image.split()[::-1]) if is_reversed else image
+
+
+@lru_cache(maxsize=16)
+def _triangle_filter(before: int, after: int) -> list[tuple[slice, np.ndarray]]:
+    """For each row of the result, the rows that it averages and their weights out of 256."""
+    scale, taps = before / after, []
+    reach = max(scale, 1)
+    for centre in (np.arange(after) + 0.5) * scale:
+        start, stop = max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), before)
+        weights = (1 - np.abs(np.arange(start, stop) + 0.5 - centre) / reach).clip(0)
+        # Rounding the running sum keeps the errors from adding up.
+        running = np.rint(256 * weights.cumsum() / weights.sum())
+        taps.append((slice(start, stop), np.diff(running, prepend=0).astype(np.uint16)))
+    return taps
 
 
 def resize(image: Image.Image, size: int) -> Image.Image:
