@@ -35,7 +35,7 @@ CASES = [
     ("tiny_imagenet", {}, (27, 3, 1, 0)),
     ("covid_metadata/metadata.csv", {}, (24, 2, 1, 12)),
     ("nih", {"positive": "Effusion"}, (24, 2, 1, 12)),
-    ("chexpert", EDEMA | {"drop": ("-1",)}, (18, 2, 1, 0)),
+    ("chexpert", EDEMA | {"drop": ("-1",)}, (18, 2, 1, 12)),
     (
         "chexpert",
         EDEMA | {"rename": ("-1=1",), "name_pattern": r"/(?P<group>patient\d+)"},
@@ -43,6 +43,7 @@ CASES = [
     ),
     ("iwildcam/metadata.csv", {}, (30, 3, 3, 10)),
     ("names_as_labels", {"name_pattern": r"(.+)_\d+"}, (24, 3, 1, 0)),
+    ("video_frames/frames", {}, (60, 2, 1, 10)),
 ]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from data.making import catalogue_of, dicom, encoded, grid, kinds_of, make_tree, rows_of, write
 
-from afield.data.readers import patients
+from afield.data.readers import groups
 from afield.errors import AfieldError
 
 PETS = ["cat", "dog"] * 2
@@ -202,6 +202,6 @@ def test_dicom_files_are_grouped_by_patient(tmp_path, monkeypatch):
     catalogue = catalogue_of(tmp_path)
     assert list(rows_of(catalogue)) == ["a/1.dcm", "a/IM0002", "b/1.2.840.3", "b/x.png"]
     assert catalogue.groups[0] == catalogue.groups[2] != catalogue.groups[1] != 0
-    monkeypatch.setattr(patients, "find_spec", lambda name: None)
+    monkeypatch.setattr(groups, "find_spec", lambda name: None)
     with pytest.raises(AfieldError, match="pydicom, part of afield's extra 'dicom'"):
         catalogue_of(tmp_path)

@@ -20,11 +20,11 @@ from afield.data.catalogue import Catalogue, build_catalogue
 from afield.data.readers.datasets import read_datasets
 from afield.data.readers.folders import read_folder
 from afield.data.readers.frames import is_in_columns, read_columns
+from afield.data.readers.groups import find_groups
 from afield.data.readers.labels import relabel
 from afield.data.readers.listing import Listing
 from afield.data.readers.manifests.reader import read_manifest, read_manifests
-from afield.data.readers.patients import group_by_patient
-from afield.data.readers.patterns import select, with_names_applied
+from afield.data.readers.patterns import select, with_groups_applied, with_names_applied
 from afield.data.readers.unlabelled import list_unlabelled
 from afield.data.settings import DataSettings
 from afield.data.stores import FileStore, MapDataset
@@ -45,8 +45,11 @@ def open_data(data: DataSource, settings: DataSettings) -> Catalogue:
 def open_images(images: Any, settings: DataSettings) -> Catalogue:
     """Catalogue whatever `predict` takes, in the order given, with groups but without labels."""
     found = list_unlabelled(images, settings)
-    if isinstance(found.store, FileStore):
-        group_by_patient(found, location_of(images) or "the images", settings)
+    is_one = isinstance(images, str | os.PathLike)
+    if "group" in settings.name_groups and isinstance(found.store, FileStore):
+        found.entries = with_groups_applied(found.entries, settings)
+        found.note_groups("names", "data.name_pattern")
+    find_groups(found, os.fspath(images) if is_one else "the images", settings)
     return catalogue_of(found, settings)
 
 
@@ -71,8 +74,10 @@ def list_data(data: DataSource, settings: DataSettings) -> Listing:
             found.entries, problems = with_names_applied(found.entries, where, settings)
             found.problems += problems
             found.reading.append(f"the {listing(settings.name_groups)} from each file's name")
-        group_by_patient(found, where, settings)
+            if "group" in settings.name_groups:
+                found.note_groups("names", "data.name_pattern")
     relabel(found, where, settings)
+    find_groups(found, where, settings)
     return found
 
 

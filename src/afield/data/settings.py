@@ -40,7 +40,7 @@ READING_SETTINGS = (
     "split_names",
 )
 # These decide the whole catalogue, groups and parts included.
-LISTING_SETTINGS = (*READING_SETTINGS, "group_column")
+LISTING_SETTINGS = (*READING_SETTINGS, "group_column", "groups_from_names")
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,9 @@ class DataSettings:
     domain_column: str | None = setting(None, "The manifest's column of domains; - for none.")
     group_column: str | None = setting(
         None, "The manifest's column of groups, such as patients; - for none."
+    )
+    groups_from_names: bool = setting(
+        True, "Find groups, such as clips, patients and augmented copies, in file names."
     )
     split_column: str | None = setting(
         None, "The manifest's column of train, val and test; - for none."

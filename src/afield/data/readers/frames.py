@@ -81,7 +81,8 @@ def read_columns(data: Any, settings: DataSettings, labelled: bool = True) -> Li
         found = read_entries(_NAME, table, Path(), settings, labelled)
         store = ColumnStore(columns.values[columns.images].__getitem__)
     if not labelled:  # The rows keep their types, and their labels in the index.
-        kept = {name: each for name, each in columns.values.items() if name != columns.images}
+        own = set(map(str, getattr(data, "columns", columns.values))) - {columns.images}
+        kept = {name: each for name, each in columns.values.items() if name in own}
         index = list(getattr(data, "index", range(len(columns))))
         for place, row in enumerate(found.numbers):
             whole = Columns((name, values[row]) for name, values in kept.items())
@@ -123,7 +124,11 @@ def _columns_of(data: Any, settings: DataSettings) -> _Columns:
     else:
         if len(set(map(str, data.columns))) < len(data.columns):
             raise AfieldError("The DataFrame has several columns of one name. Rename or drop them.")
-        columns = _Columns({str(name): as_list(data[name]) for name in data.columns}, "a DataFrame")
+        index = getattr(data, "index", None)
+        levels = filter(None, getattr(index, "names", ()))
+        values = {str(name): as_list(index.get_level_values(name)) for name in levels}  # type: ignore[union-attr]
+        values |= {str(name): as_list(data[name]) for name in data.columns}
+        columns = _Columns(dict(values), "a DataFrame")
     with_images = [
         name for name, each in columns.values.items() if len(each) and _is_image(each[0])
     ]

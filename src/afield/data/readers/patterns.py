@@ -64,16 +64,12 @@ def with_names_applied(
     entries: list[Entry], where: str, settings: DataSettings
 ) -> tuple[list[Entry], list[Problem]]:
     """The entries with the label, domain and group that `data.name_pattern` finds in each path."""
-    pattern, groups = re.compile(settings.name_pattern or ""), settings.name_groups
     matched, unmatched = [], []
     for entry in entries:
-        text = entry.key if "/" in pattern.pattern else splitext(basename(entry.key))[0]
-        match = pattern.search(text)
-        found = {role: tidy(match[group] or "") for role, group in groups.items()} if match else {}
-        if found and all(found.values()):
+        if found := _named_in(entry.key, settings):
             matched.append(entry._replace(**found))  # type: ignore[arg-type]
         else:
-            unmatched.append(text)
+            unmatched.append(_searched(entry.key, settings))
     if not matched:
         raise AfieldError(
             f"data.name_pattern matches no image of {where}. It is searched for in text such as "
@@ -87,6 +83,23 @@ def with_names_applied(
         f"match, such as '{unmatched[0]}'. Widen the pattern to use them."
     )
     return matched, [Problem("unlabelled", where, message)]
+
+
+def with_groups_applied(entries: list[Entry], settings: DataSettings) -> list[Entry]:
+    """Unlabelled entries, all of them, with the group that `data.name_pattern` finds."""
+    return [e._replace(group=_named_in(e.key, settings).get("group", e.group)) for e in entries]
+
+
+def _searched(key: str, settings: DataSettings) -> str:
+    return key if "/" in (settings.name_pattern or "") else splitext(basename(key))[0]
+
+
+def _named_in(key: str, settings: DataSettings) -> dict[str, str]:
+    """By role, what `data.name_pattern` finds in a path. Empty unless it finds them all."""
+    match = re.search(settings.name_pattern or "", _searched(key, settings))
+    groups = settings.name_groups
+    found = {role: tidy(match[group] or "") for role, group in groups.items()} if match else {}
+    return found if all(found.values()) else {}
 
 
 def name_pattern_advice(names: Sequence[str]) -> str:

@@ -11,6 +11,7 @@ REMOVED: dict[str, tuple[Any, str | None]] = {}
 # New key: the value that does what earlier releases did, where that is not the default.
 ADDED: dict[str, Any] = {
     "data.group_near_duplicates": False,
+    "data.groups_from_names": False,
 }
 # Key: a function from its old value to today's.
 CONVERTED: dict[str, Callable[[Any], Any]] = {}

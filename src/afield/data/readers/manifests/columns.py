@@ -15,6 +15,13 @@ from afield.errors import AfieldError, listing, unknown_name
 
 _PEEKED_ROWS = 1000
 
+
+def _ids_of(nouns: str) -> str:
+    """The names that a column of such things' ids may have."""
+    forms = ("{}", "{}id", "{}no", "{}nr", "{}num", "{}number", "{}code", "{}name", "{}uid", "id{}")
+    return " ".join(form.format(noun) for noun in nouns.split() for form in forms)
+
+
 # Column names for each role, in order of priority. Those in one string rank equally.
 _TIERS = {
     "path": (
@@ -41,8 +48,12 @@ _TIERS = {
     "group": (
         "group",
         "groupid groupname groups",
-        "patient patientid subject subjectid",
-        "burst burstid sequence sequenceid seqid video videoid slide slideid lesionid caseid",
+        _ids_of("patient subject participant person individual donor volunteer")
+        + " mrn medicalrecordnumber nhsnumber pid patid ptid subjid animalid",
+        _ids_of("slide wsi accession video clip recording burst")
+        + " sequence sequenceid seqid caseid caseno casenumber lesionid specimenid examid"
+        + " studyinstanceuid studyuid",
+        "studyid seriesid seriesuid seriesinstanceuid",
     ),
     "split": ("split", "subset partition splitname datasplit", "set"),
 }
@@ -75,8 +86,8 @@ def find_columns(
     for role, found in _candidates(header.cells, settings).items():
         if role == "path" or not (labelled or role == "group"):
             continue
-        if role == "group" and rows:
-            found = sorted(found, key=lambda position: _fineness(rows, position))[:1]
+        if role == "group" and not settings.group_column:
+            found = _group_column(header, found, rows)
         if role != "label" or not label_columns(source, header, settings):
             found = found or _last_resort(role, header.cells, settings)
             columns |= _only(source, header, role, found, settings)
@@ -188,10 +199,16 @@ def no_label_column(
     return NoLabelsError(*row_error(source, header.number, cause).args)
 
 
-def _fineness(rows: Sequence[Row], position: int) -> int:
-    """How many groups a column makes. The column with the fewest leaks the least."""
-    cells = [row.cell(position) for row in rows]
-    return cells.count("") + (len(set(cells)) if len(set(cells)) > 1 else len(cells) + 1)
+def _group_column(header: Row, found: list[int], rows: Sequence[Row]) -> list[int]:
+    """Of equally named columns, the one with the fewest groups, which leaks the least."""
+    sizes = {}
+    for position in found:
+        cells = [row.cell(position) for row in rows]
+        values = set(cells) - {""}
+        is_flag = _key(header.cells[position]) == "person" and len(values) in (1, 2)  # A class.
+        if not is_flag:
+            sizes[position] = cells.count("") + (len(values) if len(values) > 1 else len(cells) + 1)
+    return sorted(sizes, key=sizes.__getitem__)[:1]
 
 
 def _only(

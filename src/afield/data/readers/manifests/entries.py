@@ -13,6 +13,7 @@ from afield.data.catalogue import Columns, Entry
 from afield.data.images.formats import has_image_suffix
 from afield.data.names import Part, part_named, value_key
 from afield.data.problems import Problem, counted
+from afield.data.readers.labels import is_placeholder
 from afield.data.readers.manifests.cells import (
     Reader,
     data_rows,
@@ -128,6 +129,7 @@ def read_entries(
         domain, label = sys.intern(cells.get("domain", "")), sys.intern(cells.get("label", ""))
         # Merging two groups by mistake is cheap; splitting one leaks. pandas writes 12 as 12.0.
         group = cells.get("group", "").casefold().removesuffix(".0")
+        group = "" if is_placeholder(group) else group
         whole = None if labelled else _whole_row(names, row)
         found.entries.append(Entry(domain, label, cells["path"], part, group, whole))
         numbers.append(row.number)

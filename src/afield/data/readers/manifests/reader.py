@@ -118,8 +118,14 @@ def keys_from(root: Path, table: TableEntries, keys: Iterable[str]) -> list[str]
 
 
 def _note_groups(found: Listing, table: TableEntries) -> None:
+    if "group" not in table.roles:
+        return
+    column = f"the column {table.roles['group'].removeprefix('column ')}"
     if any(entry.group for entry in table.entries):
-        found.note_groups("column", f"the column {table.roles['group'].removeprefix('column ')}")
+        found.note_groups("column", column)
+    else:
+        message = f"{table.source}: {column} is blank in every row, so it gives no groups."
+        found.problems.append(Problem("blank_groups", str(table.source), message))
 
 
 def _domain_and_part(name: Path) -> tuple[str, Part]:
