@@ -25,8 +25,8 @@ import torch
 from PIL import Image
 
 import afield
+from afield.data.readers.unlabelled import list_images
 from afield.exporters.onnx import to_onnx
-from afield.inference.inputs import expand_images
 
 COUNT, ROUNDS, TILE = 8, 3, 224
 
@@ -34,7 +34,7 @@ COUNT, ROUNDS, TILE = 8, 3, 224
 def write_photos(sources, folder):
     tiles = itertools.cycle(
         afield.read_image(each).resize((TILE, TILE))
-        for each in itertools.islice(expand_images(sources), 100)
+        for each, *_ in itertools.islice(list_images(sources), 100)
     )
     folder.mkdir()
     for number in range(COUNT):

@@ -25,7 +25,7 @@ from statistics import median
 from PIL import Image
 
 import afield
-from afield.inference.inputs import expand_images
+from afield.data.readers.unlabelled import list_images
 
 CONNECTIONS = 16
 
@@ -95,7 +95,13 @@ def main(model, images, rounds=8):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = int(re.search(r":(\d+)\.", server.stderr.readline())[1])
-            load_test(server, port, afield.load(model), list(expand_images(images)), int(rounds))
+            load_test(
+                server,
+                port,
+                afield.load(model),
+                [x.image for x in list_images(images)],
+                int(rounds),
+            )
         finally:
             server.terminate()
         print(f"The server's exit status: {server.wait()}. It logged: {server.stderr.read()!r}")

@@ -1,5 +1,6 @@
 """Predicting from an exported file."""
 
+import json
 import subprocess
 import sys
 from dataclasses import asdict
@@ -29,7 +30,7 @@ def assert_same(found, expected, keys=("confidence", "probabilities", "novelty")
             assert one[key] == pytest.approx(other[key], rel=1e-3, abs=1e-5)
 
 
-def test_it_answers_as_the_run_does(exported, trained, shapes):
+def test_it_predicts_as_the_run_does(exported, trained, shapes):
     model, run = load(exported), load(trained)
     assert (model.classes, model.sources, model.adapted) == (run.classes, run.sources, False)
     assert model.temperature == run.temperature != 1
@@ -39,15 +40,19 @@ def test_it_answers_as_the_run_does(exported, trained, shapes):
     np.testing.assert_allclose(model.embed(images), run.embed(images), atol=1e-4)
 
 
-def test_the_command_imports_no_torch(exported, shapes):
+def test_the_commands_import_no_torch(exported, trained, shapes, tmp_path):
     code = (
-        "import sys; sys.modules['torch'] = None\n"
+        "import atexit, os, sys; atexit.register(lambda: 'torch' in sys.modules and os._exit(9))\n"
         "from afield.cli.app import main; main(sys.argv[1:])"
     )
     command = [sys.executable, "-c", code, "predict", exported, shapes / "red/box", "--novelty"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count(",box,") == 10
+    command[3:] = ["evaluate", exported, shapes, "--robustness", "--out", tmp_path, "--json"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["accuracy"] == afield.evaluate(trained, shapes).accuracy
 
 
 def test_a_file_of_the_first_format_still_predicts(shapes):

@@ -113,7 +113,7 @@ def test_a_collapse_is_told_everywhere_and_two_domains_get_no_interval(cli, shap
     arguments = "crossval", data, "--out", tmp_path / "cv", "--no-final", *TINY_FLAGS
     said, stored = cli(*arguments, "--robustness").out, tmp_path / "cv/crossval.json"
     for text in (said, stored.read_text(), (tmp_path / "cv/report.html").read_text()):
-        assert "On grey its answers collapse" in text and "blur" in text
+        assert "On grey its predictions collapse" in text and "blur" in text
     assert json.loads(stored.read_text())["mean_interval"] is None
     stored.write_text('{"format_version": 99}')
     assert "newer afield" in cli(*arguments, "--overwrite").err and "99" in stored.read_text()

@@ -6,13 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from afield.config.options import Assignments
 from afield.data.open import DataSource
+from afield.data.similarity.fingerprints import digests_of
+from afield.errors import listing
 from afield.evaluation.result import Evaluation, image_rows
-from afield.evaluation.robustness import corrupted_answers, robustness_table
+from afield.evaluation.robustness import predict_corrupted, robustness_table
 from afield.files import PathLike, write_json, write_text
-from afield.inference.labelled import LabelledImages
-from afield.inference.open import load
+from afield.inference.features import FeatureTable, extract_features
+from afield.inference.image_set import ImageSet
+from afield.inference.open import open_model
 from afield.inference.predictor import Predictor
 from afield.storage.reports import FORMAT_VERSION, require_free
 from afield.views.evaluation import evaluation_page
@@ -46,26 +51,30 @@ def evaluate(
         options: Those of `load`.
     """
     folder = None if out is None else require_free(out, _FILES)
-    model = run if isinstance(run, Predictor) else load(run, **options)
-    images = LabelledImages.open(model, data, domain=domain, set=set, progress=progress)
-    warnings = _warnings(images, model)
-    answers, about = images.predict(model, "Evaluating"), (images.catalogue, model.classes)
-    scores = Evaluation.of(answers, *about, model.rule)
-    unscored = {name: len(images.parts[name]) - count for name, count in scores.images.items()}
+    model = open_model(run, set, **options)
+    images = ImageSet.labelled(model, data, domain=domain, set=set)
+    table = extract_features(model, images, "Evaluating", features=False, progress=progress)
+    warnings = [*images.warnings, *_warnings(table, model)]
+    predictions = {name: part.predictions() for name, part in table.by_domain().items()}
+    about = images.catalogue, model.classes
+    scores = Evaluation.of(predictions, *about, model.rule)
+    unscored = {name: len(part) - scores.images[name] for name, part in images.by_domain().items()}
     scores = replace(
         scores,
         warnings=warnings + score_warnings(scores.to_json() | {"unscored": unscored}),
-        rows=[row for each in answers.values() for row in image_rows(each, *about, model.rule)],
+        rows=[row for each in predictions.values() for row in image_rows(each, *about, model.rule)],
     )
     if robustness:
-        table = robustness_table([corrupted_answers(model, images.loader, images.indices)])
-        scores = replace(scores, robustness=table)
+        corrupted = predict_corrupted(model, table, progress=progress)
+        scores = replace(scores, robustness=robustness_table([corrupted]))
     if folder is not None:
         document = {"format_version": FORMAT_VERSION, **scores.to_json(), "adapted": model.adapted}
         write_json(folder / "evaluation.json", document)
         write_rows(folder / "images.csv", scores.rows or [])
         name = model.path.resolve().parent.name if model.path else "The model"
-        page = evaluation_page(name, document, answers, model.classes, model.sources, model.rule)
+        page = evaluation_page(
+            name, document, predictions, model.classes, model.sources, model.rule
+        )
         write_text(folder / "report.html", page)
     return scores
 
@@ -79,17 +88,19 @@ def write_rows(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     write_text(path, as_csv(cells))
 
 
-def _warnings(images: LabelledImages, model: Predictor) -> list[str]:
+def _warnings(table: FeatureTable, model: Predictor) -> list[str]:
     found = []
-    if len(unknown := images.unknown()):
-        names = images.unknown_classes()
-        found.append(f"The model lacks {names}, so {len(unknown):,} image(s) count as wrong.")
+    if names := listing(table.unknown_classes):
+        count = np.count_nonzero(table.predictions().labels < 0)
+        found.append(f"The model lacks {names}, so {count:,} image(s) count as wrong.")
         log.warning("%s", found[0])
-    steps = {"adapted": model.card.adaptation, "calibrated": model.rule and model.rule.about}
+    steps = {"adapted": model.metadata.adaptation, "calibrated": model.rule and model.rule.about}
     for step, record in steps.items():
-        if len(used := images.among((record or {}).get("labelled"))):
+        if used := np.isin(
+            digests_of(table.fingerprints), (record or {}).get("labelled", [])
+        ).sum():
             found.append(
-                f"The model was {step} with the labels of {len(used):,} of these images, so the "
+                f"The model was {step} with the labels of {used:,} of these images, so the "
                 "figures are too good. An acceptance test needs other images."
             )
     return found

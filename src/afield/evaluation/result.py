@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import softmax
 
-from afield.data.catalogue import Catalogue
+from afield.data.catalogue import Catalogue, Columns
 from afield.errors import unknown_name
 from afield.metrics import scores
 from afield.metrics.classification import Resampler, classification_scores
 from afield.metrics.decision import DecisionRule
 from afield.metrics.predictions import Predictions
+from afield.targets import Target
 from afield.views.notebook import data_frame, html_table
 from afield.views.outcomes import HEADLINE, score_cells
 
@@ -30,13 +30,13 @@ class Evaluation:
         balanced_accuracy: The mean of the classes' accuracies.
         calibration_error: The expected gap between confidence and accuracy, over ten bins.
         commonest_class: Its `label` and `share`, which always guessing it would score.
-        commonest_answer: Its `label`, its `share` of the answers, and the `share_of_other_classes`
-            that were given it.
+        commonest_answer: Its `label`, its `share` of the predictions, and the
+            `share_of_other_classes` that were given it.
         auroc: The mean over the classes, each against the rest. None for images of one class.
         interval: The 95% intervals of the accuracies, `macro_f1` and `auroc`.
         groups: The number of groups that the intervals resample, or None where there are none.
         by_class: `images`, `sensitivity`, `specificity`, `precision`, `auroc` and `interval`.
-        confusion: The number of images by true class and then by answer.
+        confusion: The number of images by true class and then by predicted class.
         review: The `share` that the model's rule marks for review, the `error` on the others, and
             their `interval`. None if it marks none by design.
         warnings: Reasons not to take the figures at face value.
@@ -65,13 +65,13 @@ class Evaluation:
     @classmethod
     def of(
         cls,
-        answers: Mapping[str, Predictions],
+        predictions: Mapping[str, Predictions],
         catalogue: Catalogue,
         classes: Sequence[str],
         rule: DecisionRule | None = None,
     ) -> "Evaluation":
         rule = rule or DecisionRule()
-        rows = {name: _scores(each, catalogue, classes, rule) for name, each in answers.items()}
+        rows = {name: _scores(each, catalogue, classes, rule) for name, each in predictions.items()}
         names = [each.name for each in fields(cls) if each.name not in _NOT_BY_DOMAIN]
         by_field: dict[str, Any] = {
             name: {domain: row[name] for domain, row in rows.items()} for name in names
@@ -84,9 +84,14 @@ class Evaluation:
         return {name: value for name, value in found.items() if name != "rows"}
 
     def to_pandas(self, by: str = "domain") -> "pandas.DataFrame":
-        """A DataFrame with a row for each "domain", each "class" of a domain, or each "image"."""
+        """A DataFrame with a row for each "domain", each "class" of a domain, or each "image".
+
+        Images that were given in a DataFrame keep their labels in its index.
+        """
         if by == "image":
-            return data_frame(self.rows or [])
+            frame = data_frame(rows := self.rows or [])
+            index = [getattr(row, "index", None) for row in rows]
+            return frame if None in index else frame.set_axis(index)
         if by == "domain":
             return data_frame(self._by_domain()).set_index("domain")
         if by != "class":
@@ -111,46 +116,48 @@ class Evaluation:
 
 
 def image_rows(
-    answers: Predictions,
+    predictions: Predictions,
     catalogue: Catalogue,
     classes: Sequence[str],
     rule: DecisionRule | None = None,
 ) -> Iterator[dict[str, Any]]:
     """A row for each image. It has `review` if there is a rule."""
-    probabilities, (truth, names) = _probabilities(answers), _truth(answers, catalogue, classes)
-    labels, review = (rule or DecisionRule()).apply(probabilities, classes)
-    for row, index in enumerate(answers.indices.tolist()):
-        yield {
-            "path": catalogue.name(index),
-            "domain": catalogue.domain(index),
-            "truth": names[truth[row]],
-            "label": classes[labels[row]],
-            "confidence": float(probabilities[row, labels[row]]),
-            "correct": bool(truth[row] == labels[row]),
-        } | ({"review": bool(review[row])} if rule else {})
-
-
-def _probabilities(answers: Predictions) -> np.ndarray:
-    """In float64, as `predict` has them. Near 1, float32 would tie them."""
-    return softmax(answers.logits.astype(np.float64), axis=1)
+    target, (truth, names) = Target(classes, rule=rule), _truth(predictions, catalogue, classes)
+    (labels, review), confidence = (
+        target.decide(predictions.logits),
+        target.confidence(predictions.logits),
+    )
+    for place, index in enumerate(predictions.indices.tolist()):
+        row = Columns(
+            path=catalogue.name(index),
+            domain=catalogue.domain(index),
+            truth=names[truth[place]],
+            label=classes[labels[place]],
+            confidence=float(confidence[place]),
+            correct=bool(truth[place] == labels[place]),
+            **({"review": bool(review[place])} if rule else {}),
+        )
+        row.index = getattr(catalogue.row(index), "index", None)
+        yield row
 
 
 def _truth(
-    answers: Predictions, catalogue: Catalogue, classes: Sequence[str]
+    predictions: Predictions, catalogue: Catalogue, classes: Sequence[str]
 ) -> tuple[np.ndarray, list[str]]:
     """Indices into the model's classes, followed by the data's for those that the model lacks."""
-    own = len(classes) + catalogue.label_ids[answers.indices].astype(np.int64)
-    return np.where(answers.labels < 0, own, answers.labels), [*classes, *catalogue.classes]
+    own = len(classes) + catalogue.label_ids[predictions.indices].astype(np.int64)
+    return np.where(predictions.labels < 0, own, predictions.labels), [*classes, *catalogue.classes]
 
 
 def _scores(
-    answers: Predictions, catalogue: Catalogue, classes: Sequence[str], rule: DecisionRule
+    predictions: Predictions, catalogue: Catalogue, classes: Sequence[str], rule: DecisionRule
 ) -> dict[str, Any]:
     """One domain's value of each field of `Evaluation`."""
-    probabilities, (truth, names) = _probabilities(answers), _truth(answers, catalogue, classes)
-    labels, review = rule.apply(probabilities, classes)
-    right, groups = labels == truth, catalogue.groups[answers.indices]
-    spelt = catalogue.label_ids[answers.indices]
+    target, (truth, names) = Target(classes, rule=rule), _truth(predictions, catalogue, classes)
+    probabilities = target.probabilities(predictions.logits)
+    labels, review = target.decide(predictions.logits)
+    right, groups = labels == truth, catalogue.groups[predictions.indices]
+    spelt = catalogue.label_ids[predictions.indices]
     sizes, hits = np.bincount(spelt), np.bincount(spelt, right)
     recalls = {catalogue.classes[c]: float(hits[c] / sizes[c]) for c in np.flatnonzero(sizes)}
     favourite = int(np.bincount(labels).argmax())
@@ -160,7 +167,7 @@ def _scores(
         "balanced_accuracy": float(np.mean(list(recalls.values()))),
         "class_accuracy": recalls,
         "images": len(truth),
-        "calibration_error": scores.calibration_error(answers),
+        "calibration_error": scores.calibration_error(predictions),
         "commonest_class": _commonest(spelt, catalogue.classes),
         "commonest_answer": _commonest(labels, classes)
         | {"share_of_other_classes": float(given.mean()) if len(given) else 0.0},

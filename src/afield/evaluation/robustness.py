@@ -7,27 +7,29 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from afield.data.images.preprocess import resize
-from afield.data.loading.threads import chunks
+from afield.data.loading.threads import chunks, or_error
+from afield.inference.image_set import ImageSet
 from afield.inference.predictor import Predictor
-from afield.inference.scoring import Loader
-from afield.metrics.decision import DecisionRule
+from afield.progress import Progress
 from afield.seeds import stream
 
 MOST_IMAGES = 200  # Each goes through the model nine times.
 LEVELS = ("mild", "strong")
 
 
-def _blur(pixels: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    return np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(share * len(pixels))))
+def _blur(pixels: np.ndarray, amount: float, rng: np.random.Generator) -> np.ndarray:
+    return np.asarray(
+        Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(amount * len(pixels)))
+    )
 
 
-def _noise(pixels: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
-    return pixels + rng.normal(0, 255 * share, pixels.shape)
+def _noise(pixels: np.ndarray, amount: float, rng: np.random.Generator) -> np.ndarray:
+    return pixels + rng.normal(0, 255 * amount, pixels.shape)
 
 
-def _colour(pixels: np.ndarray, share: float, rng: np.random.Generator) -> np.ndarray:
+def _colour(pixels: np.ndarray, amount: float, rng: np.random.Generator) -> np.ndarray:
     """One channel is stronger, one weaker, and the gamma is higher or lower."""
-    gains, gamma = 1 + share * rng.permutation([-1, 0, 1]), (1 + 2 * share) ** rng.choice([-1, 1])
+    gains, gamma = 1 + amount * rng.permutation([-1, 0, 1]), (1 + 2 * amount) ** rng.choice([-1, 1])
     return 255 * gains * (pixels / 255) ** gamma
 
 
@@ -47,33 +49,36 @@ _CORRUPTIONS = {
 _CASES = [(name, level) for name in _CORRUPTIONS for level in range(len(LEVELS))]
 
 
-def corrupted_answers(
-    model: Predictor, loader: Loader, indices: np.ndarray, count: int = MOST_IMAGES
+def predict_corrupted(
+    model: Predictor, images: ImageSet, count: int = MOST_IMAGES, *, progress: bool = True
 ) -> np.ndarray:
-    """For `count` of the images, a row: the true class, then the answer as it is and in each case.
+    """A row for each of `count` images: its class, its prediction, and that under each corruption.
 
     The images are spread evenly over the model's classes.
     """
-    indices = stream("robustness").permutation(indices[loader.labels[indices] >= 0])
-    labels = loader.labels[indices]
+    assert images.labels is not None
+    known = stream("robustness").permutation(np.flatnonzero(images.labels >= 0))
+    labels = images.labels[known]
     order = np.argsort(labels, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
-    drawn = indices[np.sort(order[np.argsort(ranks, kind="stable")[:count]])].tolist()
-    rule, rows = model.rule or DecisionRule(), [np.zeros((0, 2 + len(_CASES)), int)]
-    with loader.runtime.progress.task("Testing robustness", len(drawn)) as advance:
-        for read, pixels in loader.pixels(chunks(drawn, model.scoring_order(len(drawn))[1])):
-            views = [pixels, *(_corrupt(read, pixels, *case) for case in _CASES)]
-            columns = [loader.labels[read]]
-            for _, logits, _ in model.extract(enumerate(views), features=False, cached=True):
-                weights = np.exp((logits - logits.max(axis=1, keepdims=True)) / model.temperature)
-                columns.append(rule.apply(weights / weights.sum(1)[:, None], model.classes).labels)
-            rows.append(np.stack(columns, axis=1))
-            advance(len(read))
+    drawn = known[np.sort(order[np.argsort(ranks, kind="stable")[:count]])].tolist()
+    read = or_error(lambda row: model.preprocessing(images.catalogue.source(images.ids[row])))
+    rows = [np.zeros((0, 2 + len(_CASES)), int)]
+    with Progress(progress).task("Testing robustness", len(drawn)) as advance:
+        for batch in chunks(drawn, model.scoring_order(len(drawn))[1]):
+            pixels = {row: x for row in batch if isinstance(x := read(row), np.ndarray)}
+            if pixels:
+                ids, clean = images.ids[list(pixels)].tolist(), list(pixels.values())
+                views = [clean, *(_corrupt(ids, clean, *case) for case in _CASES)]
+                scored = model.extract(enumerate(views), features=False, cached=True)
+                predicted = (model.target.predict(logits) for _, logits, _ in scored)
+                rows.append(np.stack([images.labels[list(pixels)], *predicted], axis=1))
+            advance(len(batch))
     return np.concatenate(rows)
 
 
 def robustness_table(parts: Iterable[np.ndarray]) -> dict[str, Any] | None:
-    """From `corrupted_answers`: `images`, `clean`, and `corrupted` by kind and level."""
+    """From `predict_corrupted`: `images`, `clean`, and `corrupted` by kind and level."""
     rows = np.concatenate(list(parts))
     if not len(rows):
         return None

@@ -12,7 +12,6 @@ from afield.errors import AfieldError
 from afield.exporters.sample import drawn_images
 from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.predictor import Predictor
-from afield.metrics.decision import DecisionRule
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +23,7 @@ _TOLERANCE_NOVELTY = 0.2
 
 
 class Agreement(NamedTuple):
-    """The largest difference of a probability, and the share of equal labels, on `images`."""
+    """The largest difference of a probability, and the fraction of equal labels, on `images`."""
 
     difference: float
     same_label: float
@@ -80,14 +79,14 @@ def _compare(
     """
     size = exported.scoring_order(0)[1]
     batches = (images[start : start + size] for start in range(0, len(images), size))
-    runs = (exported.run(["probabilities", "features"], batch) for batch in batches)
-    found, features = map(np.concatenate, zip(*runs, strict=True))
+    runs = (exported.run(["probabilities", "logits", "features"], batch) for batch in batches)
+    found, logits, features = map(np.concatenate, zip(*runs, strict=True))
     resized = [np.asarray(resize(Image.fromarray(x), model.preprocessing.size)) for x in images]
     expected = [model.decide(output) for output in model.score(resized)]
-    shares = np.array([list(each.probabilities.values()) for each in expected])
-    labels = (model.rule or DecisionRule()).apply(found, model.classes).labels
+    exact = np.array([list(each.probabilities.values()) for each in expected])
+    labels = model.target.predict(logits)
     same = [model.classes[x] == each.label for x, each in zip(labels, expected, strict=True)]
     rise = 0.0
-    if (reference := model.card.reference) is not None:
+    if (reference := model.metadata.reference) is not None:
         rise = float(np.median(reference.novelty(features) - [each.novelty for each in expected]))
-    return np.abs(found - shares).max(axis=1), np.array(same), rise
+    return np.abs(found - exact).max(axis=1), np.array(same), rise

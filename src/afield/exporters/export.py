@@ -21,7 +21,7 @@ class Export:
     """An exported file, and the largest difference found between its outputs and afield's.
 
     Attributes:
-        same_label: For ONNX, the share of the `images` compared that got the same label.
+        same_label: For ONNX, the fraction of the `images` compared that got the same label.
     """
 
     path: str

@@ -1,6 +1,6 @@
 """Linear layers in 8-bit integers.
 
-No scale is shared between images, so an answer does not depend on the batch, as it would with
+No scale is shared between images, so a prediction does not depend on the batch, as it would with
 onnxruntime's dynamic quantization.
 """
 

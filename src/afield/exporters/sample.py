@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.threads import or_error
 from afield.data.open import open_data
+from afield.data.readers.unlabelled import list_images
 from afield.data.settings import READING_SETTINGS, data_settings
 from afield.errors import AfieldError
-from afield.inference.inputs import expand_images
 from afield.inference.predictor import Predictor
 from afield.seeds import stream
 from afield.storage.run_folder import RunFolder
@@ -28,7 +28,7 @@ _DISCS = 300
 def sample_images(model: Predictor, images: Any = None) -> list[np.ndarray]:
     """Some of `images`, or else of the run's sources, or else drawn ones, all preprocessed."""
     if images is not None:
-        if sample := _draw(model, list(expand_images(images))):
+        if sample := _draw(model, [each.image for each in list_images(images)]):
             return sample
         raise AfieldError("None of --images can be read. Check the paths.")
     with suppress(AfieldError, KeyError, TypeError):  # A model file may stand alone.

@@ -20,7 +20,7 @@ from afield.inference.onnx_graph import OPSET, Graph
 from afield.models.classifier import ClassifierModule
 
 _LEAST_WEIGHTS = 2**12  # Smaller matrices stay in float.
-_LEAST_CONVOLUTION_SHARE = 0.2  # Below it, as in ConvNeXt or Swin, convolutions stay in float.
+_LEAST_CONVOLUTION_FRACTION = 0.2  # Below it, as in ConvNeXt or Swin, convolutions stay in float.
 
 
 class _FromPixels(nn.Module):
@@ -73,7 +73,7 @@ def quantize(model: ModelProto, images: Sequence[np.ndarray]) -> ModelProto:
     """The traced `model` in int8. The ranges of convolutions are measured on `images`."""
     sizes = {each.name: int(np.prod(each.dims)) for each in model.graph.initializer}
     convolved = sum(sizes.get(n.input[1], 0) for n in model.graph.node if n.op_type == "Conv")
-    if convolved >= _LEAST_CONVOLUTION_SHARE * sum(sizes.values()):
+    if convolved >= _LEAST_CONVOLUTION_FRACTION * sum(sizes.values()):
         model = _quantize_convolutions(model, images)
     _quantize_products(model)
     return model

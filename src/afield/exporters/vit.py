@@ -25,7 +25,7 @@ _KNOWN = {VisionTransformer, PatchEmbed, Block, Attention, Mlp, LayerScale, Laye
 _KNOWN |= {nn.Sequential, nn.Identity, nn.Dropout, nn.Conv2d, nn.Linear, nn.LayerNorm}
 _KNOWN |= {nn.GELU, GELU, GELUTanh, QuickGELU}
 # Merging moves DINOv2's features least, for the time that it saves, at about this depth.
-_MERGE_AT, _MERGED_SHARE, _LEAST_PATCHES_TO_MERGE = 0.6, 1 / 3, 144
+_MERGE_AT, _MERGED_FRACTION, _LEAST_PATCHES_TO_MERGE = 0.6, 1 / 3, 144
 
 Linear = Callable[[np.ndarray, np.ndarray | None], str]
 
@@ -156,14 +156,14 @@ class _Writer:
         op, norm = self.op, self.vit.norm
         if self.spec.pool == "native":
             return op("Unsqueeze", self._normalised(self._block(block, tokens, True), norm), [1])
-        shares = np.zeros((2, self.count))
-        shares[0, 0], shares[1, self.prefix :] = 1, 1 / self.side**2
+        weights = np.zeros((2, self.count))
+        weights[0, 0], weights[1, self.prefix :] = 1, 1 / self.side**2
         normal = self._by_image(self._normalised(self._block(block, tokens), norm))
-        return op("MatMul", op("Mul", shares, self.sizes) if self.sizes else shares, normal)
+        return op("MatMul", op("Mul", weights, self.sizes) if self.sizes else weights, normal)
 
     def _merge(self, tokens: str) -> str:
         metric = self._by_image(self._normalised(tokens, self.vit.norm))
-        fewer = int(_MERGED_SHARE * self.side**2)
+        fewer = int(_MERGED_FRACTION * self.side**2)
         merged, self.sizes, self.count = merge_tokens(
             self.op, self._by_image(tokens), metric, self.prefix, self.side, fewer
         )

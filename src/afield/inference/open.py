@@ -5,10 +5,10 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from afield.config.options import Assignments
+from afield.data.readers.unlabelled import read_tables
 from afield.data.settings import data_settings
 from afield.errors import AfieldError, missing_extra
 from afield.files import PathLike
-from afield.inference.inputs import read_manifests
 from afield.inference.locate import find_model_file, is_onnx
 from afield.inference.prediction import PredictionList
 from afield.inference.predictor import Predictor
@@ -69,5 +69,5 @@ def load_with_images(
     run: PathLike, images: Any, set: Assignments, **options: Any
 ) -> tuple[Predictor, Any]:
     """A model and its images, each of them as the `data.*` settings say to read them."""
-    sources = read_manifests(images, data_settings(set, "a prediction"))
+    sources = read_tables(images, data_settings(set, "a prediction"))
     return open_model(run, set, **options), sources

@@ -8,7 +8,6 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from afield.errors import missing_extra
-from afield.inference.inputs import expand_images as expand_images
 
 if TYPE_CHECKING:
     import pandas
@@ -18,7 +17,7 @@ _SHOWN = 20
 
 @dataclass(frozen=True)
 class Prediction:
-    """A model's answer for one image.
+    """A model's prediction for one image.
 
     Attributes:
         confidence: The label's probability, calibrated on source validation.
@@ -57,41 +56,45 @@ class RowFormat:
     review: bool = False
     carried: Sequence[str] = ()
 
-    def nested(self, answer: Prediction) -> dict[str, Any]:
+    def nested(self, prediction: Prediction) -> dict[str, Any]:
         """The row for JSON."""
-        row = self._first(answer)
+        row = self._first(prediction)
         if self.top:
-            row["top"] = [{"label": name, "confidence": p} for name, p in answer.top(self.top)]
-        row |= self._flags(answer)
+            row["top"] = [{"label": name, "confidence": p} for name, p in prediction.top(self.top)]
+        row |= self._flags(prediction)
         if self.probabilities:
-            row["probabilities"] = dict(answer.probabilities)
-        return self._with_carried(row, answer)
+            row["probabilities"] = dict(prediction.probabilities)
+        return self._with_carried(row, prediction)
 
-    def flat(self, answer: Prediction) -> dict[str, Any]:
+    def flat(self, prediction: Prediction) -> dict[str, Any]:
         """The row for a table. The runners-up follow the label, which a rule may have chosen."""
-        row = self._first(answer)
+        row = self._first(prediction)
         if self.top:
-            others = [each for each in answer.top(self.top) if each[0] != answer.label]
-            for rank, (name, share) in enumerate(others[: self.top - 1], start=2):
-                row |= {f"label_{rank}": name, f"confidence_{rank}": share}
-        row |= self._flags(answer)
+            others = [each for each in prediction.top(self.top) if each[0] != prediction.label]
+            for rank, (name, p) in enumerate(others[: self.top - 1], start=2):
+                row |= {f"label_{rank}": name, f"confidence_{rank}": p}
+        row |= self._flags(prediction)
         if self.probabilities:
-            row |= {f"probability_{name}": share for name, share in answer.probabilities.items()}
-        return self._with_carried(row, answer)
+            row |= {f"probability_{name}": p for name, p in prediction.probabilities.items()}
+        return self._with_carried(row, prediction)
 
-    def _first(self, answer: Prediction) -> dict[str, Any]:
-        return {"path": answer.path, "label": answer.label, "confidence": answer.confidence}
-
-    def _flags(self, answer: Prediction) -> dict[str, Any]:
+    def _first(self, prediction: Prediction) -> dict[str, Any]:
         return {
-            name: getattr(answer, name) for name in ("review", "novelty") if getattr(self, name)
+            "path": prediction.path,
+            "label": prediction.label,
+            "confidence": prediction.confidence,
         }
 
-    def _with_carried(self, row: dict[str, Any], answer: Prediction) -> dict[str, Any]:
+    def _flags(self, prediction: Prediction) -> dict[str, Any]:
+        return {
+            name: getattr(prediction, name) for name in ("review", "novelty") if getattr(self, name)
+        }
+
+    def _with_carried(self, row: dict[str, Any], prediction: Prediction) -> dict[str, Any]:
         if not self.carried:
             return row
         # Spreadsheets and SQL take `Label` for `label`.
-        predicted, given = {name.casefold() for name in row}, answer.columns or {}
+        predicted, given = {name.casefold() for name in row}, prediction.columns or {}
         for name in self.carried:
             free = name
             while free.casefold() in predicted or (free != name and free in self.carried):

@@ -16,10 +16,10 @@ import numpy as np
 from afield.config.options import Assignments, parse_assignments
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
+from afield.data.readers.unlabelled import list_images
 from afield.data.settings import data_settings
 from afield.errors import AfieldError
 from afield.heads import Head
-from afield.inference.inputs import expand_images, list_images
 from afield.inference.metadata import ModelMetadata
 from afield.inference.prediction import Prediction, PredictionList
 from afield.targets import Target
@@ -191,7 +191,7 @@ class Predictor(ABC):
         self, images: Any, on_unreadable: OnUnreadable | None = None, *, cached: bool = False
     ) -> Iterator[Output]:
         """Like `stream`, but with logits and features. `cached` uses the feature cache."""
-        for outcome in self._outcomes(expand_images(images), cached=cached):
+        for outcome in self._outcomes((each.image for each in list_images(images)), cached=cached):
             if isinstance(outcome, UnreadableImageError):
                 (on_unreadable or _warn)(outcome)
             else:

@@ -13,8 +13,8 @@ from PIL import Image
 from afield.data.images.preprocess import Preprocessing
 from afield.data.images.read import UnreadableImageError, read_image
 from afield.data.names import common_folder
+from afield.data.readers.unlabelled import list_images
 from afield.errors import AfieldError, listing
-from afield.inference.prediction import expand_images
 from afield.storage.outputs import OutputFile
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class InputImages:
 
     def __init__(self, images: Any, out: Path, how: Preprocessing, overwrite: bool) -> None:
         self.given, self.out, self.preprocessing, self.overwrite = images, out, how, overwrite
-        self.sources = [each for each in expand_images(images) if not self._is_own(each)]
+        self.sources = [each.image for each in list_images(images) if not self._is_own(each.image)]
         self._stems = [out / name for name in self._names()]
 
     def require_free(self, kinds: Sequence[str], *inputs: Any) -> None:

@@ -28,11 +28,11 @@ def training_warnings(
         )
     if validation:
         joined = Predictions.join(validation.values())
-        answers = np.unique(joined.logits.argmax(axis=1))
-        if len(answers) == 1 < len(np.unique(joined.labels)):
+        predicted = np.unique(joined.predicted)
+        if len(predicted) == 1 < len(np.unique(joined.labels)):
             found.append(
                 f"The model calls all {len(joined.labels):,} source validation images "
-                f"'{classes[answers[0]]}': training collapsed, or was too short."
+                f"'{classes[predicted[0]]}': training collapsed, or was too short."
             )
     return found
 

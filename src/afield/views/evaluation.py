@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from afield.metrics.decision import DecisionRule
 from afield.metrics.predictions import Predictions
+from afield.targets import Target
 from afield.views.charts import PALETTE, confusion_chart
 from afield.views.pages import render_page
 
@@ -17,15 +17,16 @@ _MOST_DOMAINS_IN_FULL, _MOST_CURVES, _MOST_POINTS = 8, 8, 200
 def evaluation_page(
     name: str,
     scores: Mapping[str, Any],
-    answers: Mapping[str, Predictions],
+    predictions: Mapping[str, Predictions],
     classes: Sequence[str],
     sources: Sequence[str],
     rule: DecisionRule | None,
 ) -> str:
     """`scores` is an `Evaluation` as JSON. The hardest domains are shown in full."""
-    hardest = sorted(answers, key=scores["balanced_accuracy"].get)[:_MOST_DOMAINS_IN_FULL]
+    hardest = sorted(predictions, key=scores["balanced_accuracy"].get)[:_MOST_DOMAINS_IN_FULL]
     details = {
-        domain: domain_charts(scores, domain, answers[domain], classes, rule) for domain in hardest
+        domain: domain_charts(scores, domain, predictions[domain], classes, rule)
+        for domain in hardest
     }
     return render_page(
         "evaluation.html", name=name, scores=scores, details=details, sources=sources, rule=rule
@@ -35,16 +36,16 @@ def evaluation_page(
 def domain_charts(
     scores: Mapping[str, Any],
     domain: str,
-    answers: Predictions,
+    predictions: Predictions,
     classes: Sequence[str],
     rule: DecisionRule | None = None,
 ) -> dict[str, Any]:
-    probabilities = np.nan_to_num(softmax(answers.logits.astype(float), axis=1))
+    probabilities = np.nan_to_num(Target().probabilities(predictions.logits))
     cells = scores["confusion"][domain].items()
     return {
         "confusion": confusion_chart((t, a, n) for t, row in cells for a, n in row.items()),
-        "roc": _roc(scores["by_class"][domain], answers.labels, probabilities, classes),
-        "coverage": _coverage(scores, domain, answers.labels, probabilities, classes, rule),
+        "roc": _roc(scores["by_class"][domain], predictions.labels, probabilities, classes),
+        "coverage": _coverage(scores, domain, predictions.labels, probabilities, classes, rule),
     }
 
 
@@ -81,7 +82,7 @@ def _coverage(
     classes: Sequence[str],
     rule: DecisionRule | None,
 ) -> dict[str, Any]:
-    """The error on the surest images, by their share. `top` is the end of the vertical axis."""
+    """The error on the most confident images, by their fraction. `top` ends the vertical axis."""
     labels = (rule or DecisionRule()).apply(probabilities, classes).labels
     order = np.argsort(-probabilities[np.arange(len(labels)), labels], kind="stable")
     kept = np.arange(1, len(order) + 1)

@@ -6,6 +6,7 @@ from afield.adaptation.adapt import source_of
 from afield.adaptation.class_prior import MOST_IMAGES
 from afield.errors import require_known_format
 from afield.files import read_json_object, write_json
+from afield.inference.features import extract_features
 from afield.runs.result import Run
 from afield.seeds import stream
 from afield.storage.run_folder import RunFolder
@@ -25,13 +26,14 @@ def adapted_accuracy(run: Run, scorer: Scorer) -> dict[str, float]:
         return known["accuracy"]
     model, images = scorer.open_domains(run)
     source, accuracy = source_of(model), {}
-    for domain, found in images.predict(model, "Adapting", features=True).items():
-        features, answers = found.features, found.predicted.copy()
-        halves = np.array_split(stream("halves").permutation(len(answers)), 2)
+    table = extract_features(model, images, "Adapting", progress=scorer.progress)
+    for domain, found in table.by_domain().items():
+        features, predicted = found.features, found.target.predict(found.logits)
+        halves = np.array_split(stream("halves").permutation(len(predicted)), 2)
         for scored, seen in (halves, halves[::-1]):
             if len(seen):
                 head = source.adapt(features[seen[:MOST_IMAGES]]).head
-                answers[scored] = head(features[scored]).argmax(axis=1)
-        accuracy[domain] = float(np.mean(answers == found.labels))
+                predicted[scored] = found.target.predict(head(features[scored]))
+        accuracy[domain] = float(np.mean(predicted == found.labels))
     write_json(stored, {"format_version": FORMAT_VERSION, "accuracy": accuracy})
     return accuracy

@@ -14,8 +14,9 @@ from afield.data.splits.split import group_ids
 from afield.errors import AfieldError, listing
 from afield.evaluation.evaluate import write_rows
 from afield.evaluation.result import Evaluation, image_rows
-from afield.evaluation.robustness import MOST_IMAGES, corrupted_answers, robustness_table
+from afield.evaluation.robustness import MOST_IMAGES, predict_corrupted, robustness_table
 from afield.files import write_json, write_text
+from afield.inference.features import extract_features
 from afield.metrics.folds import deal_folds
 from afield.metrics.intervals import wilson_interval
 from afield.metrics.predictions import Predictions
@@ -69,21 +70,22 @@ def run_kfold(
             *planned[path], RunFolder(path), sibling_runs=siblings, progress=progress
         )
 
-    answers: dict[str, Predictions] = {}
+    predictions: dict[str, Predictions] = {}
     corrupted, runs = [], {}
     for name, part in held.items():
         runs[name] = train(f"Holding out {name} of {count}", folders[name])
-        model, images = scorer.open(runs[name], catalogue, {name: part})
-        answers |= images.predict(model, "Scoring the held-out images")
+        model, images = scorer.open(runs[name], catalogue, part)
+        title = "Scoring the held-out images"
+        table = extract_features(model, images, title, features=False, progress=progress)
+        predictions[name] = table.predictions()
         if robustness:
-            corrupted.append(
-                corrupted_answers(model, images.loader, part, MOST_IMAGES // count + 1)
-            )
+            most = MOST_IMAGES // count + 1
+            corrupted.append(predict_corrupted(model, table, most, progress=progress))
     if final:
         runs["final"] = train("Training on all the data", out / FINAL_NAME)
 
-    pooled, first = Predictions.join(answers.values()), next(iter(runs.values()))
-    scores = Evaluation.of(answers | {ALL_FOLDS: pooled}, catalogue, first.classes).to_json()
+    pooled, first = Predictions.join(predictions.values()), next(iter(runs.values()))
+    scores = Evaluation.of(predictions | {ALL_FOLDS: pooled}, catalogue, first.classes).to_json()
     unscored = {ALL_FOLDS: sum(map(len, held.values())) - len(pooled.indices)}
     together = {"accuracy": {ALL_FOLDS: scores["accuracy"][ALL_FOLDS]}, "unscored": unscored}
     accuracy = {name: scores["accuracy"][name] for name in held}
@@ -110,7 +112,7 @@ def run_kfold(
     )
     rows = [
         row | {"fold": number}
-        for number, each in enumerate(answers.values(), 1)
+        for number, each in enumerate(predictions.values(), 1)
         for row in image_rows(each, catalogue, first.classes)
     ]
     write_rows(out / "images.csv", rows)
