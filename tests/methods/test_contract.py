@@ -86,13 +86,13 @@ def test_a_method_resumes_within_its_first_phase():
 
 
 def test_a_milestone_scales_with_the_run_unless_something_fixes_it():
-    def start(recipe, edition, **given):
-        preferred = preferred_settings(find_method("irm"), recipe, edition)
+    def start(recipe, **given):
+        preferred = preferred_settings(find_method("irm"), recipe)
         values = {key.partition(".")[2]: value for key, value in preferred.items()} | given
         return step_of(make("irm", task={"steps": 150}, **values), "irm_penalty_anneal_iters")
 
-    assert start("default", 3) == 15
-    assert start("default", 2) == start("domainbed", 3) == 500
+    assert start("default") == 15
+    assert start("domainbed") == 500
     given = {"method.irm_penalty_anneal_iters": 40}
     assert resolve_settings({"method": "irm"}, None, given).method.irm_penalty_anneal_iters == 40
     assert resolve_settings({"method": "rdm", "recipe": "domainbed"}).train.batch_size == 88

@@ -19,6 +19,9 @@ from afield.models.settings import ModelSettings
 from afield.models.spec import Architecture, BackboneSpec
 from afield.models.stylization import attach_stylization
 from afield.models.tuning import attention_and_norms
+from afield.runs.build import build_backbone
+from afield.runs.settings import resolve_settings
+from afield.storage.migrations.backbone import UNRECORDED
 from afield.styles.settings import StyleSettings
 
 RECIPE = {"pool": "token+mean", "tune": "attention", "drop_patches": 0.5}
@@ -214,19 +217,23 @@ def test_a_wrapped_transformers_model_gives_its_pooled_output():
     assert_close(backbone(images), module(images).pooler_output)
 
 
-def test_stored_models_and_runs_of_edition_2_keep_their_features(caplog):
+def test_stored_models_and_runs_of_earlier_releases_keep_their_features():
     images = torch.randn(2, 3, 32, 32)
     module = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**FLAT)).eval()
     stored = BackboneSpec("module:SiglipVisionModel", Architecture("module"), 32)
-    resumed = create_backbone(ModelSettings(stored.name, image_size=32), module=module, legacy=True)
-    assert replace(resumed.spec, pretraining="none") == stored
-    assert "ignore the pooled output" in caplog.text
+    resumed = as_resumed(stored.name, module, image_size=32)
+    assert resumed.spec.architecture == stored.architecture
     first_patch = module(images).last_hidden_state[:, 0]
     assert torch.equal(rebuild_backbone(stored, module)(images), first_patch)
 
-    eva = ModelSettings("eva02_tiny_patch14_224", pretrained=False, image_size=28, **RECIPE)
-    resumed = create_backbone(eva, legacy=True)
-    assert (resumed.spec.pool, resumed.network.patch_drop) == ("native", None)
+    eva = as_resumed("eva02_tiny_patch14_224", image_size=28, set={"model.pretrained": False})
+    assert (eva.spec.pool, eva.num_features) == ("native", 192)
+
+
+def as_resumed(backbone, module=None, set=None, **flags):
+    """The backbone of an unfinished run that recorded no spec."""
+    settings = resolve_settings({"backbone": backbone, **flags}, None, set)
+    return build_backbone(replace(settings, stored={"backbone": UNRECORDED}), module)[0]
 
 
 def test_a_guessed_normalization_is_named_and_can_be_set(tmp_path, caplog):

@@ -9,8 +9,6 @@ from PIL import Image
 from sklearn.datasets import load_digits
 from support import interrupted_at, model_bytes, train_tiny
 
-from afield.runs.settings import resolve_settings
-
 
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):
@@ -80,21 +78,3 @@ def test_the_held_out_images_have_no_say(tune, digits, tmp_path):
     one, two = tune(tmp_path / "one", probe=1), tune(tmp_path / "two", probe=1, data=other)
     assert one.summary["choices"] == two.summary["choices"]
     assert model_bytes(one) == model_bytes(two)
-
-
-@pytest.mark.parametrize(
-    ("given", "dropped"),
-    [
-        ({"optim.lr": 1e-5}, "lr"),
-        ({"steps": 10}, "steps"),
-        ({"train.epochs": 2}, "steps"),
-        ({"image_size": 224}, "detail"),
-        ({"backbone": "resnet18.a1_in1k"}, "detail"),
-        ({"augment.hue": 0}, "camera"),
-        ({"augment.flip": 0.5}, "symmetry"),
-    ],
-)
-def test_what_the_user_sets_is_not_chosen(given, dropped):
-    free, bound = (vars(resolve_settings({}, assignments=each).auto) for each in ({}, given))
-    assert [name for name in free if free[name] != bound[name]] == [dropped]
-    assert not bound[dropped]

@@ -1,13 +1,10 @@
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import afield
 from afield.config.recipes import recipes
-from afield.data.loading.sampling import Sampler
 from afield.runs.settings import resolve_settings
-from afield.training.schedule import Schedule, sized_for
 
 
 def test_the_order_is_defaults_recipe_config_flags(tmp_path):
@@ -35,19 +32,6 @@ def test_a_config_reads_the_same_however_it_was_saved(encoding, newline, tmp_pat
 def test_steps_override_epochs_and_epochs_override_a_recipes_steps():
     assert resolve_settings({"recipe": "convtran", "steps": 5}).train.steps == 5
     assert resolve_settings({}, assignments={"train.epochs": 3}).train.steps is None
-
-
-def test_limiting_the_augmentation_also_ends_the_recipes_trivial_augment():
-    def chance(*assignments):
-        return resolve_settings({}, assignments=assignments).augment.trivial
-
-    assert [chance(), chance("augment.flip=0")] == [1, None]
-
-
-def test_a_recipe_yields_but_the_users_own_values_do_not(tmp_path):
-    (config := tmp_path / "mine.toml").write_text("augment.trivial = 0.5\ntrain.gpu_batch_size = 9")
-    settings = resolve_settings({"batch_size": 4}, config, ["augment.flip=0"])
-    assert (settings.augment.trivial, settings.train.gpu_batch_size) == (0.5, 9)
 
 
 def test_a_methods_preferences_yield_to_the_user():
@@ -97,25 +81,36 @@ def test_any_value_is_taken_or_refused_clearly(values):
         assert str(error)
 
 
-@pytest.mark.parametrize(
-    ("images", "gpu", "given", "steps", "batch_size"),
-    [
-        (50, False, {}, 150, 8),
-        (6000, False, {}, 285, 8),
-        (10**6, False, {}, 600, 8),
-        (6000, True, {}, 570, 32),
-        (6000, True, {"batch_size": 4}, 1140, 4),
-        (6000, True, {"steps": 7}, 7, 32),
-        (6000, True, {"train.epochs": 8}, 1500, 32),
-        (6000, False, {"train.epochs": 8}, 6000, 8),
-        (6000, False, {"train.min_steps": 2000}, 2000, 8),
-        (10**6, True, {"train.max_steps": 100}, 100, 32),
-        (50, True, {"batch_size": 4, "train.gpu_batch_size": 64}, 300, 64),
-    ],
+BASES = st.fixed_dictionaries(
+    {
+        "recipe": st.sampled_from(sorted(recipes())),
+        "method": st.sampled_from(["erm", "swad", "arm", "irm"]),
+        "steps": st.sampled_from([None, 0, 7]),
+    }
 )
-def test_the_default_is_sized_to_the_data_and_the_device(images, gpu, given, steps, batch_size):
-    settings = resolve_settings({}, assignments=given)
-    train = sized_for(settings.train, gpu)
-    sampler = Sampler([np.arange(images)], train.sampling, train.batch_size, 8, 0)
-    assert Schedule.of(train, settings.average, sampler).steps == steps
-    assert train.batch_size == batch_size
+
+
+@given(BASES)
+def test_restating_a_value_changes_nothing(flags):
+    usual = resolve_settings(flags)
+    for key, _, value in usual.entries():
+        assert resolve_settings(flags, None, {key: value}).to_json() == usual.to_json(), key
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_no_setting_changes_another(recipe):
+    usual = resolve_settings({"recipe": recipe}).result_affecting()
+    others = {"model.backbone": "vit_micro", "model.tune": "head", "average.kind": "swad"}
+    others |= {key: not x for key, x in usual.items() if isinstance(x, bool)}
+    others |= {key: x / 2 for key, x in usual.items() if isinstance(x, float) and x}
+    others |= {"train.steps": 3, "train.batch_size": 2, "model.image_size": 64}
+    others.pop("train.epochs", None)  # It states `train.steps` in another unit.
+    for key, value in others.items():
+        found = resolve_settings({"recipe": recipe}, None, {key: value}).result_affecting()
+        assert found == usual | {key: value}, key
+
+
+def test_a_removed_setting_is_refused_unless_it_continues_stored_work():
+    with pytest.raises(afield.AfieldError, match=r"edition no longer exists.*CHANGELOG"):
+        resolve_settings({}, None, ["edition=2"])
+    assert resolve_settings({}, None, ["edition=2"], resuming=True) == resolve_settings({})

@@ -79,10 +79,14 @@ def build_section(section: type[Section], prefix: str, values: Mapping[str, Any]
     return section(**converted)
 
 
+def is_unset(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().lower() in ("", "none"))
+
+
 def _convert(key: str, value: Any, hint: Any) -> Any:
     origin, members = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
-        if value is None or (isinstance(value, str) and value.strip().lower() in ("", "none")):
+        if is_unset(value):
             return None
         return _convert(key, value, members[0])
     if origin is Literal:

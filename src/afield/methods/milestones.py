@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DOMAINBED_STEPS = 5000
-_FIRST_SCALING_EDITION = 3
 
 
 def milestone(default: int, help: str, search: Search | None = None) -> Any:
@@ -40,12 +39,11 @@ def step_of(method: "Method", name: str) -> int:
     return round(milestones_of(type(method))[name] * method.task.steps / DOMAINBED_STEPS)
 
 
-def preferred_settings(method: "type[Method]", recipe: str, edition: int) -> dict[str, Any]:
+def preferred_settings(method: "type[Method]", recipe: str) -> dict[str, Any]:
     """What the method puts between the recipe's settings and the user's."""
     if recipe == "domainbed":
         return {**method.prefers, **method.prefers_in_domainbed}
-    scaled = milestones_of(method) if edition >= _FIRST_SCALING_EDITION else {}
-    return {f"method.{name}": None for name in scaled} | dict(method.prefers)
+    return {f"method.{name}": None for name in milestones_of(method)} | dict(method.prefers)
 
 
 def warn_of_unreached(method: "Method", steps: int) -> None:

@@ -10,4 +10,4 @@ from afield.methods.erm import ERM
 
 
 class SWAD(ERM):
-    prefers: ClassVar[Mapping[str, Any]] = {"average.kind": "swad"}
+    prefers: ClassVar[Mapping[str, Any]] = {"average.kind": "swad", "train.eval_every": None}

@@ -32,6 +32,7 @@ class Backbone(nn.Module):
         num_features: The width of the feature.
         fresh: Names of the network's parameters that no pretrained weights filled.
         ignored: By key, the settings that cannot apply to the network, and what happens instead.
+        trainable: Names of the parameters that `model.tune` trains.
         autocast_dtype: The lower precision that the trainer has asked for, if any.
     """
 
@@ -47,6 +48,7 @@ class Backbone(nn.Module):
         self.network: Any = network
         self.spec, self.fresh = spec, fresh
         self.ignored: dict[str, str] = {}
+        self.trainable: list[str] = []
         self.dropout = nn.Dropout(dropout)
         self.before_pooling = nn.Identity()  # A place for hooks, whatever the network.
         self.autocast_dtype: torch.dtype | None = None
@@ -184,7 +186,7 @@ def set_precision(model: nn.Module, precision: str) -> None:
 
 def _as_vectors(output: Any) -> Tensor:
     """One vector per image from whatever a user's module returns."""
-    if isinstance(output, Mapping):  # As models of the first two editions read transformers'.
+    if isinstance(output, Mapping):  # A transformers module whose stored spec is not `pooled`.
         states = output.get("last_hidden_state", output.get("logits"))
         output = states[:, 0] if states is not None and states.ndim == 3 else states
     if not isinstance(output, Tensor) or not 2 <= output.ndim <= 4:

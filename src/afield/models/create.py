@@ -23,7 +23,7 @@ from afield.models.pretrained_spec import PretrainedSpec, find_pretrained_spec, 
 from afield.models.repository import Repository
 from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.models.spec import OWN_MODULE, BackboneSpec
-from afield.models.tuning import attention_and_norms, attention_and_norms_of_edition_2
+from afield.models.tuning import attention_and_norms
 from afield.models.weight_files import read_weights, weights_location
 
 log = logging.getLogger(__name__)
@@ -64,20 +64,18 @@ def create_backbone(
     settings: ModelSettings,
     convtran: ConvTranSettings | None = None,
     module: nn.Module | None = None,
-    *,
-    legacy: bool = False,
+    stored: BackboneSpec | None = None,
 ) -> Backbone:
     """The backbone that a run starts from. A user's `module` is copied, never changed.
 
-    Its `ignored` names the settings that cannot apply to it. `legacy` builds it as the first two
-    editions of the recipes did, which their unfinished runs need.
+    Its `ignored` names the settings that cannot apply to it. `stored` is a resumed run's spec.
     """
     if module is None:
-        start = _start_named(settings, convtran or ConvTranSettings(), 0, legacy)
+        start = _start_named(settings, convtran or ConvTranSettings(), 0, stored)
     else:
-        start = _start_from_module(module, settings, legacy)
+        start = _start_from_module(module, settings)
     network = start.network
-    spec = replace(start.spec, pool=_pool_of(network, settings.pool, legacy))
+    spec = stored or replace(start.spec, pool=_pool_of(network, settings.pool))
     filled = {id(p) for p in start.pretrained.parameters()} if start.pretrained else set()
     fresh = frozenset(name for name, p in network.named_parameters() if id(p) not in filled)
 
@@ -86,16 +84,14 @@ def create_backbone(
         backbone.ignored["model.patch_grid"] = f"it takes {spec.image_size} pixels"
     if settings.pool != "native" and spec.pool == "native":
         backbone.ignored["model.pool"] = "it gives its own pooled feature"
-    may_drop = not legacy or isinstance(network, VisionTransformer)
-    if settings.drop_patches and not (may_drop and backbone.drop_patches(settings.drop_patches)):
+    if settings.drop_patches and not backbone.drop_patches(settings.drop_patches):
         backbone.ignored["model.drop_patches"] = "it trains on whole images"
     if settings.freeze_batch_norm:
         backbone.freeze_batch_norm()
     if settings.tune == "head":
         network.requires_grad_(False)
     elif settings.tune == "attention":
-        choose = attention_and_norms_of_edition_2 if legacy else attention_and_norms
-        if not fresh and (tuned := choose(network)):
+        if not fresh and (tuned := attention_and_norms(network)):
             for parameter in set(network.parameters()) - tuned:
                 parameter.requires_grad_(False)
         else:
@@ -124,10 +120,13 @@ class _Start:
 
 
 def _start_named(
-    settings: ModelSettings, convtran: ConvTranSettings, num_classes: int, legacy: bool = False
+    settings: ModelSettings,
+    convtran: ConvTranSettings,
+    num_classes: int,
+    stored: BackboneSpec | None = None,
 ) -> _Start:
-    found = find_pretrained_spec(settings.backbone, convtran, legacy)
-    spec = _with_input(found, settings)
+    found = find_pretrained_spec(settings.backbone, convtran)
+    spec = stored or _with_input(found, settings)
     network = build_network(spec.architecture, spec.image_size, num_classes)
     start = _Start(network, replace(spec, pretraining="none"), None, found.patch_size)
     if settings.weights is not None:
@@ -138,8 +137,8 @@ def _start_named(
     return start
 
 
-def _start_from_module(module: nn.Module, settings: ModelSettings, legacy: bool) -> _Start:
-    found = spec_of_module(settings.backbone, module, legacy)
+def _start_from_module(module: nn.Module, settings: ModelSettings) -> _Start:
+    found = spec_of_module(settings.backbone, module)
     module = _own_copy(module)
     start = _Start(module, _with_input(found, settings), None, found.patch_size)
     if settings.weights is not None:
@@ -180,10 +179,10 @@ def _numbers(values: tuple[float, ...]) -> str:
     return ",".join(f"{value:.3g}" for value in values)
 
 
-def _pool_of(network: Any, wanted: str, legacy: bool) -> str:
+def _pool_of(network: Any, wanted: str) -> str:
     """The spec's `pool` for the setting's, which needs a class token beside the patches."""
-    kinds = VisionTransformer | T2TViT if legacy else VisionTransformer | T2TViT | Eva | Beit
+    kinds = VisionTransformer | T2TViT | Eva | Beit
     if wanted == "native" or not isinstance(network, kinds) or network.cls_token is None:
         return "native"
     averages = getattr(network, "global_pool", None) == "avg"
-    return "token+native" if averages and not legacy else "token+mean"
+    return "token+native" if averages else "token+mean"

@@ -60,27 +60,22 @@ class PretrainedSpec:
         return whole
 
 
-def find_pretrained_spec(
-    name: str, convtran: ConvTranSettings, legacy: bool = False
-) -> PretrainedSpec:
-    """Look a name up: afield's own, timm's, then a folder or a Hub repository.
-
-    `legacy` leaves unread what the first two editions did not read, so that their runs resume.
-    """
+def find_pretrained_spec(name: str, convtran: ConvTranSettings) -> PretrainedSpec:
+    """Look a name up: afield's own, timm's, then a folder or a Hub repository."""
     if name in CONVTRAN_TRUNKS or name.startswith(CONVTRAN_PREFIX):
-        return _convtran(name, convtran, legacy)
+        return _convtran(name, convtran)
     if name in OWN_ARCHITECTURES:
         return _own(name)
     location = re.sub(_SOURCE, "", name)
     if timm.is_model(registered := location.removeprefix("timm/")):
-        return _from_timm(registered if legacy else _current_name(registered))
+        return _from_timm(_current_name(registered))
     folder = Path(location).expanduser()
     if folder.is_dir():
-        return _from_repository(name, Repository(str(folder)), legacy)
+        return _from_repository(name, Repository(str(folder)))
     if folder.is_file():
         raise AfieldError(f"{name} is a file. Pass it as --weights, and its model as --backbone.")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", location):
-        return _from_repository(name, Repository(location), legacy)
+        return _from_repository(name, Repository(location))
     if re.search(r"[/\\]", location):
         raise AfieldError(f"The backbone folder {name} does not exist.")
     raise unknown_name("backbone", name, [*BACKBONES, *timm.list_models()])
@@ -95,12 +90,10 @@ def backbone_folder(name: str) -> Path | None:
     return folder if (folder := Path(location).expanduser()).is_dir() else None
 
 
-def spec_of_module(name: str, module: Any, legacy: bool = False) -> PretrainedSpec:
+def spec_of_module(name: str, module: Any) -> PretrainedSpec:
     """The input of a user's module, as far as timm or transformers knows it."""
-    architecture = Architecture(OWN_MODULE, {} if legacy else {"pooled": True})
-    if is_transformers_model(module) and legacy:
-        _warn_of_edition(name, "pooled output and processor")
-    elif is_transformers_model(module):
+    architecture = Architecture(OWN_MODULE, {"pooled": True})
+    if is_transformers_model(module):
         origin, processor = getattr(module, "name_or_path", ""), {}
         with suppress(AfieldError):  # The module may have outlived its folder.
             processor = read_processor(Repository(origin)) if origin else {}
@@ -127,9 +120,9 @@ def _own(name: str) -> PretrainedSpec:
     )
 
 
-def _convtran(name: str, settings: ConvTranSettings, legacy: bool) -> PretrainedSpec:
+def _convtran(name: str, settings: ConvTranSettings) -> PretrainedSpec:
     trunk = find_pretrained_spec(
-        CONVTRAN_TRUNKS.get(name, name.removeprefix(CONVTRAN_PREFIX)), settings, legacy
+        CONVTRAN_TRUNKS.get(name, name.removeprefix(CONVTRAN_PREFIX)), settings
     )
     architecture = trunk.spec.architecture
     if architecture.family == "alexnet":
@@ -187,35 +180,21 @@ def _from_timm(name: str) -> PretrainedSpec:
     return PretrainedSpec(spec, published, int(patch[1]) if patch else None)
 
 
-def _from_repository(name: str, repository: Repository, legacy: bool) -> PretrainedSpec:
+def _from_repository(name: str, repository: Repository) -> PretrainedSpec:
     if (config := repository.read_json("config.json")) is None:
         raise AfieldError(f"{name} has no config.json, so it is no model of timm or transformers.")
     if "afield_version" in config:
         raise AfieldError(f"{name} is a run. Pass it as --weights, and its model as --backbone.")
     if "model_type" not in config and "architecture" in config:
-        found = _from_timm_repository(name, repository, config, legacy)
+        found = _from_timm_repository(name, repository, config)
     else:
         spec = BackboneSpec(name, architecture_from_config(config, name))
-        if legacy:
-            processor = repository.read_json("preprocessor_config.json") or {}
-            if not processor and read_processor(repository):
-                _warn_of_edition(name, "processor_config.json")
-            spec = replace(spec, **stated_input(config, processor, name))
-            found = PretrainedSpec(spec, None)
-        else:
-            found = _with_processor(spec, config, read_processor(repository))
+        found = _with_processor(spec, config, read_processor(repository))
         if spec.architecture.family == "vit":
             found = replace(found, patch_size=spec.architecture.arguments["patch_size"])
     pretraining = _KNOWN_PRETRAINING.get(name, f"the weights of {name}")
     spec = replace(found.spec, name=name, pretraining=pretraining)
     return replace(found, spec=spec, published=lambda size: repository.read_weights())
-
-
-def _warn_of_edition(name: str, unread: str) -> None:
-    log.warning(
-        f"Editions 1 and 2 of the recipes ignore the {unread} of {name}, which can cost much "
-        "accuracy. A new run of the current edition does not."
-    )
 
 
 def _with_processor(
@@ -231,7 +210,7 @@ def _with_processor(
 
 
 def _from_timm_repository(
-    name: str, repository: Repository, config: dict[str, Any], legacy: bool
+    name: str, repository: Repository, config: dict[str, Any]
 ) -> PretrainedSpec:
     """What `timm.create_model("hf-hub:…")` builds."""
     if not timm.is_model(str(config["architecture"])):
@@ -239,24 +218,19 @@ def _from_timm_repository(
             f"{name} is a {config['architecture']}, which the installed timm ({timm.__version__}) "
             "does not have. Run: pip install --upgrade timm"
         )
-    if legacy:
-        stated, architecture, given = config.get("pretrained_cfg", {}), config["architecture"], {}
-        if config.get("model_args"):
-            _warn_of_edition(name, "model_args")
-    else:
-        file = repository.find("config.json")
-        assert file is not None
-        try:
-            stated, architecture, given = load_model_config_from_path(file.parent)
-        except (AttributeError, TypeError, ValueError) as error:
-            raise AfieldError(f"timm cannot read {file}: {first_line(error)}.") from error
-        architecture = _current_name(architecture)
-        if "init_values" in config:  # Beside `model_args`, it is left for timm's caller to pass.
-            given = {"init_values": config["init_values"], **given}
+    file = repository.find("config.json")
+    assert file is not None
+    try:
+        stated, architecture, given = load_model_config_from_path(file.parent)
+    except (AttributeError, TypeError, ValueError) as error:
+        raise AfieldError(f"timm cannot read {file}: {first_line(error)}.") from error
+    architecture = _current_name(architecture)
+    if "init_values" in config:  # Beside `model_args`, it is left for timm's caller to pass.
+        given = {"init_values": config["init_values"], **given}
     found = _from_timm(architecture)
     keys = [key for key in ("mean", "std") if key in stated]
     inputs: Any = {key: per_channel(stated[key], key, name) for key in keys}
-    if not legacy and (size := given.get("img_size") or stated.get("input_size")):
+    if size := given.get("img_size") or stated.get("input_size"):
         inputs["image_size"] = size if isinstance(size, int) else size[-1]
     arguments = found.spec.architecture.arguments | ({"model_args": given} if given else {})
     spec = replace(found.spec, architecture=Architecture("timm", arguments), **inputs)

@@ -12,7 +12,6 @@ from afield.styles.tokens import stylization_of, stylize
 def attach_stylization(backbone: Backbone, settings: StyleSettings) -> str:
     """Attach it, and return its name, with `auto` resolved."""
     name = _automatic(backbone) if settings.name == "auto" else settings.name
-    name = "none" if name == "if-set" else name
     if name == "mixstyle":
         if not (stages := backbone.convolution_stages()):
             raise AfieldError(

@@ -33,11 +33,3 @@ def _is_norm(module: nn.Module) -> bool:
     """timm and transformers write norms of their own, which share no base class with torch's."""
     named = any("Norm" in kind.__name__ for kind in type(module).__mro__)
     return named and not any(True for part in module.children() for _ in part.parameters())
-
-
-def attention_and_norms_of_edition_2(network: nn.Module) -> set[nn.Parameter]:
-    """What runs of the first two editions train. Their checkpoints hold a state for just these."""
-    modules = list(network.modules())
-    attentions = [each for each in modules if "Attention" in type(each).__name__]
-    norms = [each for each in modules if isinstance(each, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm)]
-    return {p for each in attentions + norms for p in each.parameters()} if attentions else set()

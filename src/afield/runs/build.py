@@ -1,6 +1,7 @@
 """Building a run's backbone and method, and refusing combinations that cannot work."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 import torch
 from torch import nn
@@ -10,22 +11,28 @@ from afield.methods.activations import stages_of
 from afield.methods.contract import Method, Task
 from afield.models.backbone import Backbone
 from afield.models.create import create_backbone
+from afield.models.spec import BackboneSpec
 from afield.models.stylization import attach_stylization
 from afield.runs.settings import Settings
 from afield.seeds import derive_seed
-
-
-def is_legacy(settings: Settings) -> bool:
-    """Whether the run builds its backbone as the first two editions did, so that it can resume."""
-    return settings.edition < 3
+from afield.storage.migrations.backbone import UNRECORDED, as_first_built
 
 
 def build_backbone(settings: Settings, module: nn.Module | None = None) -> tuple[Backbone, str]:
     """A backbone that the run's method can work with, and the name of its stylization."""
+    stored = settings.stored and settings.stored.get("backbone")
+    if stored == UNRECORDED:
+        today = create_backbone(settings.model, settings.convtran, module)
+        tune = None if today.fresh and settings.model.tune == "attention" else settings.model.tune
+        stored = as_first_built(asdict(today.spec), today.network, tune)
     torch.manual_seed(derive_seed(settings.train.seed, "backbone"))
-    backbone = create_backbone(
-        settings.model, settings.convtran, module, legacy=is_legacy(settings)
-    )
+    spec = BackboneSpec.from_json(stored["spec"]) if stored else None
+    backbone = create_backbone(settings.model, settings.convtran, module, spec)
+    parameters = dict(backbone.network.named_parameters())
+    if stored:
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(name in stored["trainable"])
+    backbone.trainable = [name for name, each in parameters.items() if each.requires_grad]
     if settings.method_class.needs.class_token and not backbone.has_class_token:
         raise AfieldError(
             f"--method {settings.method_name} needs a class token after every block, and "
@@ -72,7 +79,7 @@ def check_batches(settings: Settings, sources: int, processes: int = 1) -> None:
         )
     if train.batch_size % processes:
         raise AfieldError(
-            f"The {processes} processes share each batch, so --batch-size must be a multiple "
+            f"The {processes} processes divide each batch, so --batch-size must be a multiple "
             f"of {processes}, not {train.batch_size}."
         )
     if train.batch_size < (least := needs.batch_size * processes):

@@ -18,7 +18,6 @@ from afield.runs.inputs import RunInputs
 from afield.runs.prepare import Prepared, prepare
 from afield.runs.settings import Settings
 from afield.seeds import stream
-from afield.storage.run_folder import RunFolder
 from afield.training import survey
 from afield.training.head import even_sample, fit_head
 from afield.training.loop import has_linear_head
@@ -45,12 +44,20 @@ class Probe(NamedTuple):
 
 
 def choose(
-    inputs: RunInputs, settings: Settings, prepared: Prepared, resumed: RunFolder | None = None
+    inputs: RunInputs, settings: Settings, prepared: Prepared
 ) -> tuple[Prepared, list[Choice]]:
-    """The run prepared again with what `auto.*` lets it choose, or has chosen in `resumed`."""
+    """The run prepared again with what `auto.*` lets it choose."""
     runtime = prepared.loader.runtime
-    stored = runtime.distributed.on_main(lambda: _stored(resumed))
-    choices = _choices(prepared) if stored is None else stored
+    given = {
+        "train.steps": {"auto.steps": None},
+        "optim.lr": {"auto.lr": None},
+        "model.backbone": {"auto.detail": None},
+        "model.image_size": {"auto.detail": None},
+        "augment.flip": {"auto.symmetry": False},
+        "augment.min_area": {"auto.camera": False},
+    }
+    off = {k: x for key in given.keys() & settings.given for k, x in given[key].items()}
+    choices = _choices(replace(prepared, settings=prepared.settings.with_values(off)))
     if not choices:
         return prepared, choices
     for choice in choices:
@@ -65,12 +72,6 @@ def choose(
         return prepare(inputs, settings, runtime, prepared.sized_for_gpu), choices
     finally:
         logging.disable(disabled)
-
-
-def _stored(folder: RunFolder | None) -> list[Choice] | None:
-    if folder is None or not folder.config.exists():
-        return None
-    return folder.read_config().get("derived", {}).get("choices", [])
 
 
 def _choices(run: Prepared) -> list[Choice]:

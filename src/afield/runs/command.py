@@ -20,29 +20,15 @@ def repeating_command(verb: str, data: DataSource, settings: Settings, *more: st
     words = ["afield", verb, f"./{location}" if location.startswith("-") else location]
     if settings.recipe != "default":
         words += ["--recipe", settings.recipe]
-    words += ["--set", f"edition={settings.edition}"]
-    wanted = _values(settings)
-    stated = {"method.name": settings.method_name} if settings.method_name != "erm" else {}
-    # One setting may unset another, as epochs does steps, so state more until nothing differs.
-    while True:
-        flags = {"recipe": settings.recipe, "edition": settings.edition}
-        reached = _values(resolve_settings(flags, assignments=stated))
-        differing = {k: v for k, v in wanted.items() if reached[k] != v and k not in stated}
-        if not differing:
-            break
-        stated |= differing
-    for key, value in stated.items():
-        words += _words(key, value)
+    flags = {"recipe": settings.recipe, "method": method}
+    usual = {key: value for key, _, value in resolve_settings(flags).entries()}
+    if settings.method_name != "erm":
+        words += _words("method.name", settings.method_name)
+    for key, field, value in settings.entries():
+        matters = field.metadata.get("affects_result", True) or key.startswith("data.")
+        if matters and (value != usual[key] or (key in settings.given and value is not None)):
+            words += _words(key, value)
     return shlex.join([*words, *more])
-
-
-def _values(settings: Settings) -> dict[str, Any]:
-    """The settings to reproduce: those that affect the result, and all of `data.*`."""
-    return {
-        key: value
-        for key, field, value in settings.entries()
-        if field.metadata.get("affects_result", True) or key.startswith("data.")
-    }
 
 
 def _words(key: str, value: Any) -> list[str]:

@@ -3,16 +3,16 @@
 import logging
 from typing import Any
 
-from afield.config.options import parse_assignments
-from afield.config.recipes import read_recipe
 from afield.errors import listing
 from afield.methods.contract import Method
 from afield.models.weight_files import stored_classes, weights_location
-from afield.runs.settings import Settings
+from afield.runs.settings import DEFAULTS, Settings, recipe_values
 from afield.training.loop import has_linear_head
 from afield.training.optimizers import fresh_parameters
 
 log = logging.getLogger(__name__)
+
+_OF_FINE_TUNING = ("optim.", "average.", "style.", "model.tune", "model.drop_patches")
 
 
 def rates_in_use(settings: Settings, method: Method) -> dict[str, tuple[float, int]]:
@@ -48,7 +48,7 @@ def describe_tuning(settings: Settings, method: Method) -> str:
 
 
 def lower_rate_advice(settings: Settings, method: Method) -> str:
-    """The cure for a divergence, which names only rates that the run uses."""
+    """Advice after a divergence, which names only rates that the run uses."""
     rates = rates_in_use(settings, method)
     keys = [key for key in rates if key.startswith("optim.")]
     if not keys:
@@ -62,8 +62,21 @@ def lower_rate_advice(settings: Settings, method: Method) -> str:
 def ignored_settings(settings: Settings, method: Method, steps: int) -> dict[str, str]:
     """By key, the settings that do nothing in this run, and what happens instead."""
     ignored = dict(method.backbone.ignored)
+    chosen = [
+        key for key in sorted(settings.given) if key in DEFAULTS and _is_chosen(settings, key)
+    ]
     if not steps:
-        return {key: ignored[key] for key in ignored if key in ("model.pool", "model.patch_grid")}
+        ignored = {
+            key: x for key, x in ignored.items() if key in ("model.pool", "model.patch_grid")
+        }
+        tuning = (key for key in chosen if key.startswith(_OF_FINE_TUNING))
+        return ignored | dict.fromkeys(tuning, "a run of 0 steps does not fine-tune; pass --steps")
+    if settings.style.name == "none":
+        styles = (key for key in chosen if key.startswith("style.") and key != "style.name")
+        ignored |= dict.fromkeys(styles, "nothing is stylized without --stylize")
+    for limit in ("train.min_steps", "train.max_steps"):
+        if "train.epochs" in chosen and steps == settings.result_affecting().get(limit):
+            ignored["train.epochs"] = f"{limit}={steps} sets the length"
     rates = rates_in_use(settings, method)
     if _is_chosen(settings, "optim.lr") and "optim.lr" not in rates and "optim.fresh_lr" in rates:
         ignored["optim.lr"] = (
@@ -76,11 +89,11 @@ def ignored_settings(settings: Settings, method: Method, steps: int) -> dict[str
 
 
 def warn_of_ignored(settings: Settings, method: Method, ignored: dict[str, str]) -> None:
-    """A recipe's choices for pretrained weights are plainly not meant for a random start."""
+    """Only of what the user has set: a recipe has values for many kinds of backbone."""
     named = [
         f"{key}={_value(settings, key)} ({instead})"
         for key, instead in ignored.items()
-        if _is_pretrained(method) or _is_chosen(settings, key)
+        if _is_chosen(settings, key)
     ]
     if named:
         log.warning(f"No effect on {method.backbone.spec.name}: {'; '.join(named)}.")
@@ -95,7 +108,7 @@ def warn_of_lost_classes(settings: Settings, classes: tuple[str, ...]) -> None:
     if set(known) & set(classes) and (lost := [name for name in known if name not in classes]):
         log.warning(
             f"{settings.model.weights} knows {len(known)} classes, and the new model will know "
-            f"only the {len(classes)} of its sources: it can never answer {listing(lost)}. Add "
+            f"only the {len(classes)} of its sources: it can never predict {listing(lost)}. Add "
             "images of those, or use `afield adapt`, which keeps every class."
         )
 
@@ -110,6 +123,4 @@ def _value(settings: Settings, key: str) -> Any:
 
 def _is_chosen(settings: Settings, key: str) -> bool:
     """Whether the user has changed `key` from the recipe's value."""
-    recipe = parse_assignments(read_recipe(settings.recipe, settings.edition))
-    default = next(field.default for name, field, _ in settings.entries() if name == key)
-    return _value(settings, key) != recipe.get(key, default)
+    return key in settings.given and _value(settings, key) != recipe_values(settings.recipe)[key]

@@ -14,19 +14,13 @@ from afield.training.fast.compiling import compilable_blocks, why_not_compilable
 log = logging.getLogger(__name__)
 
 
-def _is_fast(settings: Settings) -> bool:
-    """Whether "auto" may choose the speed-ups, which edition 1 did not have."""
-    return settings.edition > 1
-
-
 def precision_of(settings: Settings, method: Method, device: torch.device) -> str:
-    plain_loss = _is_fast(settings) and method.is_separable() and not method.needs.second_order
+    plain_loss = method.is_separable() and not method.needs.second_order
     return choose_precision(settings.train.precision, device, plain_loss)
 
 
 def augmentation_of(settings: Settings, device: torch.device) -> Literal["host", "device"]:
-    allowed = _is_fast(settings) or settings.augment.place != "auto"
-    return "device" if allowed and augments_on_device(settings.augment, device) else "host"
+    return "device" if augments_on_device(settings.augment, device) else "host"
 
 
 def compiles(settings: Settings, method: Method, device: torch.device) -> bool:

@@ -2,8 +2,6 @@
 
 import logging
 import time
-from collections.abc import Sequence
-from pathlib import Path
 
 from afield.errors import AfieldError, listing
 from afield.inference.backends.torch import Classifier
@@ -20,7 +18,7 @@ from afield.runs.prepare import Prepared, prepare, start_runtime
 from afield.runs.provenance import input_digests
 from afield.runs.record import Scores, claimed, describe, report
 from afield.runs.result import Run
-from afield.runs.resume import require_same, was_sized_for_gpu
+from afield.runs.resume import as_begun, first_config, require_same, with_stored
 from afield.runs.settings import Settings
 from afield.runs.source_statistics import calibrate
 from afield.runs.tensorboard import TensorBoardLog
@@ -36,16 +34,18 @@ def run_pipeline(
     settings: Settings,
     folder: RunFolder,
     *,
-    sibling_runs: Sequence[Path] = (),
+    sibling_runs: object = (),
     overwrite: bool = False,
     progress: bool = True,
 ) -> Run:
-    """Start, resume or read the run in `folder`. It keeps the batch size of its `sibling_runs`."""
+    """Start, resume or read the run in `folder`."""
     began = time.monotonic()
     if (kind := folder_kind(folder.path)) not in (None, "run") and not folder.config.exists():
         raise AfieldError(f"{folder.path} holds a {kind}. Choose another --out.")
     with start_runtime(settings.train, progress) as runtime:
         on_main = runtime.distributed.on_main
+        stored = None if overwrite else on_main(lambda: first_config([folder.path]))
+        settings = with_stored(settings, stored)
         if not overwrite and on_main(lambda: _is_finished(inputs, settings, folder, progress)):
             runtime.progress.say(f"{folder.path} is finished already.")
             return on_main(lambda: Run.read(folder))
@@ -56,11 +56,17 @@ def run_pipeline(
             if board and runtime.distributed.is_main:
                 board.write(records)
 
-        earlier = sibling_runs if overwrite else [folder.path, *sibling_runs]
-        prepared = prepare(inputs, settings, runtime, on_main(lambda: was_sized_for_gpu(earlier)))
-        prepared, choices = choose(inputs, settings, prepared, None if overwrite else folder)
-        config = describe(inputs, settings, prepared, folder)
-        config["derived"]["choices"] = choices
+        if stored:
+            require_same(folder, settings, None, input_digests(settings, inputs.module))
+            prepared = prepare(inputs, as_begun(settings, stored), runtime, False)
+            config = describe(inputs, settings, prepared, folder)
+            config |= {key: stored[key] for key in ("command", "before_choices") if key in stored}
+            config["derived"]["choices"] = stored["derived"].get("choices", [])
+            config["derived"]["removed_stages"] = stored.get("removed_stages", [])
+        else:
+            prepared, choices = choose(inputs, settings, prepare(inputs, settings, runtime))
+            config = describe(inputs, settings, prepared, folder)
+            config["derived"]["choices"] = choices
         with claimed(folder, config, settings, prepared, overwrite) as unfinished:
             if unfinished:
                 if prepared.schedule.steps:
@@ -132,7 +138,7 @@ def _require_whole(folder: RunFolder, inputs: RunInputs, settings: Settings) -> 
 
 
 def _with_advice(error: DivergedError, prepared: Prepared, folder: RunFolder) -> DivergedError:
-    """The error of a diverged run with its cure, once the last good weights are saved."""
+    """The error of a diverged run with advice, once the last good weights are saved."""
     advice = lower_rate_advice(prepared.settings, prepared.method)
     again = "Use another --out, or --overwrite."
     if isinstance(error, CollapsedError):
@@ -146,8 +152,8 @@ def _with_advice(error: DivergedError, prepared: Prepared, folder: RunFolder) ->
             lambda: save_model(folder.model, prepared.method, prepared.metadata)
         )
         kept = f" The last good weights, of step {step}, are kept in {folder.model}."
-    cure = "train.precision=float32" if prepared.precision == "float16" else "optim.clip=1"
+    setting = "train.precision=float32" if prepared.precision == "float16" else "optim.clip=1"
     return DivergedError(
         f"{error} A non-finite value cannot be trained on, so the run has stopped.{kept} "
-        f"{advice} --set {cure} may also help. {again}"
+        f"{advice} --set {setting} may also help. {again}"
     )

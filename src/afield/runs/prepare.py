@@ -66,9 +66,17 @@ def start_runtime(train: TrainSettings, progress: bool = True) -> Iterator[Runti
 
 
 def prepare(
-    inputs: RunInputs, settings: Settings, runtime: Runtime, sized_for_gpu: bool | None = None
+    inputs: RunInputs,
+    settings: Settings,
+    runtime: Runtime,
+    sized_for_gpu: bool | None = None,
+    *,
+    trained: Method | None = None,
 ) -> Prepared:
-    """`sized_for_gpu` overrules the device in the choice of batch size and length."""
+    """`sized_for_gpu` overrules the device in the choice of batch size and length.
+
+    With a `trained` method, nothing is built: the data is prepared for scoring it.
+    """
     device, data = runtime.device, settings.data
     sized_for_gpu = device.type == "cuda" if sized_for_gpu is None else sized_for_gpu
     settings = replace(
@@ -78,7 +86,10 @@ def prepare(
     )
     sources, holdout = choose_domains(inputs.catalogue, settings.domains)
     check_batches(settings, len(sources), runtime.distributed.size)
-    backbone, stylization = build_backbone(settings, inputs.module)
+    if trained is None:
+        backbone, stylization = build_backbone(settings, inputs.module)
+    else:
+        backbone, stylization = trained.backbone, "none"
 
     # Up to here no image has been read, so a wrong setting fails at once.
     screening = inputs.screener.screen(data, [*sources, *holdout], runtime.progress.shown)
@@ -89,8 +100,12 @@ def prepare(
         split = _with_in_domain_test(split)
     catalogue = screening.catalogue
     training = np.concatenate(list(split.train.values()))
-    intensity = choose_intensity(catalogue, training, data.intensity, data.channels)
+    if settings.stored:
+        intensity = settings.stored["settings"]["data"]["intensity"]
+    else:
+        intensity = choose_intensity(catalogue, training, data.intensity, data.channels)
     if intensity != data.intensity:
+        settings = settings.with_values({"data.intensity": intensity})
         runtime.progress.say(
             f"The pixel values tell the classes apart, so all images share one scale: {intensity}."
         )
@@ -104,7 +119,8 @@ def prepare(
     sampler = sampler_for(settings.train, split.train, loader.labels)
     schedule = Schedule.of(settings.train, settings.average, sampler)
     size = {"steps": schedule.steps, "num_images": sampler.images}
-    method = build_method(settings, backbone, metadata.classes, sources, **size).to(device)
+    method = trained or build_method(settings, backbone, metadata.classes, sources, **size)
+    method.to(device)
     precision = precision_of(settings, method, device)
     set_precision(method, precision)
     ignored = ignored_settings(settings, method, schedule.steps)

@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import platform
-from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -17,13 +16,10 @@ from afield.methods.registry import built_in_name
 from afield.models.pretrained_spec import backbone_folder
 from afield.models.repository import Repository
 from afield.models.weight_files import weights_location
-from afield.runs.code_digest import code_digest
 from afield.runs.settings import Settings
 from afield.storage.run_folder import RunFolder
 
 _LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scikit-learn")
-# Earlier runs stored, as the method's code and with no version, a digest of its class's text.
-_CODE, _CODE_VERSION, _CLASS_TEXT = "method's code", "2:", "method's class text"
 
 
 def environment(
@@ -56,21 +52,13 @@ def input_digests(settings: Settings, module: nn.Module | None) -> dict[str, str
                 files += Repository(str(folder)).weight_files()
         with suppress(OSError):
             digests["backbone folder"] = _digest(" ".join(map(_file_digest, files)))
-    if not built_in_name(settings.method_class) and (code := code_digest(settings.method_class)):
-        digests[_CODE] = f"{_CODE_VERSION}{code}"
-        digests[_CLASS_TEXT] = _digest(inspect.getsource(settings.method_class))
+    if not built_in_name(settings.method_class):
+        with suppress(OSError, TypeError):  # A class typed at the prompt has no source.
+            digests["method's code"] = _digest(inspect.getsource(settings.method_class))
     if module is not None:
         shapes = [(name, list(tensor.shape)) for name, tensor in module.state_dict().items()]
         digests["module's layout"] = _digest(repr(shapes))
     return digests
-
-
-def changed_inputs(stored: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The names of the inputs that differ. A run can tell only by the digests that it stored."""
-    now = dict(now)
-    if (text := now.pop(_CLASS_TEXT, None)) and not stored.get(_CODE, "").startswith(_CODE_VERSION):
-        now[_CODE] = text
-    return [name for name, digest in now.items() if stored.get(name, digest) != digest]
 
 
 def _file_digest(path: Path) -> str:

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from afield.data.open import absolute_location, location_of
+from afield.errors import listing
 from afield.evaluation.result import Evaluation
 from afield.inference.backends.torch import Classifier
 from afield.metrics.calibration import binned_error
@@ -42,19 +43,23 @@ class Scores:
 def describe(
     inputs: RunInputs, settings: Settings, prepared: Prepared, folder: RunFolder
 ) -> dict[str, Any]:
-    """The contents of config.json. `settings` are as the user gave them, for any device."""
+    """The contents of config.json. `settings` are as resolved, before any choice from the data."""
     split, spec, runtime = prepared.split, prepared.method.backbone.spec, prepared.loader.runtime
     parts = {"train": split.train, "validation": split.validation, "test": split.test}
     location = location_of(inputs.data)
     backbone = prepared.method.backbone.parameters()
     again = f"{folder.path.resolve().name}-again"
+    requested, used = settings.result_affecting(), prepared.settings.result_affecting()
     ways = {"compiled": prepared.compiled, "augmentation": prepared.settings.augment.place}
     return {
         "afield_version": __version__,
         "command": repeating_command("train", inputs.data, settings, "--out", again),
         "recipe": settings.recipe,
-        "edition": settings.edition,
-        "settings": settings.to_json(),
+        "release": __version__,
+        "given": sorted(settings.given),
+        "settings": prepared.settings.to_json(),
+        "before_choices": {key: x for key, x in requested.items() if x != used[key]},
+        "backbone": {"spec": asdict(spec), "trainable": prepared.method.backbone.trainable},
         "derived": {
             "backbone": spec.name,
             "pretraining": spec.pretraining,
@@ -105,6 +110,8 @@ def claimed(
             folder.remove_partial_files()
         else:
             folder.start(config, overwrite)
+        if gone := config["derived"].get("removed_stages"):
+            log.warning(f"The run continues without {listing(gone)}, which this release lacks.")
         first = folder.read_config().get("environment", {})
         for name, now in config["environment"].items():
             if first.get(name, now) != now:
@@ -133,7 +140,7 @@ def report(
     findings = gather_findings(model, reader, validation, scores.holdout)
     holdout = Evaluation.of(scores.holdout, reader.catalogue, model.classes).to_json()
     source_bins = findings.reliability.get("sources")
-    cure = lower_rate_advice(prepared.settings, prepared.method)
+    advice = lower_rate_advice(prepared.settings, prepared.method)
     summary = {
         "classes": model.classes,
         "sources": model.sources,
@@ -143,11 +150,12 @@ def report(
         "kept_share": fitted.kept_share,
         **{f"holdout_{name}": value for name, value in holdout.items()},
         "holdout_unscored": scores.unscored,
-        "training_warnings": training_warnings(fitted.records, validation, model.classes, cure),
+        "training_warnings": training_warnings(fitted.records, validation, model.classes, advice),
         "reserved_accuracy": scores.reserved_accuracy,
         "temperature": model.temperature,
         "source_calibration_error": source_bins and binned_error(source_bins),
         **config["derived"],
+        "release": __version__,
         "unreadable": sorted(scores.unreadable),
         "problems": [asdict(problem) for problem in prepared.screening.problems],
         "seconds": round(time.monotonic() - began + fitted.earlier_seconds, 2),

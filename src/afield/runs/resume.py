@@ -1,15 +1,14 @@
-"""Resuming: a stored run's recipe edition and batch size, and the check that it is the same run."""
+"""Resuming: a stored run's settings, and the check that a call means the same run."""
 
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from afield.config.options import parse_assignments
-from afield.config.recipes import EDITION
 from afield.errors import AfieldError, listing
-from afield.runs.settings import Settings
+from afield.runs.settings import DEFAULTS, Settings, effective_values, requested_values
 from afield.storage.run_folder import RunFolder, require_keys
 
 # The settings that may name files, and the digests in config.json that identify those.
@@ -24,60 +23,84 @@ _NOT_TRAINED = {
     "soup": "a soup of other runs",
 }
 _CONFIG_KEYS = (
-    *("command", "recipe", "settings.method.name", "derived.backbone", "environment"),
+    *("command", "recipe", "given", "settings.method.name", "derived.backbone", "environment"),
     *("data.location", "data.domains", "data.sources", "data.holdout", "data.fingerprints"),
     *("data.images.train", "data.images.validation", "data.images.test"),
 )
 
 
-def edition_of(*folders: Path) -> int:
-    """The recipe edition of the first run among `folders`; with none there, the newest."""
-    config = _first_config(folders)
-    return config.get("edition", 1) if config else EDITION
+def first_config(folders: Iterable[Path]) -> dict[str, Any] | None:
+    """The config.json of the first trained run among `folders`."""
+    for folder in map(RunFolder, folders):
+        with suppress(AfieldError):  # No run, or a damaged one, which claiming it will say.
+            require_keys(folder.config, config := folder.read_config(), _CONFIG_KEYS)
+            return config
+    return None
 
 
-def was_sized_for_gpu(folders: Iterable[Path]) -> bool | None:
-    """Whether the first run among `folders` took the GPU batch size; None if there is none."""
-    config = _first_config(folders)
-    return config.get("derived", {}).get("sized_for_gpu", False) if config else None
+def with_stored(settings: Settings, config: Mapping[str, Any] | None) -> Settings:
+    """`settings` with the stored run's value wherever neither call gave one.
+
+    So a change of the defaults never affects stored work, and only given values can differ.
+    """
+    if config is None or config["recipe"] != settings.recipe:
+        return settings
+    stored, given = DEFAULTS | requested_values(config), {*settings.given, *config["given"]}
+    kept = (key for key in settings.result_affecting() if key in stored and key not in given)
+    return settings.with_values({key: stored[key] for key in kept if key != "method.name"})
+
+
+def as_begun(settings: Settings, config: Mapping[str, Any]) -> Settings:
+    """The stored run's effective settings and backbone. Call `require_same` first."""
+    # The data is read as it was asked for, on which its fingerprints depend.
+    keys = [key for key in config.get("before_choices", ()) if not key.startswith("data.")]
+    used = effective_values(config)
+    return replace(settings.with_values({key: used[key] for key in keys}), stored=config)
+
+
+def differing_keys(settings: Settings, config: Mapping[str, Any]) -> list[str]:
+    """The settings whose values are neither what the stored run was asked for nor what it used."""
+    requested, effective = DEFAULTS | requested_values(config), effective_values(config)
+    return [
+        key
+        for key, value in settings.result_affecting().items()
+        if value not in (requested.get(key, value), effective.get(key, requested.get(key)))
+    ]
 
 
 def require_same(
     folder: RunFolder,
     settings: Settings,
-    fingerprints: Mapping[str, str],
+    fingerprints: Mapping[str, str] | None,
     inputs: Mapping[str, str],
 ) -> None:
     """Refuse settings, data or input files other than the stored ones, naming what differs."""
-    from afield.runs.provenance import changed_inputs  # It imports torch.
-
     config = folder.read_config()
-    made = [f"it is {what}" for key, what in _NOT_TRAINED.items() if config.get(key)]
-    if not made:
-        require_keys(folder.config, config, _CONFIG_KEYS)
-    stored = parse_assignments(config.get("settings", {}))
-    # A setting that the run's release did not have yet was at its default.
-    stored = {key: field.default for key, field, _ in settings.entries()} | stored
+    differences = [f"it is {what}" for key, what in _NOT_TRAINED.items() if config.get(key)][:1]
     known = config.get("inputs", {})
-    # A file that has only moved is the same file.
-    moved = [
-        key for key, name in DIGEST_OF_SETTING.items() if known.get(name, 0) == inputs.get(name)
-    ]
-    differences = [
-        f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(value)}"
-        for key, value in settings.result_affecting().items()
-        if json.dumps(stored.get(key)) != json.dumps(value) and key not in moved
-    ]
-    differences = made[:1] or differences
     if not differences:
-        differences = _data_differences(config["data"]["fingerprints"], fingerprints)
-        changed = changed_inputs(known, inputs)
-        differences += [f"the {name} changed" for name in changed]
+        require_keys(folder.config, config, _CONFIG_KEYS)
+        stored, now = DEFAULTS | requested_values(config), settings.result_affecting()
+        differences = [
+            f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(now[key])}"
+            for key in differing_keys(settings, config)
+            # A file that has only moved is the same file.
+            if known.get(name := DIGEST_OF_SETTING.get(key, ""), 0) != inputs.get(name)
+        ]
+    if not differences:
+        if fingerprints is not None:
+            differences = _data_differences(config["data"]["fingerprints"], fingerprints)
+        differences += [f"the {name} changed" for name in changed_inputs(known, inputs)]
     if differences:
         raise AfieldError(
             f"{folder.path} holds another run: {listing(differences, 6)}. "
             "Choose another --out, or pass --overwrite to replace it."
         )
+
+
+def changed_inputs(stored: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """The names of the inputs that differ. A run can tell only by the digests that it stored."""
+    return [name for name, digest in now.items() if stored.get(name, digest) != digest]
 
 
 def _data_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
@@ -87,10 +110,3 @@ def _data_differences(old: Mapping[str, str], new: Mapping[str, str]) -> list[st
         return f"domain '{domain}' is {'new in' if domain in new else 'gone from'} the data"
 
     return [change(name) for name in sorted({*old, *new}) if old.get(name) != new.get(name)]
-
-
-def _first_config(folders: Iterable[Path]) -> dict[str, Any] | None:
-    for folder in folders:
-        with suppress(AfieldError):  # No run, or a damaged one, which claiming it will say.
-            return RunFolder(folder).read_config()
-    return None

@@ -1,21 +1,26 @@
 """All of a run's settings, resolved in one order: defaults, recipe, config file, flags."""
 
+import json
+import logging
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, asdict, dataclass, fields
+from dataclasses import Field, asdict, dataclass, fields, replace
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from afield.config.options import Assignments, build_section, parse_assignments, setting
-from afield.config.recipes import EDITION, read_recipe
+from afield.config.options import Assignments, build_section, is_unset, parse_assignments, setting
+from afield.config.recipes import read_recipe
 from afield.data.loading.augment import PRESETS, AugmentSettings
 from afield.data.settings import DataSettings
-from afield.errors import AfieldError, unknown_name
+from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, read_text
 from afield.methods.milestones import preferred_settings
 from afield.methods.registry import built_in_name, find_method
 from afield.models.settings import ConvTranSettings, ModelSettings
+from afield.storage.migrations.settings import REMOVED, RENAMED
+from afield.storage.run_folder import RunFolder, require_keys
 from afield.styles.settings import StyleSettings
 from afield.training.settings import (
     AutoSettings,
@@ -28,6 +33,8 @@ from afield.training.settings import (
 
 if TYPE_CHECKING:
     from afield.methods.contract import Method
+
+log = logging.getLogger(__name__)
 
 MAX_TOML_BYTES = 2**20
 
@@ -46,32 +53,9 @@ FLAGS = {
     "eval_every": "train.eval_every",
     "device": "train.device",
 }
-# Setting the first of a pair would do nothing while an earlier layer's second one stands.
-_DISPLACES = {"train.epochs": "train.steps", "train.evaluations": "train.eval_every"}
-# What a recipe gives up when one of these is set, since it would work against it.
-_OVERRULES = {
-    "train.steps": ("auto.steps",),
-    "train.epochs": ("train.min_steps", "train.max_steps", "train.gpu_stretch", "auto.steps"),
-    "train.min_steps": ("train.max_steps", "auto.steps"),
-    "train.max_steps": ("train.gpu_stretch", "auto.steps"),
-    "train.batch_size": ("train.gpu_batch_size",),
-    "optim.lr": ("auto.lr",),
-    "model.tune": ("auto.probe",),
-    "augment.flip": ("augment.trivial", "auto.symmetry"),
-    "augment.turn": ("auto.symmetry",),
-    "augment.camera": ("auto.camera",),
-    "augment.trivial": ("auto.camera", "head.views"),
-    "augment.place": ("auto.camera", "auto.symmetry"),
-    **{
-        f"augment.{name}": ("augment.trivial", "auto.camera", "head.views")
-        for name in ("min_area", "jitter", "hue", "grayscale")
-    },
-    **{
-        f"model.{name}": ("auto.detail",)
-        for name in ("image_size", "patch_grid", "drop_patches", "backbone", "weights")
-    },
-}
-RECIPE_KEYS = ("recipe", "edition")
+# Pairs that state one quantity in two units. A later layer may use the other unit.
+_OTHER_UNIT = {"train.epochs": "train.steps", "train.evaluations": "train.eval_every"}
+_OBSOLETE = {"edition", *REMOVED, *RENAMED}
 
 
 @dataclass(frozen=True)
@@ -99,15 +83,29 @@ SECTIONS: dict[str, type] = {
     "rewind": RewindSettings,
     "auto": AutoSettings,
 }
-_KEYS = [f"{title}.{field.name}" for title, kind in SECTIONS.items() for field in fields(kind)]
+_FIELDS = {
+    f"{title}.{each.name}": each for title, kind in SECTIONS.items() for each in fields(kind)
+}
+
+
+def _plain(value: Any) -> Any:
+    """The value as config.json holds it."""
+    return json.loads(json.dumps(value)) if isinstance(value, tuple) else value
+
+
+DEFAULTS = {key: _plain(field.default) for key, field in _FIELDS.items()}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Every section of a run's settings, resolved."""
+    """Every section of a run's settings, resolved.
+
+    Attributes:
+        given: The keys that the user has set.
+        stored: The config.json of the run that these resume, which leaves nothing to choose.
+    """
 
     recipe: str
-    edition: int
     domains: DomainSettings
     data: DataSettings
     augment: AugmentSettings
@@ -123,6 +121,8 @@ class Settings:
     method: Any
     method_name: str
     method_class: "type[Method]"
+    given: frozenset[str] = frozenset()
+    stored: Mapping[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         sections = {name: asdict(getattr(self, name)) for name in SECTIONS}
@@ -135,19 +135,19 @@ class Settings:
             for field in fields(values):
                 yield f"{section}.{field.name}", field, getattr(values, field.name)
 
-    def non_default(self) -> dict[str, Any]:
-        """The result-affecting values that are not defaults. A new setting adds none."""
-        defaults = {key: field.default for key, field, _ in self.entries()}
-        return {
-            key: value
-            for key, value in self.result_affecting().items()
-            if (tuple(value) if isinstance(value, list) else value) != defaults.get(key, "erm")
-        }
+    def with_values(self, values: Mapping[str, Any]) -> "Settings":
+        """A copy with other values, by key."""
+        changed = {}
+        for title in {key.partition(".")[0] for key in values}:
+            section = getattr(self, title)
+            own = vars(section) | _section_of(values, title)
+            changed[title] = build_section(type(section), title, own)
+        return replace(self, **changed)
 
     def result_affecting(self) -> dict[str, Any]:
         """The values that decide a run's result, by key."""
         return {"method.name": self.method_name} | {
-            key: list(value) if isinstance(value, tuple) else value
+            key: _plain(value)
             for key, field, value in self.entries()
             if field.metadata.get("affects_result", True)
         }
@@ -157,30 +157,29 @@ def resolve_settings(
     flags: Mapping[str, Any],
     config: PathLike | None = None,
     assignments: Assignments = None,
-    edition: int = EDITION,
+    *,
+    resuming: bool = False,
+    recipes: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> Settings:
     """`flags` holds `recipe` and the names in FLAGS; those that are None were not given.
 
-    `edition` is that of the recipes, unless the user has named one.
+    Args:
+        resuming: Whether the call continues stored work, whose command may still name settings
+            of an earlier release.
+        recipes: Stored values of recipes, by name, to use in place of today's.
     """
-    given = {name: value for name, value in flags.items() if value is not None}
-    given = with_domains_listed(merge_layers(given))
-    chosen = merge_layers(_read_config(config), parse_assignments(assignments), given)
-    recipe = str(chosen.pop("recipe", "default"))
-    edition = _known_edition(chosen.pop("edition", edition))
-    preset = str(chosen.get("augment.preset")).strip().lower()
-    chosen = PRESETS.get(preset, {}) | chosen
-    from_recipe = parse_assignments(read_recipe(recipe, edition))
-    _build_sections(_yielding(from_recipe, chosen))  # Fails fast, before torch is imported.
+    flags = with_domains_listed(merge_layers({k: v for k, v in flags.items() if v is not None}))
+    given = merge_layers(_read_config(config), parse_assignments(assignments), flags)
+    given = _without_obsolete(given, resuming)
+    recipe = str(given.pop("recipe", "default"))
+    given = PRESETS.get(str(given.get("augment.preset")).strip().lower(), {}) | given
+    base = (recipes or {}).get(recipe) or recipe_values(recipe)
+    base = {key: value for key, value in base.items() if value != DEFAULTS.get(key)}
+    _build_sections(merge_layers(base, given))  # Fails fast, before torch is imported.
 
-    method = chosen.get("method.name", from_recipe.get("method.name", "erm"))
+    method = given.get("method.name", base.get("method.name", "erm"))
     method_class = find_method(method)
-    preferred = preferred_settings(method_class, recipe, edition)
-    values = _yielding(from_recipe, merge_layers(preferred, chosen))
-    if values.get("average.kind") == "swad" and "train.eval_every" not in chosen:
-        values["train.eval_every"] = None  # SWAD has a pace of its own: see Schedule.
-    if values.get("style.name") == "if-set" and len(_section_of(values, "style")) > 1:
-        values["style.name"] = "auto"
+    values = merge_layers(base, preferred_settings(method_class, recipe), given)
     values.pop("method.name", None)
     name = built_in_name(method_class) or (method if isinstance(method, str) else method.__name__)
     method_values = _section_of(values, "method")
@@ -189,7 +188,7 @@ def resolve_settings(
         raise AfieldError(f"Unknown setting 'method.{key}': {name} has no settings of its own.")
     return Settings(
         recipe=recipe,
-        edition=edition,
+        given=frozenset(given),
         method=build_section(method_class.Settings, "method", method_values),
         method_name=name,
         method_class=method_class,
@@ -197,12 +196,28 @@ def resolve_settings(
     )
 
 
+def recipe_values(name: str) -> dict[str, Any]:
+    """The value of every setting under a recipe."""
+    return DEFAULTS | parse_assignments(read_recipe(name))
+
+
+def effective_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """By key, the settings that the run of this config.json used."""
+    return parse_assignments(config["settings"])
+
+
+def requested_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """By key, its settings as they were resolved, before it chose any from its data."""
+    return effective_values(config) | config.get("before_choices", {})
+
+
 def merge_layers(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Values by their full keys, later layers overruling earlier ones."""
     merged: dict[str, Any] = {}
     for layer in layers:
         values = {full_key(key): value for key, value in layer.items()}
-        merged |= {old: None for new, old in _DISPLACES.items() if new in values} | values
+        restated = (old for new, old in _OTHER_UNIT.items() if not is_unset(values.get(new)))
+        merged |= dict.fromkeys(restated) | values
     return merged
 
 
@@ -215,15 +230,15 @@ def with_domains_listed(values: dict[str, Any]) -> dict[str, Any]:
 def full_key(key: str) -> str:
     """The section.key that `key` stands for. A method's own keys are checked later."""
     name = key.strip().replace("-", "_")
-    name, known = FLAGS.get(name, name), _KEYS
-    if name in known or name in RECIPE_KEYS or name.startswith("method."):
+    name, known = FLAGS.get(name, name), _FIELDS
+    if name in known or name in _OBSOLETE or name == "recipe" or name.startswith("method."):
         return name
     # The right name in a wrong section is nearer than any spelling.
     last = name.rpartition(".")[2]
     namesakes = [each for each in known if each.endswith(f".{last}")]
     if nearest := get_close_matches(name, namesakes, n=1, cutoff=0):
         raise AfieldError(f"Unknown setting '{key}'. Did you mean '{nearest[0]}'?")
-    error = unknown_name("setting", key, [*known, *FLAGS, *RECIPE_KEYS])
+    error = unknown_name("setting", key, [*known, *FLAGS, "recipe"])
     raise AfieldError(f"{error} `afield list settings` shows them all.")
 
 
@@ -240,24 +255,32 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise AfieldError(f"{path} is not valid TOML: {error}. {cure}") from error
 
 
-def _yielding(recipe: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    overruled = {key for given in chosen for key in _OVERRULES.get(given, ())}
-    return merge_layers({key: recipe[key] for key in recipe if key not in overruled}, chosen)
+def _without_obsolete(given: dict[str, Any], resuming: bool) -> dict[str, Any]:
+    for key in sorted(given.keys() & _OBSOLETE):
+        change = f"is now called {RENAMED[key]}" if key in RENAMED else "no longer exists"
+        if not resuming:
+            raise AfieldError(f"The setting {key} {change}. CHANGELOG.md has the upgrade step.")
+        if key not in RENAMED:
+            _warn_once(f"The setting {key} {change}, so it is ignored.")
+    return {RENAMED.get(k, k): x for k, x in given.items() if k in RENAMED or k not in _OBSOLETE}
 
 
-def _known_edition(value: Any) -> int:
-    if str(value).strip() not in map(str, range(1, EDITION + 1)):
-        raise AfieldError(
-            f"The recipes' edition must be from 1 to {EDITION}, not {value!r}. "
-            "A later one needs a newer afield."
-        )
-    return int(value)
+_warn_once = cache(log.warning)  # A sweep resolves its settings for each run.
 
 
 def _read_config(config: PathLike | None) -> dict[str, Any]:
+    """A TOML file's values, or those that a run used."""
     if config is None:
         return {}
-    document = read_toml(Path(config).expanduser())
+    if (path := Path(config).expanduser()).name == "config.json":
+        stored = RunFolder(path.parent).read_config()
+        require_keys(path, stored, ("recipe", "settings.method"))
+        if gone := stored.get("removed_stages"):
+            log.warning(f"{path} used {listing(gone)}, which this release does not have.")
+        local = {k for k, field in _FIELDS.items() if not field.metadata["affects_result"]}
+        values = effective_values(stored) | {"recipe": stored["recipe"]}
+        return {k: x for k, x in values.items() if k not in local or k.startswith("data.")}
+    document = read_toml(path)
     try:
         return with_domains_listed(merge_layers(parse_assignments(document)))
     except AfieldError as error:

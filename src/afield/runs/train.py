@@ -13,7 +13,7 @@ from afield.files import PathLike
 from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
 from afield.runs.result import Run
-from afield.runs.resume import edition_of
+from afield.runs.resume import first_config, with_stored
 from afield.runs.settings import Settings, resolve_settings
 from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, MODEL_NAME, RunFolder
 
@@ -76,12 +76,11 @@ def train(
         "eval_every": eval_every,
         "device": None if device is None else str(device),
     }
-    settings = resolve_settings(flags, config, set)
+    stored = None if overwrite or out is None else first_config([Path(out)])
+    settings = with_stored(resolve_settings(flags, config, set, resuming=bool(stored)), stored)
     inputs = RunInputs.open(data, settings.data, module)
     holdout = choose_domains(inputs.catalogue, settings.domains)[1]
     folder = RunFolder(Path("runs", folder_name(holdout) or "all") if out is None else out)
-    if not overwrite:
-        settings = resolve_settings(flags, config, set, edition_of(folder.path))
     require_weights_outside(settings, folder.path)
     from afield.runs.pipeline import run_pipeline  # The checks above need not wait for torch.
 

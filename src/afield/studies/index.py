@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from afield.errors import AfieldError, first_line, require_known_format
+from afield.errors import AfieldError, first_line
 from afield.files import read_text, write_text
+from afield.storage.migrations.sweep import FORMAT_VERSION, migrate_index
 from afield.storage.run_folder import RunFolder, is_locked
 
-FORMAT_VERSION = 3  # Version 2 lacks `plan_folder` and `math`, and version 1 `edition` too.
 FILE_NAME = "sweep.json"
 FAILURE_NAME = "failed.json"
 SMOKE_NOTICE = "Smoke run on generated images and tiny random backbones: the figures mean nothing."
@@ -38,8 +38,8 @@ class RunSlot:
 class SweepIndex:
     """The contents of sweep.json.
 
-    `domains` lists each data set's domains, and `fingerprints` their contents. `edition` is the
-    recipe edition, wherever the plan names none. `plan_folder` is where the plan first was.
+    `domains` lists each data set's domains, and `fingerprints` their contents. `recipes` has
+    every value of the recipes as the sweep first used them, which its later runs use too.
     """
 
     places: list[RunSlot]
@@ -52,8 +52,7 @@ class SweepIndex:
     math: bool = False
     smoke: bool = False
     fingerprints: dict[str, dict[str, str]] = field(default_factory=dict)
-    edition: int = 1
-    plan_folder: str | None = None
+    recipes: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def runs(self) -> list[str]:
@@ -72,7 +71,7 @@ class SweepIndex:
         text = read_text(path, _MAX_BYTES)
         try:
             document = json.loads(text)
-            require_known_format(path, document.pop("format_version"), FORMAT_VERSION)
+            migrate_index(path, document)
             return cls([RunSlot(**each) for each in document.pop("places")], **document)
         except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise AfieldError(

@@ -6,7 +6,7 @@ from typing import Literal
 from afield.config.options import setting
 
 Select = Literal["random", "high", "low", "all", "regions"]
-StyleName = Literal["auto", "if-set", "none", "tfs", "atfs", "low", "all", "regions", "mixstyle"]
+StyleName = Literal["auto", "none", "tfs", "atfs", "low", "all", "regions", "mixstyle"]
 
 SELECT_OF_STYLE: dict[str, Select] = {
     "tfs": "random",
@@ -21,9 +21,7 @@ SELECT_OF_STYLE: dict[str, Select] = {
 class StyleSettings:
     """Feature stylization during training."""
 
-    name: StyleName = setting(
-        "none", "auto is atfs where the backbone allows; if-set is auto once a style.* key is given"
-    )
+    name: StyleName = setting("none", "auto is atfs where the backbone allows it, and else none")
     layers: int = setting(3, "Blocks stylized in each step, the paper's n", at_least=0)
     rate: float = setting(0.5, "Fraction of tokens stylized, the paper's d", at_least=0, at_most=1)
     beta: float = setting(0.1, "Mixing weights are drawn from Beta(beta, beta)", above=0)

@@ -1,8 +1,4 @@
-"""Recipes: named sets of settings, one TOML file each.
-
-A recipe that is tuned again leaves its old file in the folder of the last edition that had it, so
-that work begun under that edition can go on.
-"""
+"""Recipes: named sets of settings, one TOML file each."""
 
 import tomllib
 from functools import cache
@@ -10,8 +6,6 @@ from importlib.resources import files
 from typing import Any
 
 from afield.errors import unknown_name
-
-EDITION = 3
 
 
 @cache
@@ -26,10 +20,7 @@ def recipes() -> dict[str, str]:
 
 
 @cache
-def read_recipe(name: str, edition: int = EDITION) -> dict[str, Any]:
+def read_recipe(name: str) -> dict[str, Any]:
     if name not in recipes():
         raise unknown_name("recipe", name, recipes())
-    here = files(__name__)
-    folders = [*(here / f"edition-{number}" for number in range(edition, EDITION)), here]
-    file = next(file for folder in folders if (file := folder / f"{name}.toml").is_file())
-    return tomllib.loads(file.read_text("utf-8"))
+    return tomllib.loads((files(__name__) / f"{name}.toml").read_text("utf-8"))

@@ -17,7 +17,7 @@ from afield.runs.command import repeating_command
 from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
 from afield.runs.result import Run
-from afield.runs.resume import edition_of
+from afield.runs.resume import first_config, with_stored
 from afield.runs.settings import FLAGS, Settings, resolve_settings
 from afield.runs.train import folder_name, require_weights_outside, split_backbone
 from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
@@ -60,8 +60,14 @@ def crossval(
         raise unknown_name("keyword", name, [*FLAGS, "recipe"])
     flags["backbone"], module = split_backbone(flags.get("backbone"))
     out = Path(out).expanduser()
-    begun = [] if overwrite else sorted(out.glob(f"{FOLDS_NAME}/*/"))
-    settings = resolve_settings(flags, config, set, edition_of(*begun))
+    # Every run of the folder has the same settings, so the first one's hold for those to come.
+    stored = (
+        None
+        if overwrite
+        else first_config([*sorted(out.glob(f"{FOLDS_NAME}/*/")), out / FINAL_NAME])
+    )
+    typed = resolve_settings(flags, config, set, resuming=bool(stored))
+    settings = replace(with_stored(typed, stored), domains=typed.domains)
     if kfold is not None:
         _check_kfold(settings, folds, adapt)
     if adapt:
@@ -99,14 +105,15 @@ def crossval(
 
     def settings_of(held: Sequence[str]) -> Settings:
         sources = tuple(name for name in domains if name not in held) if named.sources else ()
-        return replace(settings, domains=replace(named, holdout=tuple(held), sources=sources))
+        roles = {"domains.holdout": tuple(held), "domains.sources": sources}
+        return replace(settings.with_values(roles), given=settings.given | roles.keys())
 
     def run(held: Sequence[str]) -> Run:
         if progress:
             title = f"Holding out {listing(held)}" if held else "Training on every domain"
             print(f"{title}, in {folder_of(held)}.", file=sys.stderr)
         own, folder = settings_of(held), RunFolder(folder_of(held))
-        return run_pipeline(inputs, own, folder, sibling_runs=list(planned), progress=progress)
+        return run_pipeline(inputs, own, folder, progress=progress)
 
     from afield.runs.build import check_batches
     from afield.runs.pipeline import run_pipeline

@@ -85,11 +85,21 @@ def tabulate(study: Study, rule: str, baseline: str) -> list[Cell]:
                 for name in study.index.domains[dataset]
                 if name in columns[dataset]
             ]
+            line = _marked_if_releases_mix(study, line)
             averages[row].append(_average(dataset, line, len(line)))
             cells += [*line, averages[row][-1]]
     if len(rows) > 1:
         cells += [_average(ALL_DATA, line, len(rows)) for line in averages.values()]
     return _against(baseline, cells)
+
+
+def _marked_if_releases_mix(study: Study, row: list[Cell]) -> list[Cell]:
+    runs = (choice["run"] for cell in row for choice in cell.chosen.values())
+    releases = sorted({release for run in runs for release in study.records[run].releases})
+    if len(releases) < 2:
+        return row
+    text = f"This row mixes runs of the afield releases {listing(releases)}."
+    return [replace(row[0], warning=f"{row[0].warning or ''} {text}".strip()), *row[1:]]
 
 
 def _cell(study: Study, blank: Cell, places: list[RunSlot], seeds: set[int]) -> Cell:

@@ -5,8 +5,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from afield.config.options import parse_assignments
 from afield.errors import AfieldError, first_line
+from afield.runs.settings import requested_values
 from afield.storage.run_folder import RunFolder
 from afield.studies.index import FILE_NAME, RunSlot, SweepIndex, run_folder, state_of
 from afield.studies.report.domainbed import read_domainbed_runs
@@ -79,7 +79,9 @@ def _read_run(folder: RunFolder, skipped: list[str]) -> RunRecord:
     warnings = [*summary.get("training_warnings", ())]
     for domain, images in summary.get("holdout_unscored", {}).items():
         warnings.append(f"{images:,} unreadable image(s) of {domain} were not scored.")
-    return RunRecord(chosen, checkpoints, backbone, warnings=tuple(warnings))
+    began = folder.read_config()["release"]
+    releases = frozenset({began, summary.get("release", began)})
+    return RunRecord(chosen, checkpoints, backbone, warnings=tuple(warnings), releases=releases)
 
 
 def _checkpoint(record: dict[str, Any]) -> Checkpoint:
@@ -101,7 +103,8 @@ def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
             record = _read_run(folder, study.skipped)
             if not record.chosen.test:
                 continue  # Trained on everything, like a cross-validation's final model.
-            settings, data = parse_assignments(config["settings"]), config["data"]
+            settings = requested_values(config) | config.get("removed_settings", {})
+            data = config["data"]
             settings |= {"style.name": config["derived"]["stylize"]}
             if soup := config.get("soup"):
                 settings = {key: x for key, x in settings.items() if key not in soup["varied"]}

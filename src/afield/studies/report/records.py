@@ -32,6 +32,7 @@ class RunRecord:
     backbone: str = ""
     complete: bool = True
     warnings: tuple[str, ...] = ()
+    releases: frozenset[str] = frozenset()  # Of afield; two if one began it and another ended it.
 
 
 @dataclass

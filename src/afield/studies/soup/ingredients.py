@@ -6,12 +6,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from afield.config.options import parse_assignments
 from afield.data.names import name_key
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, listing
 from afield.files import PathLike
-from afield.runs.settings import SECTIONS
+from afield.runs.settings import DEFAULTS, SECTIONS, requested_values
 from afield.storage.run_folder import RunFolder, folder_kind, require_keys
 
 _CONFIG_KEYS = ("settings", "derived.image_size", "data.fingerprints", "data.holdout")
@@ -21,11 +20,6 @@ _OF_THE_START = (
     *("head.penalty", *(f"convtran.{field.name}" for field in fields(SECTIONS["convtran"]))),
     *(f"data.{field.name}" for field in fields(DataSettings) if field.metadata["affects_result"]),
 )
-_DEFAULTS = {
-    f"{title}.{field.name}": field.default
-    for title, section in SECTIONS.items()
-    for field in fields(section)
-}
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,7 @@ class Ingredient:
         require_keys(folder.config, config, _CONFIG_KEYS)
         if not folder.model.is_file():
             raise AfieldError(f'The model of {path} was not kept. A sweep needs keep = "all".')
-        settings = _DEFAULTS | parse_assignments(config["settings"])
+        settings = DEFAULTS | requested_values(config)
         return cls(folder, config, settings, folder.read_summary()["validation_accuracy"])
 
     def start(self) -> dict[str, Any]:

@@ -80,11 +80,10 @@ def soup(
 
     inputs, settings = _open_data(found[0], data, device)
     with start_runtime(settings.train, progress) as runtime:
-        prepared = prepare(inputs, settings, runtime)
+        prepared = prepare(inputs, settings, runtime, trained=model)
         if prepared.screening.fingerprints != found[0].config["data"]["fingerprints"]:
             raise AfieldError("The data has changed since the runs. Name theirs with --data.")
-        settings = replace(settings, method_class=type(model))
-        prepared = replace(prepared, method=model.to(runtime.device), settings=settings)
+        prepared = replace(prepared, settings=replace(settings, method_class=type(model)))
         kept, validation = _average(prepared, found, weights_of, greedy)
         config = _config(found, kept, greedy)
         step, history = config["derived"]["steps"], History()
@@ -138,17 +137,13 @@ def _validate(run: Prepared) -> Validation:
 def _open_data(
     run: Ingredient, data: DataSource | None, device: str | None
 ) -> tuple[RunInputs, Settings]:
-    """The inputs and settings that split the data as the run did.
-
-    A pooling layer stands in for the backbone, so that no first weights need be found again.
-    """
+    """The inputs and settings that split the data as the run did."""
     if data is None and (data := run.config["data"]["absolute_location"]) is None:
         raise AfieldError("The runs were given their data in memory. Pass it again as --data.")
     values = {key: value for key, value in run.settings.items() if key.startswith(_OF_THE_DATA)}
-    flags = {"recipe": "domainbed", "steps": 0, "device": device, "backbone": "module:stand-in"}
-    flags |= {"image_size": run.config["derived"]["image_size"]}
-    settings = resolve_settings(flags, None, values, run.config.get("edition", 1))
-    return RunInputs.open(data, settings.data, nn.AdaptiveAvgPool2d(1)), settings
+    flags = {"recipe": "domainbed", "steps": 0, "device": device}
+    settings = resolve_settings(flags, None, values | {"train.precision": "float32"})
+    return RunInputs.open(data, settings.data), replace(settings, stored=run.config)
 
 
 def _layout(model: Method) -> tuple[type, dict[str, Any]]:
@@ -174,6 +169,7 @@ def _config(found: list[Ingredient], kept: list[Ingredient], greedy: bool) -> di
     return config | {
         "afield_version": __version__,
         "command": None,
+        "release": __version__,
         "derived": derived,
         "soup": about,
     }

@@ -56,8 +56,8 @@ def estimate(
         trained, scored = _images(settings, datasets[run.dataset])
         seconds += trained * costs[key].training + scored * costs[key].scoring
         model_bytes += costs[key].model_bytes
-    share = 1 if kept is None else min(kept / max(len(runs), 1), 1)
-    return seconds, round(model_bytes * share) + len(runs) * _BYTES_BESIDE_THE_MODEL
+    fraction = 1 if kept is None else min(kept / max(len(runs), 1), 1)
+    return seconds, round(model_bytes * fraction) + len(runs) * _BYTES_BESIDE_THE_MODEL
 
 
 def _images(settings: Settings, found: DatasetInfo) -> tuple[float, float]:

@@ -1,21 +1,18 @@
-"""From a plan to its runs, each known by its settings."""
+"""From a plan to its runs, and their places in the tables."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from afield.data.names import match_domains, name_key
 from afield.errors import AfieldError, unknown_name
-from afield.runs.resume import DIGEST_OF_SETTING
 from afield.runs.settings import Settings, merge_layers, resolve_settings
 from afield.studies.index import RunSlot
 from afield.studies.sweep.candidates import applies, candidates
-from afield.studies.sweep.plan import MAX_RUNS, Plan, Row
+from afield.studies.sweep.names import RunNames
+from afield.studies.sweep.plan import MAX_RUNS, Plan
 
 
 @dataclass(frozen=True)
@@ -27,29 +24,15 @@ class PlannedRun:
     data: str
     values: dict[str, Any]
     title: str
+    recipes: Mapping[str, Mapping[str, Any]] | None
+    inherited: dict[str, Any]  # What the row's earlier runs had in place of the recipe's values.
 
     def settings(self, **more: Any) -> Settings:
-        return resolve_settings(more, assignments=self.values)
-
-
-@dataclass(frozen=True)
-class Move:
-    """A plan that has moved, with the files beside it. Its runs keep the names that they had.
-
-    The paths are in those names. Whether the files are the same is told by their digests.
-    """
-
-    then: Path
-    now: Path
-    known: frozenset[str]
-
-    def undo(self, values: dict[str, Any]) -> dict[str, Any]:
-        paths = {key: Path(values[key]) for key in DIGEST_OF_SETTING if key in values}
-        return values | {
-            key: str(self.then / path.relative_to(self.now))
-            for key, path in paths.items()
-            if path.is_relative_to(self.now)
-        }
+        resuming = self.recipes is not None
+        settings = resolve_settings(
+            more, None, self.values, resuming=resuming, recipes=self.recipes
+        )
+        return settings.with_values(self.inherited)
 
 
 def shared_settings(plan: Plan, dataset: str) -> dict[str, Any]:
@@ -59,27 +42,27 @@ def shared_settings(plan: Plan, dataset: str) -> dict[str, Any]:
 
 
 def expand(
-    plan: Plan, domains: Mapping[str, Sequence[str]], move: Move | None = None
+    plan: Plan, domains: Mapping[str, Sequence[str]], names: RunNames | None = None
 ) -> tuple[list[PlannedRun], list[RunSlot]]:
     """The distinct runs and their slots. Seeds vary last, so a full table is ready early."""
     columns = _columns(plan, domains)
     _check_size(plan, columns, domains)
+    names = names or RunNames()
     runs: dict[str, PlannedRun] = {}
     places: list[RunSlot] = []
     searched_somewhere: set[str] = set()
     for seed, dataset, row in product(plan.seeds, plan.datasets, plan.rows):
         fixed = merge_layers(shared_settings(plan, dataset), row.settings, {"train.seed": seed})
         try:
-            base = resolve_settings({}, assignments=fixed)
+            base = plan.resolve(fixed)
             searched_somewhere |= {key for key in row.search.grid if applies(key, base, row.search)}
             options = enumerate(candidates(row.search, base, fixed, seed, dataset))
             for (number, searched), column in product(options, columns[dataset]):
                 for other, roles in _roles(plan, column, domains[dataset], base):
-                    run = _planned(plan, dataset, row, merge_layers(fixed, searched, roles), move)
+                    slot = RunSlot("", dataset, row.label, column, seed, number, other, searched)
+                    run = _planned(plan, slot, merge_layers(fixed, searched, roles), names)
                     runs.setdefault(run.name, run)
-                    places.append(
-                        RunSlot(run.name, dataset, row.label, column, seed, number, other, searched)
-                    )
+                    places.append(replace(slot, run=run.name))
         except AfieldError as error:
             raise AfieldError(f"In the row '{row.label}': {error}") from error
     for key in {key for row in plan.rows for key in row.search.grid} - searched_somewhere:
@@ -141,23 +124,9 @@ def _roles(
             yield other, {"holdout": held, "source": sources if allowed else []}
 
 
-def _name(dataset: str, identity: dict[str, Any]) -> str:
-    text = json.dumps([dataset, identity], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _planned(
-    plan: Plan, dataset: str, row: Row, values: dict[str, Any], move: Move | None
-) -> PlannedRun:
-    settings = resolve_settings({}, assignments=values)
-    name = _name(dataset, identity := settings.non_default())
-    if move and name not in move.known:
-        name = _name(dataset, move.undo(identity))
+def _planned(plan: Plan, slot: RunSlot, values: dict[str, Any], names: RunNames) -> PlannedRun:
+    settings, data = plan.resolve(values), plan.datasets[slot.dataset]
+    name, inherited = names.find(slot, data, settings)
     domains = "+".join(settings.domains.holdout or settings.domains.sources)
-    return PlannedRun(
-        name=name,
-        dataset=dataset,
-        data=plan.datasets[dataset],
-        values=values,
-        title=f"{dataset}/{domains}, {row.label}, seed {settings.train.seed}",
-    )
+    title = f"{slot.dataset}/{domains}, {slot.row}, seed {slot.seed}"
+    return PlannedRun(name, slot.dataset, data, values, title, plan.recipes, inherited)

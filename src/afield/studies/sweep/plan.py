@@ -14,7 +14,14 @@ from afield.config.options import build_section, parse_assignments, setting
 from afield.data.benchmarks.registry import find_benchmark
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike
-from afield.runs.settings import full_key, merge_layers, read_toml, with_domains_listed
+from afield.runs.settings import (
+    Settings,
+    full_key,
+    merge_layers,
+    read_toml,
+    resolve_settings,
+    with_domains_listed,
+)
 
 MAX_RUNS = 200_000
 
@@ -69,6 +76,11 @@ class Plan:
     rows: tuple[Row, ...]
     published: Mapping[str, Mapping[str, Mapping[str, float]]]
     smoke: bool = False
+    recipes: Mapping[str, Mapping[str, Any]] | None = None  # Those of the sweep that it continues.
+
+    def resolve(self, values: Mapping[str, Any]) -> Settings:
+        resuming = self.recipes is not None
+        return resolve_settings({}, None, values, resuming=resuming, recipes=self.recipes)
 
 
 def shipped_plans() -> dict[str, Path]:

@@ -18,7 +18,8 @@ from afield.data.splits.split import split_data
 from afield.errors import AfieldError
 from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
-from afield.runs.settings import RECIPE_KEYS, Settings, resolve_settings
+from afield.runs.resume import changed_inputs
+from afield.runs.settings import Settings
 from afield.studies.index import RunSlot, run_folder
 from afield.studies.sweep.expansion import PlannedRun, shared_settings
 from afield.studies.sweep.plan import Plan
@@ -40,8 +41,8 @@ class DatasetInfo:
 
 def dataset_info(plan: Plan, dataset: str, dry_run: bool) -> DatasetInfo:
     values = shared_settings(plan, dataset)
-    data_values = {k: v for k, v in values.items() if k.startswith("data.") or k in RECIPE_KEYS}
-    settings, data = resolve_settings({}, assignments=data_values).data, plan.datasets[dataset]
+    data_values = {k: v for k, v in values.items() if k.startswith("data.") or k == "recipe"}
+    settings, data = plan.resolve(data_values).data, plan.datasets[dataset]
     try:
         inputs = RunInputs.open(data, settings)
     except AfieldError as error:
@@ -111,7 +112,7 @@ def check_runs(
 
 def check_inputs(runs: Sequence[PlannedRun], places: Sequence[RunSlot], sweep: Path) -> None:
     """Refuse to reuse runs whose weights, backbone folder or method's code has changed since."""
-    from afield.runs.provenance import changed_inputs, input_digests
+    from afield.runs.provenance import input_digests
 
     digests: dict[str, dict[str, str]] = {}
     stale: dict[str, set[str]] = defaultdict(set)

@@ -9,10 +9,11 @@ from tempfile import TemporaryDirectory
 
 from afield.errors import AfieldError, unknown_name
 from afield.files import PathLike
-from afield.runs.resume import edition_of
+from afield.runs.settings import recipe_values
 from afield.storage.run_folder import RunFolder, folder_kind, locked
 from afield.studies.index import FAILURE_NAME, FILE_NAME, SweepIndex, run_folder
-from afield.studies.sweep.expansion import Move, PlannedRun, expand
+from afield.studies.sweep.expansion import PlannedRun, expand
+from afield.studies.sweep.names import RunNames
 from afield.studies.sweep.on_ray import import_ray, run_on_ray
 from afield.studies.sweep.plan import Plan, read_plan
 from afield.studies.sweep.preflight import (
@@ -54,7 +55,7 @@ def sweep(
         ray_address: Run on this Ray cluster.
         redo: The labels of rows whose runs are deleted and trained again.
     """
-    share = _parse_shard(shard)
+    own_part = _parse_shard(shard)
     if out is None and not dry_run:
         raise AfieldError("A sweep needs a folder: pass --out DIR.")
     if jobs is not None and jobs < 1:
@@ -73,18 +74,13 @@ def sweep(
         if earlier and earlier.smoke != smoke:
             kind = "a smoke run" if earlier.smoke else "a real sweep"
             raise AfieldError(f"{folder} holds {kind}. Choose another --out.")
-        # A lost sweep.json is written again, so then the runs are asked.
-        edition = earlier.edition if earlier else edition_of(*folder.glob("runs/*/"))
-        study = replace(study, settings={"edition": edition, **study.settings})
+        if earlier:
+            study = replace(study, recipes=earlier.recipes)
         if smoke:
             study = shrink(study, (scratch if dry_run else folder) / "smoke-data")
         datasets = {name: dataset_info(study, name, dry_run) for name in study.datasets}
-        now = Path(plan).expanduser().resolve().parent
-        then = Path(earlier.plan_folder) if earlier and earlier.plan_folder else now
-        move = Move(then, now, frozenset(earlier.runs)) if earlier and then != now else None
-        runs, index, redone = _checked(study, datasets, earlier, folder, dry_run, redo or (), move)
-        index = replace(index, edition=edition, plan_folder=str(then))
-        missing = _to_do(runs[share], redone, folder)
+        runs, index, redone = _checked(study, datasets, earlier, folder, dry_run, redo or ())
+        missing = _to_do(runs[own_part], redone, folder)
         pruner = Pruner(index, folder) if study.header.keep == "chosen" else None
         if dry_run:
             from afield.studies.sweep.estimate import estimate
@@ -121,11 +117,10 @@ def _checked(
     folder: Path,
     dry_run: bool,
     redo: str | Sequence[str],
-    move: Move | None,
 ) -> tuple[list[PlannedRun], SweepIndex, set[str]]:
     """The plan's runs, their index, and the names of those in the rows to `redo`."""
     domains = {name: list(found.sizes) for name, found in datasets.items()}
-    runs, places = expand(plan, domains, move)
+    runs, places = expand(plan, domains, RunNames(folder, earlier.places if earlier else ()))
     redo, labels = [redo] if isinstance(redo, str) else redo, [row.label for row in plan.rows]
     for label in set(redo) - set(labels):
         raise unknown_name("row", label, labels)
@@ -141,6 +136,8 @@ def _checked(
             )
     check_inputs([run for run in runs if run.name not in redone], places, folder)
     check_runs(_to_do(runs, redone, folder), datasets, screenings, dry_run)
+    used = {str(run.values.get("recipe", "default")) for run in runs}
+    stored = earlier.recipes if earlier else {}
     index = SweepIndex(
         places=places,
         domains=domains,
@@ -152,6 +149,7 @@ def _checked(
         math=plan.header.math,
         smoke=plan.smoke,
         fingerprints=known | fingerprints,
+        recipes={name: recipe_values(name) for name in sorted(used - stored.keys())} | stored,
     )
     return runs, index, redone
 

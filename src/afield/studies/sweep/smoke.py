@@ -13,7 +13,7 @@ from afield.data.benchmarks.registry import find_benchmark
 from afield.data.names import match_domains, name_key
 from afield.files import atomic_path
 from afield.models.names import CONVTRAN_PREFIX, CONVTRAN_TRUNKS
-from afield.runs.settings import merge_layers, resolve_settings
+from afield.runs.settings import merge_layers
 from afield.seeds import stream
 from afield.studies.sweep.expansion import shared_settings
 from afield.studies.sweep.plan import Plan, Row, Search
@@ -54,13 +54,13 @@ def shrink(plan: Plan, folder: Path) -> Plan:
         header=replace(plan.header, holdout=tuple(columns[: 1 if many_rows else 2])),
         datasets={dataset: str(folder.resolve())},
         seeds=plan.seeds[: 1 if many_rows else 2],
-        rows=tuple(_shrink_row(row, shared_settings(plan, dataset)) for row in plan.rows),
+        rows=tuple(_shrink_row(plan, row, shared_settings(plan, dataset)) for row in plan.rows),
         smoke=True,
     )
 
 
-def _shrink_row(row: Row, shared: Mapping[str, Any]) -> Row:
-    backbone = resolve_settings({}, assignments=merge_layers(shared, row.settings)).model.backbone
+def _shrink_row(plan: Plan, row: Row, shared: Mapping[str, Any]) -> Row:
+    backbone = plan.resolve(merge_layers(shared, row.settings)).model.backbone
     if backbone in CONVTRAN_TRUNKS or backbone.startswith(CONVTRAN_PREFIX):
         tiny = "convtran:test_resnet"
     else:

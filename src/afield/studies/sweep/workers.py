@@ -38,10 +38,10 @@ def attempt(
     try:
         (folder.path / FAILURE_NAME).unlink(missing_ok=True)
         with nullcontext() if progress else quiet():
-            settings, sibling_runs = run.settings(device=device), list(folder.path.parent.glob("*"))
+            settings = run.settings(device=device)
             require_weights_outside(settings, folder.path)
             inputs = _inputs_of(run, settings.data, dataset)
-            run_pipeline(inputs, settings, folder, sibling_runs=sibling_runs, progress=progress)
+            run_pipeline(inputs, settings, folder, progress=progress)
     except FolderInUseError:
         return "running"
     except AfieldError as error:
