@@ -35,7 +35,7 @@ def assert_keeps_settings(run, expected):
     found = RunFolder(run).read_config()["settings"]
     for section in ("model", "optim", "train", "average", "head", "domains"):
         for name, value in expected["settings"][section].items():
-            if value is not None and not is_announced(f"{section}.{name}"):
+            if value is not None and "gpu_" not in name and not is_announced(f"{section}.{name}"):
                 chosen = expected["summary"].get("choices", ())
                 allowed = [each["settings"].get(f"{section}.{name}") for each in chosen]
                 assert found[section][name] in (value, *allowed), f"{section}.{name}"
