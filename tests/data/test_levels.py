@@ -164,3 +164,11 @@ def test_a_model_stores_the_range_of_its_training_images_alone(tmp_path):
     low, high, _ = map(float, model.preprocessing.intensity.split()[1].split(":"))
     assert (low, high) == pytest.approx((30700, 34800), abs=10)
     assert [each.label for each in model.predict([thermal(0), thermal(1)])] == ["a", "b"]
+
+
+def test_the_pictures_of_check_keep_the_level(tmp_path):
+    data = tree(tmp_path / "data", {"site": thermal})
+    for name, rule in (("auto", "auto"), ("alone", "stretch")):
+        afield.check(data, sheet=tmp_path / f"{name}.png", set={"data.intensity": rule})
+    shared, alone = (np.asarray(read_image(tmp_path / f"{x}.png")) for x in ("auto", "alone"))
+    assert np.mean(abs(shared - 128.0) < 60) < 0.05 < np.mean(abs(alone - 128.0) < 60)

@@ -4,12 +4,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from afield.audit.manifest import write_manifest
 from afield.audit.page import PICTURE_SIZE, write_page
 from afield.audit.report import DataReport
 from afield.audit.sheet import write_sheet
 from afield.config.options import Assignments
 from afield.data.checks.screening import Screener, Screening, why_unusable
+from afield.data.images.levels import choose_intensity
 from afield.data.images.preprocess import Preprocessing
 from afield.data.open import DataSource, catalogue_of, list_data
 from afield.data.settings import DataSettings, data_settings
@@ -67,7 +70,9 @@ def check(
     listed = catalogue_of(found, settings)
     screening = Screener(listed, decode_all=True).examine(settings, listed.domains, progress)
     catalogue, report = screening.catalogue, _report(screening, settings, found.sentence)
-    how = Preprocessing(image_size or PICTURE_SIZE, settings.intensity, settings.channels)
+    everything, channels = np.arange(len(catalogue)), settings.channels
+    intensity = choose_intensity(catalogue, everything, settings.intensity, channels)
+    how = Preprocessing(image_size or PICTURE_SIZE, intensity, channels)
     if manifest_file:
         write_manifest(manifest_file, catalogue, found.entries)
     if sheet_file:
@@ -76,6 +81,7 @@ def check(
         from afield.audit.deep import deep_findings
         from afield.audit.measure import measure
 
+        model.preprocessing = replace(model.preprocessing, intensity=intensity)
         measured = measure(catalogue, model, Progress(progress))
         findings = deep_findings(screening, measured) if len(catalogue) > 1 else []
         report = replace(report, problems=report.problems + [each.problem for each in findings])
