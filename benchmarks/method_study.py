@@ -22,8 +22,9 @@ import timm
 import torch
 
 from afield.errors import AfieldError
+from afield.methods.built_in import BUILT_IN
 from afield.methods.milestones import milestones_of
-from afield.methods.registry import BUILT_IN, find_method
+from afield.methods.registry import find_method
 from afield.runs.fit import fit, track
 from afield.runs.inputs import RunInputs
 from afield.runs.prepare import prepare, start_runtime

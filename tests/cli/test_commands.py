@@ -8,7 +8,7 @@ import pytest
 from support import TINY_FLAGS
 
 import afield
-from afield.methods.registry import BUILT_IN
+from afield.methods.built_in import BUILT_IN
 
 
 def test_help_and_import_leave_torch_alone():

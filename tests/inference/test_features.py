@@ -1,15 +1,19 @@
 """The table of features, and models that are derived from another."""
 
+import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import safetensors
 import torch
 from PIL import Image
+from support import TINY_CNN, train_tiny
 
 import afield
 from afield.heads import Head
@@ -18,6 +22,7 @@ from afield.inference.image_set import ImageSet
 from afield.inference.open import open_model
 from afield.metrics.decision import DecisionRule
 
+RELEASES = Path(__file__).parent.parent / "release"
 KINDS = ["run", "float32", "int8"]
 
 
@@ -91,6 +96,36 @@ def test_a_derived_model_is_saved_whole(kind, files, shapes, tmp_path):
         found, labels = session.run(["probabilities", "label"], {"image": pixels})
         np.testing.assert_allclose(found, expected, atol=1e-4)
         assert set(labels) == {3}
+
+
+@pytest.mark.parametrize("name", ["run.onnx", "int8.onnx", "calibrated.onnx"])
+def test_a_file_of_the_last_release_takes_a_new_head(name, shapes, tmp_path):
+    model = afield.load(RELEASES / "e08a909" / name)
+    head, images = model.head, shapes / "grey"
+    model.derive(Head(head.weight[::-1], head.bias[::-1])).save(tmp_path / "new.onnx")
+    found = afield.load(tmp_path / "new.onnx")
+    np.testing.assert_allclose(
+        probabilities(found, images)[:, ::-1], probabilities(model, images), atol=1e-4
+    )
+    assert found.rule == model.rule and found.metadata.parent == model.model_id
+
+
+def test_a_stored_shift_of_the_bias_becomes_the_head_from_before():
+    adapted = afield.load(RELEASES / "4fbd2a4/adapted")
+    with safetensors.safe_open(adapted.path, "np") as file:
+        shift = json.loads(file.metadata()["afield"])["logit_shift"]
+    expected = np.c_[adapted.head.weight, adapted.head.bias + shift]
+    assert adapted.adapted and np.any(shift)
+    np.testing.assert_allclose(adapted.metadata.source_head, expected)
+
+
+@pytest.mark.slow
+def test_the_head_of_a_traced_int8_cnn_is_found(shapes, tmp_path):
+    afield.export(train_tiny(shapes, tmp_path / "run", **TINY_CNN), tmp_path / "x.onnx", int8=True)
+    model = afield.load(tmp_path / "x.onnx")
+    table = extract_features(model, shapes / "grey")
+    again = extract_features(model.derive(model.head), shapes / "grey")
+    np.testing.assert_allclose(again.logits, table.logits, atol=1e-3)
 
 
 def test_an_id_follows_the_content(files, tmp_path):

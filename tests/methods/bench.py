@@ -47,7 +47,8 @@ def batch_of(images=None, labels=None, sizes=(4, 4, 4), step=0, size=4, rng=None
         labels = torch.randint(3, (sum(sizes),), generator=generator)
     sources = tuple(domains or range(len(sizes)))
     domains = torch.tensor(sources).repeat_interleave(torch.tensor(sizes))
-    return Batch(images, labels, domains, sizes, step, rng or np.random.default_rng(step), sources)
+    rng = rng or np.random.default_rng(step)
+    return Batch(images, labels, domains, sizes, step, rng, sources, torch.zeros_like(labels))
 
 
 def gradient(loss, module):

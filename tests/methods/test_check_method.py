@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from methods.bench import NARROW
 
 import afield
+from afield.methods.built_in import BUILT_IN
 from afield.methods.erm import ERM
-from afield.methods.registry import BUILT_IN
 from afield.testing import check_method
 
 

@@ -17,8 +17,9 @@ from support import (
 
 import afield
 from afield.methods import registry
+from afield.methods.built_in import BUILT_IN
 from afield.methods.milestones import milestones_of
-from afield.methods.registry import BUILT_IN, find_method
+from afield.methods.registry import find_method
 from afield.models.backbone import set_precision
 from afield.training.optimizers import attention_for
 

@@ -26,9 +26,9 @@ def test_they_agree_with_scikit_learn():
     assert scores.log_loss(own) == pytest.approx(metrics.log_loss(labels, shares))
 
 
-def test_classes_that_the_model_lacks_are_wrong_and_kept_apart():
+def test_classes_that_the_model_lacks_are_wrong():
     own = predictions([0, -1, -1], [[0.75, 0.25]] * 3)
-    assert scores.class_accuracy(own, np.array([4, 5, 6])) == {4: 1, 5: 0, 6: 0}
+    assert scores.accuracy(own) == pytest.approx(1 / 3)
     assert scores.calibration_error(own) == pytest.approx(0.75 - 1 / 3)
 
 

@@ -10,7 +10,7 @@ from studies.plans import models_in, write_faulty_method, write_plan
 from support import TINY_FLAGS, model_bytes, start_afield, train_tiny, weights_of
 
 import afield
-from afield.methods.registry import BUILT_IN
+from afield.methods.built_in import BUILT_IN
 from afield.studies.sweep.on_ray import start_local_ray
 
 pytestmark = pytest.mark.slow
@@ -83,7 +83,7 @@ import torch, torch.distributed as dist
 sys.path.insert(0, sys.argv[3])
 from methods.bench import NARROW
 from support import TINY_CNN, interrupted_at, train_tiny
-from afield.methods.registry import BUILT_IN
+from afield.methods.built_in import BUILT_IN
 from afield.training.loop import Trainer
 
 data, out = sys.argv[1], Path(sys.argv[2])

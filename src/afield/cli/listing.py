@@ -55,7 +55,8 @@ def list_things(
 def _names(kind: str) -> dict[str, str]:
     from afield.config.recipes import recipes
     from afield.data.benchmarks.registry import BENCHMARKS
-    from afield.methods.registry import BUILT_IN, installed_methods
+    from afield.methods.built_in import BUILT_IN
+    from afield.methods.registry import installed_methods
     from afield.models.names import BACKBONE_PATTERNS, BACKBONES
 
     if kind == "methods":

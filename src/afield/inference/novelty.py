@@ -14,7 +14,7 @@ _USUAL = 0.95
 
 @dataclass(frozen=True)
 class Gaussians:
-    """They share one covariance, kept as its leading axes and an even rest (probabilistic PCA).
+    """They share one covariance, kept as its leading axes and isotropic noise (probabilistic PCA).
 
     Attributes:
         means: classes × width.

@@ -1,9 +1,9 @@
 """A test of whether a batch of images comes from the sources. It needs no labels and no torch.
 
-Take from each image's features the mean of its nearest class, and whiten what is left by the
-spread within classes. For source images the rests point every which way, whatever the mix of
-classes. A new camera or style moves all its images the same way, so their rests agree, even where
-no single image is unusual. The statistic is their mean cosine over pairs.
+An image's residual is its features less the mean of its nearest class, whitened by the scatter
+within classes. Source images' residuals point in all directions, whatever the class prior. A new
+camera or style moves all its images alike, so their residuals point the same way, even where no
+single image is unusual. The statistic is their mean cosine over pairs.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class BatchTest:
     """The verdict is "shifted" if `agreement` is over `limit`, which falls as images are added.
 
     Attributes:
-        novel: The share of the images whose novelty is above 1. At the sources it is about 5%.
+        novel: The fraction of the images whose novelty is above 1. At the sources it is about 5%.
     """
 
     verdict: Literal["familiar", "shifted"]
@@ -44,10 +44,10 @@ def compare_batch(features: np.ndarray, reference: FeatureStatistics, sources: i
     known = gaussians.counts > 0
     points, centres = gaussians.whiten(features), gaussians.whiten(gaussians.means[known])
     nearest = (np.square(centres).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
-    rests = points - centres[nearest]
-    rests /= np.maximum(np.linalg.norm(rests, axis=1, keepdims=True), 1e-12)
+    residuals = points - centres[nearest]
+    residuals /= np.maximum(np.linalg.norm(residuals, axis=1, keepdims=True), 1e-12)
     pairs = count * (count - 1)
-    cosines = rests @ rests.T
+    cosines = residuals @ residuals.T
     np.fill_diagonal(cosines, 0)
     agreement = cosines.sum() / pairs
     error = np.sqrt(2 * max(np.square(cosines).sum() / pairs - agreement**2, 1 / width) / pairs)

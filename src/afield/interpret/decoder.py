@@ -17,7 +17,7 @@ from afield.files import atomic_path
 
 FORMAT_VERSION = 1
 PICTURE_SIDE = 160
-# As a share of each channel's variance. With less, stylized tokens decode to noise.
+# As a fraction of each channel's variance. With less, stylized tokens decode to noise.
 _PENALTY = 0.01
 
 

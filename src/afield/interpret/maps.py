@@ -73,7 +73,7 @@ def _attention(
     prefix = layout.prefix_tokens
     side, token = math.isqrt(probe.tokens - prefix), 0
     if point is not None:
-        column, row = (min(int(share * side), side - 1) for share in point)
+        column, row = (min(int(fraction * side), side - 1) for fraction in point)
         token = prefix + row * side + column
     mask = getattr(layout.owner, "attention_mask", None)
     paid = probe.attention_of(token, None if mask is None else mask[token])

@@ -23,7 +23,8 @@ from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.backends.torch import Classifier, load
 from afield.inference.extract import to_input
-from afield.inference.model_file import checksum, find_model_file
+from afield.inference.locate import find_model_file
+from afield.inference.model_file import checksum
 from afield.interpret.decoder import Decoder, fit_decoder, load_decoder, save_decoder
 from afield.interpret.inputs import InputImages
 from afield.interpret.style_sheet import style_sheet

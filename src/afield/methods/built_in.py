@@ -71,7 +71,7 @@ FAMILIES = {
         "adrmx": Entry("ADRMX", "Subtracts a second backbone's domain features", "S B"),
     },
     "Gradient matching": {
-        "fish": Entry("Fish", "A step on each domain in turn, of which a share is kept", "D S"),
+        "fish": Entry("Fish", "A step on each domain in turn, of which a fraction is kept", "D S"),
         "fishr": Entry("Fishr", "Matches the variance of the head's gradients", "D S B"),
         "andmask": Entry("ANDMask", "Keeps the gradients whose signs agree across domains", "D S"),
         "sandmask": Entry("SANDMask", "AND-mask, smoothed by the gradients' variance", "D S"),

@@ -6,7 +6,7 @@ come from `batch.rng` or torch's generator; it then resumes exactly.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -74,8 +74,8 @@ class Batch:
         sizes: How many images each domain of this step has. With many sources, a step has some.
         step: Counted from 0.
         rng: The method's own random stream for this step.
-        sources: The source that each domain of this step is. By default 0, 1 and so on.
-        ids: Which training image each is, from 0 to `task.num_images` − 1. By default 0.
+        sources: The source that each domain of this step is.
+        ids: Which training image each is, from 0 to `task.num_images` − 1.
     """
 
     images: Tensor
@@ -84,14 +84,8 @@ class Batch:
     sizes: tuple[int, ...]
     step: int
     rng: np.random.Generator
-    sources: tuple[int, ...] = ()
-    ids: Tensor = field(default_factory=Tensor)
-
-    def __post_init__(self) -> None:
-        if not self.sources:
-            object.__setattr__(self, "sources", tuple(range(len(self.sizes))))
-        if not len(self.ids):
-            object.__setattr__(self, "ids", torch.zeros_like(self.labels))
+    sources: tuple[int, ...]
+    ids: Tensor
 
     def by_domain(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
         """For each domain of this step, its rows of each tensor."""

@@ -30,7 +30,9 @@ class CuMix(Method):
         feature_weight: float = setting(3.0, "Weight of the mixed features', w_f", at_least=0)
         image_weight: float = setting(0.1, "Weight of the mixed images', w_x", at_least=0)
         max_beta: float = setting(0.6, "The strongest mixing, β_max", above=0)
-        warmup: float = setting(1 / 3, "Share of the run that mixes only within domains", above=0)
+        warmup: float = setting(
+            1 / 3, "Fraction of the run that mixes only within domains", above=0
+        )
 
     needs = Needs(by_domain=True)
 
@@ -55,9 +57,9 @@ class CuMix(Method):
             stays = rng.random(len(own)) < 2 - ramp
             partners[own] = np.where(stays, rng.permutation(own), rng.permutation(other))
         rows = to_device(partners, values.device)
-        shares = to_device(rng.beta(beta, beta, count).astype(np.float32), values.device)
+        weights = to_device(rng.beta(beta, beta, count).astype(np.float32), values.device)
 
         def blend(tensor: Tensor) -> Tensor:
-            return torch.lerp(tensor[rows], tensor, shares.view(-1, *[1] * (tensor.ndim - 1)))
+            return torch.lerp(tensor[rows], tensor, weights.view(-1, *[1] * (tensor.ndim - 1)))
 
         return blend(values), blend(F.one_hot(batch.labels, self.task.num_classes).float())

@@ -30,7 +30,7 @@ class EpiFCR(Method):
         feature_weight: float = setting(2.0, "Weight of a specialist head's loss, λ_f", at_least=0)
         head_weight: float = setting(0.05, "Weight of a specialist backbone's, λ_c", at_least=0)
         random_weight: float = setting(0.1, "Weight of the random head's, λ_r", at_least=0)
-        warmup: float = setting(1 / 6, "Share of the run without them", at_least=0, at_most=1)
+        warmup: float = setting(1 / 6, "Fraction of the run without them", at_least=0, at_most=1)
 
     needs = Needs(sources=2, by_domain=True, max_sources=8)
 

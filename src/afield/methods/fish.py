@@ -19,7 +19,7 @@ class Fish(Method):
     class Settings:
         meta_lr: float = setting(
             0.5,
-            "Share of the inner steps that is kept, ε",
+            "Fraction of the inner steps that is kept, ε",
             at_least=0,
             search=lambda r: r.choice([0.05, 0.1, 0.5]),
         )

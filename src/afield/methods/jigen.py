@@ -28,9 +28,9 @@ class JiGen(Method):
     @dataclass(frozen=True)
     class Settings:
         jigsaw_weight: float = setting(0.7, "Weight of the order's loss, α", at_least=0)
-        intact: float = setting(0.9, "Share of images left whole, β", at_least=0, at_most=1)
+        intact: float = setting(0.9, "Fraction of images left whole, β", at_least=0, at_most=1)
         permutations: int = setting(30, "Shuffled orders, P", at_least=1, at_most=1000)
-        grey_tiles: float = setting(0.1, "Share of tiles that turn grey", at_least=0, at_most=1)
+        grey_tiles: float = setting(0.1, "Fraction of tiles that turn grey", at_least=0, at_most=1)
         classify_shuffled: bool = setting(True, "Whether shuffled images are classified too")
 
     orders: Tensor

@@ -25,7 +25,7 @@ from afield.methods.layers import Frozen, as_matrix, head_gradient, with_ones
 class MetaReg(Method):
     @dataclass(frozen=True)
     class Settings:
-        meta_share: float = setting(0.4, "Share of the run that learns φ", at_least=0, below=1)
+        meta_share: float = setting(0.4, "Fraction of the run that learns φ", at_least=0, below=1)
         inner_steps: int = setting(20, "Steps that lead to V, l", at_least=1)
         inner_lr: float = setting(1e-3, "Their learning rate", at_least=0)
         meta_lr: float = setting(1e-3, "Learning rate of φ", at_least=0)

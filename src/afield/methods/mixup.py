@@ -32,7 +32,7 @@ class Mixup(Method):
         blends, targets = [], []
         one_hot = F.one_hot(batch.labels, self.task.num_classes).to(batch.images.dtype)
         for first, second in ring_pairs(batch.by_domain(batch.images, one_hot), batch.rng):
-            share = float(batch.rng.beta(alpha, alpha))
-            blends.append(torch.lerp(second[0], first[0], share))
-            targets.append(torch.lerp(second[1], first[1], share))
+            weight = float(batch.rng.beta(alpha, alpha))
+            blends.append(torch.lerp(second[0], first[0], weight))
+            targets.append(torch.lerp(second[1], first[1], weight))
         yield Update(F.cross_entropy(self(torch.cat(blends)), torch.cat(targets)))

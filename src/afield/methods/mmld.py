@@ -1,7 +1,7 @@
 """A mixture of multiple latent domains (Matsuura and Harada, 2020). It needs no domain labels.
 
 Before each epoch, k-means clusters the training images by style: the channels' means and deviations
-after the backbone's first two stages. With p the share of the run done and r = tanh(5 p),
+after the backbone's first two stages. With p the fraction of the run done and r = tanh(5 p),
 
     loss = CE + CE(D(f), cluster) + r · the mean entropy of the predictions
 

@@ -1,7 +1,7 @@
 """Representation self-challenging (Huang et al., 2020), on pooled features as in DomainBed.
 
-An image's mask mutes the share p_f of its features with the largest gradient of the true class's
-logit. The share p_b of the images whose true-class probability falls most under their masks use
+An image's mask mutes the fraction p_f of its features with the largest gradient of the true class's
+logit. The fraction p_b of the images whose true-class probability falls most under their masks use
 them:  loss = CE(head(f · mask)).
 """
 
@@ -21,13 +21,17 @@ class RSC(Method):
     class Settings:
         rsc_f_drop_factor: float = setting(
             1 / 3,
-            "Share of features, p_f",
+            "Fraction of features, p_f",
             at_least=0,
             at_most=1,
             search=lambda r: r.uniform(0, 0.5),
         )
         rsc_b_drop_factor: float = setting(
-            1 / 3, "Share of images, p_b", at_least=0, at_most=1, search=lambda r: r.uniform(0, 0.5)
+            1 / 3,
+            "Fraction of images, p_b",
+            at_least=0,
+            at_most=1,
+            search=lambda r: r.uniform(0, 0.5),
         )
 
     def updates(self, batch: Batch) -> Iterator[Update]:

@@ -38,7 +38,7 @@ class SelfReg(Method):
     def updates(self, batch: Batch) -> Iterator[Update]:
         features = self.features(batch.images)
         logits, projections = self.head(features), self.projector(features)
-        share = float(batch.rng.beta(0.5, 0.5))
+        weight = float(batch.rng.beta(0.5, 0.5))
         first, second = (classmates(batch.labels, batch.rng) for _ in range(2))
 
         def distance(weight_of_first: float) -> Tensor:
@@ -50,7 +50,7 @@ class SelfReg(Method):
             return F.mse_loss(logits, logit_target) + _FEATURE_WEIGHT * feature_distance
 
         risk = F.cross_entropy(logits, batch.labels)
-        penalty = share * distance(1.0) + (1 - share) * distance(share)
+        penalty = weight * distance(1.0) + (1 - weight) * distance(weight)
         loss = risk + risk.detach().clamp(max=1) * penalty
         yield Update(loss, {"loss": loss, "risk": risk, "penalty": penalty})
 

@@ -7,7 +7,7 @@ import numpy as np
 BINS = 10
 _TEMPERATURES = (0.02, 50.0)
 
-# Of the answers in one range of confidence: their number, their summed confidence, the right ones.
+# One bin of confidence: its number of predictions, their summed confidence, and the right ones.
 Bin = tuple[int, float, int]
 
 
@@ -35,7 +35,7 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def reliability(confidence: np.ndarray, right: np.ndarray) -> list[Bin]:
-    """The answers in ten equal ranges of confidence."""
+    """The predictions in ten equal ranges of confidence."""
     bins = np.minimum((np.nan_to_num(confidence) * BINS).astype(int), BINS - 1)
     counts, sums, hits = (np.bincount(bins, each, BINS) for each in (None, confidence, right))
     return [(int(n), float(s), int(h)) for n, s, h in zip(counts, sums, hits, strict=True)]

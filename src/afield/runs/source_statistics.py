@@ -9,7 +9,7 @@ from afield.data.loading.reader import CatalogueReader
 from afield.data.similarity.seen import Role, SeenImages
 from afield.errors import AfieldError
 from afield.inference.appearance import IMAGES_MEASURED, Appearance, measure_appearance
-from afield.inference.model_file import ModelMetadata
+from afield.inference.metadata import ModelMetadata
 from afield.inference.novelty import FeatureStatistics
 from afield.inference.scoring import predict_split
 from afield.metrics.calibration import fit_temperature

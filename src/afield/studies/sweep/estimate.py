@@ -89,7 +89,8 @@ def _measure(settings: Settings) -> Cost:
         domains = torch.arange(3, device=device).repeat_interleave(each)
 
         def step() -> None:
-            batch = Batch(images, domains % 2, domains, (each,) * 3, 0, np.random.default_rng(0))
+            rng, ids = np.random.default_rng(0), torch.zeros_like(domains)
+            batch = Batch(images, domains % 2, domains, (each,) * 3, 0, rng, (0, 1, 2), ids)
             with attention_for(method):
                 for update in method.updates(batch):
                     update.loss.backward()
