@@ -44,6 +44,20 @@ CASES = [
     ("iwildcam/metadata.csv", {}, (30, 3, 3, 10)),
     ("names_as_labels", {"name_pattern": r"(.+)_\d+"}, (24, 3, 1, 0)),
     ("video_frames/frames", {}, (60, 2, 1, 10)),
+    ("cvat_xml/task", {}, (24, 3, 1, 0)),
+    ("cvat_xml/project", {}, (24, 3, 1, 0)),
+    ("cvat_xml/project/annotations.xml", {}, (24, 3, 1, 0)),
+    ("voc_imagesets", {}, (24, 3, 1, 0)),
+    ("voc_imagesets/ImageSets/Main/train.txt", {}, (18, 3, 1, 0)),
+    ("voc_imagesets/ImageSets/Main/dented_val.txt", {}, (6, 2, 1, 0)),
+    ("medmnist/toymnist.npz", {}, (30, 3, 1, 0)),
+    ("medmnist/saved", {}, (30, 3, 1, 0)),
+    ("archives/parts.zip", {}, (24, 3, 1, 0)),
+    ("archives/project.tm", {}, (24, 3, 1, 0)),
+    ("archives/project", {}, (24, 3, 1, 0)),
+    ("archives/samples", {}, (24, 3, 1, 0)),
+    ("archives/shards", {}, (24, 3, 1, 0)),
+    ("archives/shards/train/*.tar", {}, (24, 3, 1, 0)),
 ]
 
 
@@ -62,7 +76,14 @@ def test_counts(found, name, settings, expected):
 
 @pytest.mark.parametrize(
     ("name", "sizes"),
-    [("roboflow_csv", [12, 6, 6]), ("tiny_imagenet", [18, 9, 0]), ("iwildcam", [11, 10, 9])],
+    [
+        ("roboflow_csv", [12, 6, 6]),
+        ("tiny_imagenet", [18, 9, 0]),
+        ("iwildcam", [11, 10, 9]),
+        ("voc_imagesets", [18, 6, 0]),
+        ("medmnist/toymnist.npz", [18, 6, 6]),
+        ("medmnist/saved", [18, 6, 6]),
+    ],
 )
 def test_given_splits(found, name, sizes):
     parts = catalogue_of(found / name).parts

@@ -16,10 +16,10 @@ from pyarrow import parquet
 from typer.testing import CliRunner
 
 from afield.cli.download import download as download_command
-from afield.data.benchmarks import archives
 from afield.data.benchmarks import registry as benchmarks
 from afield.data.benchmarks.download import download
 from afield.data.benchmarks.registry import HubCopy, find_benchmark
+from afield.data.readers import archives
 from afield.errors import AfieldError
 
 CLASSES = ["bird", "dog"]

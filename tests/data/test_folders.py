@@ -185,7 +185,7 @@ def test_a_name_that_is_not_unicode(tmp_path):
         ([], "holds no images. Arrange"),
         (["a.png"], "1 image, but none inside a class folder"),
         (["a.png", "labels.csv"], "labels.csv lists the images"),
-        (["PACS.zip"], "Unpack .*PACS.zip"),
+        (["PACS.zip"], "Cannot unpack .*PACS.zip"),
     ],
 )
 def test_a_folder_without_labelled_images(tmp_path, files, message):

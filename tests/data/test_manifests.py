@@ -280,7 +280,7 @@ WRONG = [
     (b"PAR1 cut short", "as Parquet"),
     (parquet_of([{"image": {"bytes": b""}, "label": 0}]), "holds images, not their paths"),
     (workbook([HEADER], [HEADER]), r"'sheet 1', 'sheet 2' .* data\.sheet"),
-    (workbook([["Title"], HEADER, ["a.png", "#N/A", "a"]]), "row 3: the label is empty"),
+    (workbook([["Title"], HEADER, ["a.png", None, "a"]]), "row 3: the label is empty"),
 ]
 
 

@@ -43,7 +43,8 @@ def labels_of(catalogue):
 )
 def test_a_path_is_the_one_file_that_fits(root, typed):
     catalogue = read(root, "image_id,label", f"{typed[0]},x", f"{typed[1]},y", domain_column="-")
-    assert (labels_of(catalogue), catalogue.problems) == (dict(zip(FILES, "xy", strict=True)), ())
+    assert labels_of(catalogue) == dict(zip(FILES, "xy", strict=True))
+    assert kinds_of(catalogue) == ["relocated"] * typed[0].startswith("/srv")
 
 
 def test_a_file_is_never_guessed(root):
@@ -55,7 +56,34 @@ def test_a_file_is_never_guessed(root):
     # A missing file does not become its namesake in another folder.
     kept = read(root, "path,label", f"{FILES[0]},x", "media/up/3/007.JPG,y")
     assert list(rows_of(kept)) == [FILES[0], "media/up/3/007.JPG"]
-    assert "relocated" in kinds_of(read(root, "path,label", "other/a b.png,x"))
+
+
+@pytest.mark.parametrize("namesake", ["B/1.png", "1.png", "B/A/1.png"])
+def test_another_folders_file_is_not_taken_for_a_missing_one(tmp_path, namesake):
+    root = make_tree(tmp_path / "p", [namesake])
+    siblings = ["A/1.png", "/elsewhere/p/A/1.png"] * (namesake == "B/1.png")
+    for typed in (f"{root}/A/1.png", *siblings):
+        table = write(root / "m.csv", f"path,label\n{typed},x")
+        for opened in (catalogue_of, lambda data: open_images(data, DataSettings())):
+            with pytest.raises(
+                AfieldError, match=r"row 2: there is no .*another folder.*data.root"
+            ):
+                opened(table)
+        assert "relocated" in kinds_of(catalogue_of(table, root=str(root)))
+
+
+def test_a_folder_that_moved_whole_is_found(tmp_path, caplog):
+    root = make_tree(tmp_path / "p", ["A/1.png"])
+    found = read(root, "path,label", "/elsewhere/p/A/1.png,x", domain_column="-")
+    assert (found.key(0), found.problems) == ("A/1.png", ())
+    open_images(write(root / "m.csv", "path\n/elsewhere/q/A/1.png"), DataSettings())
+    assert "is read in its place" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a\nb.png", "a\\b.png", "a\rb.png"])
+def test_a_listed_name_may_have_any_character(tmp_path, name):
+    make_tree(tmp_path, [name])
+    assert read(tmp_path, "path,label", f'"{name}",x').key(0) == name
 
 
 @pytest.mark.parametrize(
@@ -141,7 +169,7 @@ EXPORTS = {
 def test_exports_leave_out_what_is_not_labelled(root, export):
     catalogue = catalogue_of(write(root / "e.json", json.dumps(export, indent=1).encode("utf-16")))
     assert labels_of(catalogue) == dict(zip(FILES, "xy", strict=True))
-    assert kinds_of(catalogue) == ["unlabelled"]
+    assert kinds_of(catalogue) == ["relocated"] * ("samples" in export) + ["unlabelled"]
 
 
 def test_an_incomplete_export_is_named(root):

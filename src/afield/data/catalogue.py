@@ -51,7 +51,7 @@ class Entry(NamedTuple):
 class Catalogue:
     """Labelled images in order of domain, class and path, or unlabelled ones as they were given.
 
-    It holds no Python object per image, except the rows of an unlabelled table.
+    It holds no Python object per image, except the rows of a DataFrame or an unlabelled table.
     """
 
     domains: tuple[str, ...]
@@ -121,7 +121,7 @@ class Catalogue:
         return self.group_names[int(self.rows["key"][index])]
 
     def row(self, index: int) -> Columns | None:
-        """The row of the table that listed an unlabelled image."""
+        """The row of the table that listed an image. A labelled one has only its `index`."""
         return self.table_rows[self.rows["key"][index]] if self.table_rows else None
 
     def name(self, index: int) -> str:
@@ -183,6 +183,7 @@ def build_catalogue(
         classes = sorted(usual.values())
         rows["label"] = _positions((usual[i] for i in range(len(usual))), classes)[rows["label"]]
 
+    has_rows = any(entry.row is not None for entry in entries)
     catalogue = Catalogue(
         domains=tuple(domains),
         classes=tuple(classes),
@@ -192,7 +193,7 @@ def build_catalogue(
         keys=PackedStrings.pack(entry.key for entry in entries),
         rows=rows,
         group_names=PackedStrings.pack(entry.group for entry in entries),
-        table_rows=() if is_labelled else tuple(entry.row for entry in entries),
+        table_rows=tuple(entry.row for entry in entries) if has_rows else (),
     )
     return replace(catalogue, problems=(*problems, *_merged_classes(catalogue)))
 

@@ -32,7 +32,7 @@ _PARTS = {
         ["val", "valid", "validation", "validate", "valset", "validationset", "crossval", "dev"],
         Part.VALIDATION,
     ),
-    **dict.fromkeys(["test", "testing", "testset"], Part.TEST),
+    **dict.fromkeys(["test", "testing", "testset", "eval", "evaluation"], Part.TEST),
     # WILDS has validation and test images both in and out of the training distribution.
     **dict.fromkeys(["idval", "oodval"], Part.VALIDATION),
     **dict.fromkeys(["idtest", "oodtest"], Part.TEST),

@@ -17,13 +17,15 @@ from afield.data.benchmarks.registry import (
     find_benchmark,
 )
 from afield.data.catalogue import Catalogue, build_catalogue
+from afield.data.readers.archives import is_archive
 from afield.data.readers.datasets import read_datasets
-from afield.data.readers.folders import read_folder
+from afield.data.readers.folders import read_archives, read_folder
 from afield.data.readers.frames import is_in_columns, read_columns
 from afield.data.readers.groups import find_groups
 from afield.data.readers.labels import relabel
 from afield.data.readers.listing import Listing
 from afield.data.readers.manifests.reader import read_manifest, read_manifests
+from afield.data.readers.npz import is_npz, npz_columns
 from afield.data.readers.patterns import select, with_groups_applied, with_names_applied
 from afield.data.readers.unlabelled import list_unlabelled
 from afield.data.settings import DataSettings
@@ -34,7 +36,7 @@ from afield.files import PathLike
 # Any stands for DataFrames and Hugging Face data sets, whose libraries need not be installed.
 DataSource = PathLike | Mapping[str, MapDataset] | Any
 
-_FORMS = "a folder domain/class/image, a manifest file, or a benchmark's name"
+_FORMS = "a folder domain/class/image, a zip or tar of one, a manifest file, or a benchmark's name"
 
 
 def open_data(data: DataSource, settings: DataSettings) -> Catalogue:
@@ -106,6 +108,8 @@ def _read(data: Any, settings: DataSettings) -> Listing:
         )
     is_list = isinstance(data, list | tuple)
     paths = [_locate(os.fspath(each)) for each in data] if is_list else _locate_all(typed)
+    if all(is_archive(path.name) and path.is_file() for path in paths):
+        return read_archives(paths, settings)
     if is_list or len(paths) > 1:
         if folders := [path for path in paths if not path.is_file()]:
             raise AfieldError(
@@ -115,6 +119,8 @@ def _read(data: Any, settings: DataSettings) -> Listing:
         if len(paths) > 1:
             return read_manifests(paths, settings)
     (path,) = paths
+    if path.is_file() and is_npz(path):
+        return read_columns(npz_columns(path, settings), settings)
     if path.is_file():
         return read_manifest(path, settings)
     if not path.is_dir():

@@ -71,10 +71,11 @@ class ColumnStore:
 
     image_at: Callable[[int], Any]
     paths: Mapping[int, str] = field(default_factory=dict)  # Of the rows known to be files.
+    title: str = "data"
 
     def name(self, domain: str, key: str) -> str:
         """A file's path, or the row as Python would spell it."""
-        return self.paths.get(int(key)) or f"data[{int(key)}]"
+        return self.paths.get(int(key)) or f"{self.title}[{int(key)}]"
 
     def source(self, domain: str, key: str) -> Any:
         """What `read_image` takes."""

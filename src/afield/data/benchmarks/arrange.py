@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from afield.data.benchmarks.archives import Allowance, members
 from afield.data.benchmarks.camera_traps import annotated_places
 from afield.data.benchmarks.registry import Benchmark
 from afield.data.images.formats import has_image_suffix
 from afield.data.names import name_key
+from afield.data.readers.archives import Allowance, members
 from afield.data.readers.walk import Parts, is_litter
 from afield.errors import AfieldError, listing
 

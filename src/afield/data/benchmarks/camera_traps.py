@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from afield.data.benchmarks.archives import Allowance, Member, members
+from afield.data.readers.archives import Allowance, Member, members
 from afield.data.readers.walk import is_litter
 from afield.errors import AfieldError, first_line
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from afield.data.catalogue import Entry
 from afield.data.images.formats import DICOM_SUFFIXES
 from afield.data.names import Part, common_folder, name_key, part_named, tidy
 from afield.data.problems import Problem, counted
+from afield.data.readers.archives import is_archive
+from afield.data.readers.label_files import labels_by_file, unread_labels
 from afield.data.readers.label_tables import LabelTable, choose_tables, find_tables
 from afield.data.readers.layouts import (
     ClassRoot,
@@ -18,21 +21,36 @@ from afield.data.readers.layouts import (
 )
 from afield.data.readers.listing import Listing
 from afield.data.readers.manifests.reader import join_tables
+from afield.data.readers.manifests.table import NoLabelsError
 from afield.data.readers.masks import find_masks
+from afield.data.readers.other_formats import commonest_refusal, refusal
 from afield.data.readers.patterns import name_pattern_advice, nothing_selected, selector
 from afield.data.readers.tree import Folder, read_tree
+from afield.data.readers.unpacking import unpacked
 from afield.data.settings import DataSettings
 from afield.data.stores import FileStore
 from afield.errors import AfieldError, listing
 
-_MANIFEST_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
-_ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+_DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl", ".npz")
 
 
-def read_folder(root: Path, settings: DataSettings) -> Listing:
+def read_archives(
+    archives: list[Path], settings: DataSettings, start: Path | None = None
+) -> Listing:
+    """List zip or tar files as the folder that they unpack to. `start` is the one they are in."""
+    found = read_folder(unpacked(archives, start), settings, may_unpack=False)
+    found.reading.insert(0, f"{listing(archives, 3)}, unpacked into afield's cache")
+    return found
+
+
+def read_folder(root: Path, settings: DataSettings, may_unpack: bool = True) -> Listing:
     """List `domain/class/image`, a layout that is close to it, or what the tables inside name."""
     problems: list[Problem] = []
     tree = read_tree(root, problems.append)
+    if not tree.total and may_unpack:
+        is_selected = selector(replace(settings, include=()))
+        if archives := [root / p for p in tree.other_paths() if is_archive(p) and is_selected(p)]:
+            return read_archives(archives, settings, root)
     tables = find_tables(root, tree) if settings.layout == "auto" else []
     notes = _leave_out_files(root, tree, settings, problems)
     if not tree.total:
@@ -40,19 +58,29 @@ def read_folder(root: Path, settings: DataSettings) -> Listing:
     if "label" in settings.name_groups:
         entries = [Entry(_only_domain(root), "", path, _part_of(path)) for path in tree.paths()]
         found = Listing(entries, FileStore(str(root)), [f"every image in {root}"])
+    elif settings.layout == "auto" and (by_file := labels_by_file(root, tree)):
+        found = _by_files(root, *by_file)
     else:
         found = _by_class_folders(root, tree, settings)
-        labels = {entry.label for entry in found.entries}
+        labels = {entry.label for entry in found.entries} - {""}
         are_sources = bool(labels) and all(map(is_numbered_source, labels))
         are_accidental = settings.layout == "auto" and _are_accidental(found.entries)
         by_folder = [] if are_accidental or are_sources else found.entries
-        chosen, unused = choose_tables(root, tree, tables, by_folder, settings)
+        try:
+            chosen, unused = choose_tables(root, tree, tables, by_folder, settings)
+        except NoLabelsError as error:
+            unread = (problem.message for problem in islice(unread_labels(root, tree), 1))
+            raise AfieldError(" ".join([str(error), *unread])) from error
         if chosen:
             found = _by_tables(root, tree, chosen, settings)
         elif not found.entries or are_accidental:
+            problems[:0] = unread_labels(root, tree)
             raise AfieldError(_why_nothing(root, tree, problems, sorted(labels)))
         elif settings.layout == "auto":
             found.problems += _doubtful_classes(root, labels, are_sources)
+            taken = f" The folders {listing(sorted(labels), 3)} are taken for the classes."
+            unused += unread_labels(root, tree)
+            unused = [replace(each, message=each.message + taken) for each in unused]
         problems += unused
     found.problems[:0] = problems
     found.reading += notes
@@ -65,6 +93,14 @@ def _only_domain(root: Path) -> str:
 
 def _part_of(path: str) -> Part:
     return next(filter(None, map(part_named, path.split("/")[:-1])), Part.NONE)
+
+
+def _by_files(root: Path, kind: str, labels: dict[str, str]) -> Listing:
+    domain = _only_domain(root)
+    entries = [Entry(domain, label, path, _part_of(path)) for path, label in labels.items()]
+    if len({entry.part for entry in entries}) == 1:
+        entries = [entry._replace(part=Part.NONE) for entry in entries]
+    return Listing(entries, FileStore(str(root)), [f"{root} as {kind}"])
 
 
 def _leave_out_files(
@@ -110,19 +146,26 @@ def _by_class_folders(root: Path, tree: Folder, settings: DataSettings) -> Listi
         ]
     only_domain = _only_domain(root)
     entries = [
-        Entry(class_root.domain or only_domain, folder.name, path, class_root.part)
+        Entry(class_root.domain or only_domain, _class_of(folder), path, class_root.part)
         for class_root in class_roots
         for folder in class_root.folder.children
         for path in folder.paths()
     ]
     found = Listing(entries, FileStore(str(root)), [])
     if entries:
-        found.reading.append(f"{root} as {_shape(class_roots, entries[0])}")
+        found.reading.append(
+            f"{root} as {_shape(class_roots, next((e for e in entries if e.label), entries[0]))}"
+        )
         if settings.layout == "auto":
             found.problems += _doubtful_layout(root, tree, class_roots)
         found.problems += _left_out(root, tree, class_roots)
         found.problems += _empty_folders(root, tree, class_roots)
     return found
+
+
+def _class_of(folder: Folder) -> str:
+    """FiftyOne exports the images that have no label into a folder of their own."""
+    return "" if folder.name == "_unlabeled" else folder.name
 
 
 def _shape(class_roots: list[ClassRoot], first: Entry) -> str:
@@ -207,10 +250,10 @@ def _why_nothing(
     if advice := name_pattern_advice([Path(path).name for path in paths]):
         return found + advice
     for name in tree.other_files:
-        if name.lower().endswith(_MANIFEST_SUFFIXES):
-            return f"{found} If {root / name} lists the images and their labels, give that file."
-        if name.lower().endswith(_ARCHIVE_SUFFIXES):
-            return f"{found} Unpack {root / name} first."
+        if name.lower().endswith(_DATA_SUFFIXES) or is_archive(name):
+            return f"{found} If {root / name} lists the images or holds them, give that file."
+    if not tree.total and (cause := commonest_refusal(tree.other_paths())):
+        return f"{found} {cause}"
     return f"{found} Arrange the images as domain/class/image, or list them in a manifest."
 
 
@@ -268,7 +311,8 @@ def _other_files(path: Path, folder: Folder) -> Iterator[Problem]:
             "other_files",
             str(path),
             f"{path}: left out {counted(len(names), 'file')} of no known image format "
-            f"({listing(dict(suffixes.most_common()), 5)}). Convert any pictures to PNG or JPEG.",
+            f"({listing(dict(suffixes.most_common()), 5)}). "
+            + next(filter(None, map(refusal, names)), "Convert any pictures to PNG or JPEG."),
         )
 
 

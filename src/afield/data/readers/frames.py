@@ -27,13 +27,14 @@ _SEQUENCES = ("path", "label", "domain", "group")
 
 
 @dataclass
-class _Columns:
+class ColumnData:
     """Values by column, and the name of the one that holds images in place of paths, if any."""
 
     values: dict[str, Sequence[Any]]
     kind: str
     images: str | None = None
     skips_blanks: bool = False
+    source: Path | str = _NAME
 
     def __len__(self) -> int:
         return len(next(iter(self.values.values()), ()))
@@ -63,7 +64,10 @@ def is_in_columns(data: Any) -> bool:
 
 def read_columns(data: Any, settings: DataSettings, labelled: bool = True) -> Listing:
     """List such data by the rules for manifests. Paths start from the current folder."""
-    columns = _joined(data, settings) if isinstance(data, Mapping) else _columns_of(data, settings)
+    if isinstance(data, Mapping):
+        columns = joined({key: _columns_of(table, settings) for key, table in data.items()})
+    else:
+        columns = data if isinstance(data, ColumnData) else _columns_of(data, settings)
     if not len(columns) and not labelled:
         return Listing([], FileStore(""), [])
     if not len(columns):
@@ -71,6 +75,7 @@ def read_columns(data: Any, settings: DataSettings, labelled: bool = True) -> Li
     check_size(_NAME, rows=len(columns))
     header = Row(0, list(columns.values))
     table = Manifest(header, _rows(columns), columns.kind, columns.skips_blanks)
+    name = columns.source.stem if isinstance(columns.source, Path) else "data"
     store: Store
     if columns.images is None:
         found = read_table(_NAME, table, Path(), settings, labelled=labelled)
@@ -78,17 +83,17 @@ def read_columns(data: Any, settings: DataSettings, labelled: bool = True) -> Li
         store = FileStore("" if found.root == Path() else str(found.root))
     else:
         settings = replace(settings, path_column=columns.images, path_template=None)
-        found = read_entries(_NAME, table, Path(), settings, labelled)
-        store = ColumnStore(columns.values[columns.images].__getitem__)
-    if not labelled:  # The rows keep their types, and their labels in the index.
+        found = read_entries(columns.source, table, Path(), settings, labelled)
+        store = ColumnStore(columns.values[columns.images].__getitem__, title=name)
+    if not labelled or hasattr(data, "iloc"):  # Rows keep their types and their index labels.
         own = set(map(str, getattr(data, "columns", columns.values))) - {columns.images}
-        kept = {name: each for name, each in columns.values.items() if name in own}
+        kept = {name: each for name, each in columns.values.items() if name in own and not labelled}
         index = list(getattr(data, "index", range(len(columns))))
         for place, row in enumerate(found.numbers):
             whole = Columns((name, values[row]) for name, values in kept.items())
             whole.index = index[row]
             found.entries[place] = found.entries[place]._replace(row=whole)
-    return listing_of(found, store, "data", settings)
+    return listing_of(found, store, name, settings, labelled)
 
 
 def as_list(column: Any) -> list[Any]:
@@ -109,14 +114,16 @@ def _is_hugging_face(data: Any) -> bool:
     return hasattr(data, "features") and hasattr(data, "cast_column")
 
 
-def _columns_of(data: Any, settings: DataSettings) -> _Columns:
+def _columns_of(data: Any, settings: DataSettings) -> ColumnData:
     if _is_hugging_face(data):
         return _of_hugging_face(data, settings)
     if isinstance(data, tuple):
         named = {
             name: each for name, each in zip(_SEQUENCES, data, strict=False) if each is not None
         }
-        columns = _Columns({name: _listed(name, each) for name, each in named.items()}, "sequences")
+        columns = ColumnData(
+            {name: _listed(name, each) for name, each in named.items()}, "sequences"
+        )
         if len(lengths := {len(each) for each in columns.values.values()}) > 1:
             raise AfieldError(
                 f"Images, labels, domains and groups must be equally many: {sorted(lengths)}."
@@ -128,7 +135,7 @@ def _columns_of(data: Any, settings: DataSettings) -> _Columns:
         levels = filter(None, getattr(index, "names", ()))
         values = {str(name): as_list(index.get_level_values(name)) for name in levels}  # type: ignore[union-attr]
         values |= {str(name): as_list(data[name]) for name in data.columns}
-        columns = _Columns(dict(values), "a DataFrame")
+        columns = ColumnData(dict(values), "a DataFrame")
     with_images = [
         name for name, each in columns.values.items() if len(each) and _is_image(each[0])
     ]
@@ -148,7 +155,9 @@ def _is_image(value: Any) -> bool:
     )
 
 
-def _image_column(columns: _Columns, with_images: list[str], settings: DataSettings) -> str | None:
+def _image_column(
+    columns: ColumnData, with_images: list[str], settings: DataSettings
+) -> str | None:
     """Among columns of images, the one with a known name, or else the first."""
     if not with_images or settings.path_template:
         return None
@@ -157,13 +166,13 @@ def _image_column(columns: _Columns, with_images: list[str], settings: DataSetti
     return chosen if chosen in with_images else None
 
 
-def _of_hugging_face(dataset: Any, settings: DataSettings) -> _Columns:
+def _of_hugging_face(dataset: Any, settings: DataSettings) -> ColumnData:
     import datasets
 
     if not hasattr(dataset, "__len__"):
         raise AfieldError("A streamed data set has no length. Load it without streaming=True.")
     dataset = dataset.with_format(None)
-    columns = _Columns({}, "a Hugging Face data set")
+    columns = ColumnData({}, "a Hugging Face data set")
     with_images = []
     for name, feature in dataset.features.items():
         if isinstance(feature, datasets.Image):
@@ -183,12 +192,16 @@ def _of_hugging_face(dataset: Any, settings: DataSettings) -> _Columns:
 def _undecoded(dataset: Any, name: str) -> _LazyColumn:
     """A column's images as bytes or paths, so that afield decodes them as it does files."""
     import datasets
+    from datasets.utils.file_utils import xopen
 
     stored = dataset.select_columns([name]).cast_column(name, datasets.Image(decode=False))
 
     def fetch(row: int) -> Any:
         image = stored[row][name]
-        return image["bytes"] or image["path"]
+        if image["bytes"] or "::" not in image["path"]:
+            return image["bytes"] or image["path"]
+        with xopen(image["path"], "rb") as file:  # As in zip://a.jpg::images.zip.
+            return file.read()
 
     return _LazyColumn(len(stored), fetch)
 
@@ -199,9 +212,9 @@ def _class_name(names: list[str], label: Any) -> Any:
     return None if label is None or label < 0 else names[label]
 
 
-def _joined(tables: Mapping[str, Any], settings: DataSettings) -> _Columns:
+def joined(tables: Mapping[str, ColumnData]) -> ColumnData:
     """One table from several, whose keys are parts (train, test) or else domains."""
-    each = [_columns_of(table, settings) for table in tables.values()]
+    each = list(tables.values())
     role = "split" if all(part_named(str(key)) for key in tables) else "domain"
     if len({columns.images for columns in each}) > 1:
         raise AfieldError("The tables hold their images in different columns. Name them alike.")
@@ -220,10 +233,10 @@ def _joined(tables: Mapping[str, Any], settings: DataSettings) -> _Columns:
     values: dict[str, Sequence[Any]] = {name: column(name) for name in names}
     values[role] = [keys[owner] for owner in owners]
     skips_blanks = any(columns.skips_blanks for columns in each)
-    return _Columns(values, each[0].kind, each[0].images, skips_blanks)
+    return replace(each[0], values=values, skips_blanks=skips_blanks)
 
 
-def _rows(columns: _Columns) -> Iterator[Row]:
+def _rows(columns: ColumnData) -> Iterator[Row]:
     """Rows as text. Images in memory are listed by their position, which messages count from 0."""
     for row in range(len(columns)):
         cells = (

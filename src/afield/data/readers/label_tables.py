@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from afield.data.readers.manifests.entries import TableEntries, read_table
 from afield.data.readers.manifests.formats import TABLE_SUFFIXES, open_table
 from afield.data.readers.manifests.reader import keys_from
 from afield.data.readers.manifests.table import PLAIN, NoLabelsError
+from afield.data.readers.manifests.voc import VOC_FOLDER, voc_splits
 from afield.data.readers.patterns import selector
 from afield.data.readers.tree import Folder
 from afield.data.settings import DataSettings
@@ -38,15 +40,20 @@ class LabelTable(NamedTuple):
 def find_tables(root: Path, tree: Folder) -> list[Path]:
     """The files near the top of a folder that may be label tables, the likeliest first."""
     paths, stack = [], [tree]
+    stems = cache(lambda: {n.rpartition(".")[0] for f in tree.descendants() for n in f.images})
     while stack:
         folder = stack.pop()
+        if folder.name == VOC_FOLDER[0] and (
+            lists := voc_splits(root.joinpath(*folder.parts, "Main"))
+        ):
+            paths += lists
+            continue
         if len(folder.parts) < _DEEPEST:
             stack += folder.children + folder.empty_children
         names = [name for name in folder.other_files if name.lower().endswith(TABLE_SUFFIXES)]
-        stems = {name.rpartition(".")[0] for name in folder.images} if names else set()
-        names = [
-            n for n in names if n.rpartition(".")[0] not in stems and not _OUTPUT_NAME.search(n)
-        ]
+        names = [name for name in names if not _OUTPUT_NAME.search(name)]
+        # A file with an image's name describes that image.
+        names = [n for n in names if n.rpartition(".")[0] not in stems()]
         if len(names) > _MOST_PER_FOLDER:
             names = list(filter(_USUAL_NAME.search, names))[:_MOST_PER_FOLDER]
         paths += [root.joinpath(*folder.parts, name) for name in names]
@@ -61,7 +68,11 @@ def choose_tables(
     `by_folder` are the images in credible class folders. Without any, a table's error is raised.
     """
     # Lists beside class folders repeat them, and are long.
-    paths = [p for p in paths if not by_folder or p.suffix != ".txt" or _USUAL_NAME.search(p.name)]
+    if by_folder:
+        is_voc = {path for path in paths if path.parent.parts[-2:] == VOC_FOLDER}
+        paths = [
+            p for p in paths if p.suffix != ".txt" or _USUAL_NAME.search(p.name) or p in is_voc
+        ]
     if settings.exclude:
         is_kept = selector(replace(settings, include=()))
         paths = [path for path in paths if is_kept(path.relative_to(root).as_posix())]
@@ -141,6 +152,8 @@ def _why_folders_win(
         return ""
     if settings.label_column or settings.domain_column or settings.group_column:
         return None
+    if table.found.kind != PLAIN and any(folder != label for folder, label in pairs):
+        return None  # An export's folders are subsets, even if each has one label.
     if len(pairs) == len(dict(pairs)) == len({label for _, label in pairs}):
         more = [f"{role}s" for role in ("domain", "group", "split") if role in table.found.roles]
         if set(more) <= {"domains"} and _domains_are_folders(table):

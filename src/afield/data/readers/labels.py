@@ -71,6 +71,13 @@ def _replace_labels(
             f"No image of {where} is left once blank labels and data.drop are left out. "
             f"Its labels are: {listing(repr(label) for label in counts)}."
         )
+    if counts[""] and not settings.blank_label:
+        example = found.store.name("", found.skipped[-1])
+        message = (
+            f"{where}: left out {counted(counts[''], 'image')} without a label, such as {example}. "
+            "To make them a class, name it with data.blank_label."
+        )
+        found.problems.append(Problem("unlabelled", where, message))
     if counts[""]:
         action = f"read as '{labels['']}'" if labels[""] else "left out"
         found.reading.append(f"{counted(counts[''], 'blank label')} {action}")

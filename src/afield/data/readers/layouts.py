@@ -9,7 +9,7 @@ from afield.data.names import Part, is_image_folder, name_key, part_named, tidy
 from afield.data.readers.tree import Folder
 
 _ARRANGEMENT = re.compile(
-    r"((train(ing)?|test(ing)?|val(id(ation)?)?|images?|imgs?|jpegimages|data)[\W_]*)+"
+    r"((train(ing)?|test(ing)?|eval(uation)?|val(id(ation)?)?|images?|imgs?|jpegimages|data)[\W_]*)+"
     r"(set|(part[\W_]*)?\d+)?",
     re.IGNORECASE,
 )

@@ -55,6 +55,14 @@ class Folder:
             prefix = folder.prefix
             yield from (prefix + name for name in folder.images)
 
+    def other_paths(self) -> Iterator[str]:
+        """The same for the files that are no images, in folders without images too."""
+        stack = [self]
+        while stack:
+            folder = stack.pop()
+            yield from (folder.prefix + name for name in folder.other_files)
+            stack += reversed(folder.children + folder.empty_children)
+
     def keep(self, is_kept: Callable[[str], bool]) -> int:
         """Remove the images whose paths fail a test, and the folders that this empties.
 

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from afield.data.catalogue import Columns, Entry
+from afield.data.readers.archives import is_archive
 from afield.data.readers.frames import as_list, is_table, read_columns
 from afield.data.readers.listing import Listing
 from afield.data.readers.manifests.formats import TABLE_SUFFIXES
 from afield.data.readers.manifests.reader import read_manifest
+from afield.data.readers.npz import is_npz, npz_columns
 from afield.data.readers.patterns import select
+from afield.data.readers.unpacking import unpacked
 from afield.data.readers.walk import find_images
 from afield.data.settings import DataSettings
 from afield.data.stores import ColumnStore, FileStore
@@ -34,7 +37,7 @@ class Listed(NamedTuple):
 
 
 def read_tables(images: Any, settings: DataSettings) -> Any:
-    """`images`, with each table that it is or lists read into a `Listing`.
+    """`images`, with each table that it is or lists read into a `Listing`, and archives unpacked.
 
     A table that came in with all of its folder, as by `photos/*`, is just a stray file.
     """
@@ -96,9 +99,13 @@ def list_unlabelled(images: Any, settings: DataSettings) -> Listing:
     return found
 
 
-def _read(table: Any, settings: DataSettings) -> Listing:
+def _read(table: Any, settings: DataSettings) -> Listing | Path:
     if is_table(table):
         found = read_columns(table, settings, labelled=False)
+    elif is_archive(os.fspath(table)):
+        return unpacked([Path(table)])
+    elif is_npz(table):
+        found = read_columns(npz_columns(Path(table), settings), settings, labelled=False)
     else:
         found = read_manifest(Path(table), settings, labelled=False)
     if isinstance(found.store, FileStore):
@@ -116,8 +123,10 @@ def _is_one(images: Any) -> bool:
 
 
 def _is_manifest(item: Any) -> bool:
-    is_path = isinstance(item, str | os.PathLike)
-    return is_path and os.fspath(item).lower().endswith(TABLE_SUFFIXES) and os.path.isfile(item)  # noqa: PTH113
+    """Whether this is a file that lists or holds images."""
+    name = os.fspath(item) if isinstance(item, str | os.PathLike) else ""
+    is_named = name.lower().endswith(TABLE_SUFFIXES) or is_archive(name) or is_npz(name)
+    return is_named and os.path.isfile(name)  # noqa: PTH113
 
 
 def _listed_by(item: Any) -> Iterable[Listed]:

@@ -13,6 +13,7 @@ from afield.data.images.formats import (
     sniff_format,
 )
 from afield.data.problems import Problem
+from afield.data.readers.other_formats import commonest_refusal
 from afield.files import PathLike
 
 logger = logging.getLogger(__name__)
@@ -48,9 +49,15 @@ def find_images(paths: Iterable[PathLike]) -> Iterator[Path]:
         if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on some bad names)
             yield path
             continue
+        others, has_images = [], False
         for folder, name, is_image in walk(path, lambda found: logger.warning("%s", found.message)):
             if is_image:
+                has_images = True
                 yield path.joinpath(*folder, name)
+            elif not has_images:
+                others.append(name)
+        if not has_images and (cause := commonest_refusal(others)):
+            logger.warning("%s has no images. %s", path, cause)
 
 
 def walk(root: Path, report: Report, *, sniff: bool = True) -> Iterator[tuple[Parts, str, bool]]:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from string import Formatter
 
 from afield.data.names import SEVERAL, tidy
@@ -56,7 +57,7 @@ def read_cell(source: Source, row: Row, role: str, position: int) -> str:
         raise row_error(source, row.number, cause)
     if not text.isprintable():
         text = _PADDING.sub("", text)
-        if any(character in text for character in "\0\r\n"):
+        if any(character in text for character in ("\0" if role == "path" else "\0\r\n")):
             cause = f"the {role} is a list, a record or several lines. Give one plain value."
             raise row_error(source, row.number, cause)
         # A file's name need not be valid text.
@@ -86,17 +87,30 @@ def template_reader(source: Source, header: Row, template: str) -> Reader:
     )
 
 
-def one_hot_columns(
-    header: Row, rows: Sequence[Row], taken: dict[str, int], is_sure: bool = False
-) -> list[int]:
+def roboflow_columns(source: Source, header: Row, rows: Sequence[Row]) -> list[int]:
+    """In Roboflow's `_classes.csv`, every column after the first is a class, whatever its name."""
+    if Path(source).name != "_classes.csv":
+        return []
+    others = [position for position in range(1, len(header.cells)) if header.cell(position)]
+    return others if all(_is_binary(rows, position) for position in others) else []
+
+
+def one_hot_with_label(header: Row, rows: Sequence[Row], taken: dict[str, int]) -> list[int]:
+    """One-hot columns of which one only looks like the label, as a class called `Y` does."""
+    if header.cell(taken["label"]).lower() == "label" or not _is_binary(rows, taken["label"]):
+        return []
+    marks = one_hot_columns(header, rows, {"path": taken.get("path", -1)})
+    is_exact = all(sum(bool(_truth(row, position)) for position in marks) == 1 for row in rows)
+    return marks if is_exact and len(marks) > 2 and taken["label"] in marks else []
+
+
+def one_hot_columns(header: Row, rows: Sequence[Row], taken: dict[str, int]) -> list[int]:
     """The columns of 0 and 1 that mark each row's class; none if the table is not like that.
 
     A class may be called `camera`, so columns with other roles count too, where that fits better.
     """
     named = (position for position, name in enumerate(header.cells) if name.strip())
     binary = [p for p in named if p != taken.get("path") and _is_binary(rows, p)]
-    if is_sure:
-        return binary
     choices = [[position for position in binary if position not in taken.values()], binary]
     fits = [sum(sum(bool(_truth(row, p)) for p in c) == 1 for row in rows) for c in choices]
     best = choices[fits.index(max(fits))]

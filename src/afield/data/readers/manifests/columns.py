@@ -14,6 +14,7 @@ from afield.data.settings import NO_COLUMN, DataSettings
 from afield.errors import AfieldError, listing, unknown_name
 
 _PEEKED_ROWS = 1000
+_PREDICTED = re.compile(r"predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
 
 
 def _ids_of(nouns: str) -> str:
@@ -115,6 +116,23 @@ def label_columns(source: Source, header: Row, settings: DataSettings) -> list[i
     if "," not in wanted or _named(header.cells, wanted):
         return []
     return [position_of(source, header, name) for name in wanted.split(",") if name.strip()]
+
+
+def likeliest_labels(names: Sequence[str]) -> tuple[str, ...]:
+    """Of an export's annotated fields, those that may be the label. A model's come last."""
+    names = [name for name in names if not _PREDICTED.search(name)] or names
+    tiers = ("groundtruth", *_TIERS["label"], *_LAST_RESORT["label"])
+    best = _first_match(tiers, list(map(_key, names)), set())
+    return tuple(names[position] for position in best) or tuple(names)
+
+
+def may_be_label(name: str, cells: Sequence[str]) -> bool:
+    """Whether a column is named as labels are, or has no known role and a few recurring values."""
+    roles = [role for role, found in _candidates([name], DataSettings()).items() if found]
+    if roles or _first_match(_LAST_RESORT["label"], [_key(name)], set()):
+        return roles in ([], ["label"])
+    values = set(cells) - {""}
+    return 1 < len(values) <= len(cells) / 2 and not any(map(has_image_suffix, values))
 
 
 def dataset_column(header: Row, rows: Sequence[Row], taken: dict[str, int]) -> dict[str, int]:

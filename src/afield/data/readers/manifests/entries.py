@@ -5,7 +5,7 @@ import sys
 from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,9 @@ from afield.data.readers.manifests.cells import (
     data_rows,
     one_hot_columns,
     one_hot_reader,
+    one_hot_with_label,
     read_cell,
+    roboflow_columns,
     template_reader,
 )
 from afield.data.readers.manifests.columns import (
@@ -80,6 +82,7 @@ def read_table(
     labelled: bool = True,
 ) -> TableEntries:
     """The entries of a table of paths. `part` is the one that the table's own name gives."""
+    root = table.root or root
     found = read_entries(source, table, root, settings, labelled)
     entries = found.entries
     wanted = Wanted([e.key for e in entries], found.numbers, [e.part or part for e in entries])
@@ -198,14 +201,19 @@ def _readers(
     header = table.header
     head, every = peeked(data_rows(source, table))
     rows: Iterable[Row] = every
-    columns = find_columns(source, header, settings, head, labelled)
+    seeks_label = labelled and not settings.label_column and "label" not in settings.name_groups
+    marks = roboflow_columns(source, header, head) if seeks_label else []
+    if seeks_label:
+        settings = _with_known_labels(source, table, settings)
+    columns = {"path": 0} if marks else find_columns(source, header, settings, head, labelled)
     readers = {"path": _path_reader(source, table, columns, root, settings)}
     roles = {"path": f"'{settings.path_template}'"} if settings.path_template else {}
-    marks = label_columns(source, header, settings) if labelled else []
-    if labelled and "label" not in columns and not marks and "label" not in settings.name_groups:
-        rows = list(rows)
-        is_sure = Path(str(source)).name == "_classes.csv"  # Roboflow's, which may be multi-label.
-        if rows and not (marks := one_hot_columns(header, rows, columns, is_sure)):
+    if labelled and settings.label_column:
+        marks = label_columns(source, header, settings)
+    elif seeks_label and not marks:
+        if "label" in columns:
+            marks = one_hot_with_label(header, head, columns)
+        elif (rows := list(rows)) and not (marks := one_hot_columns(header, rows, columns)):
             raise no_label_column(source, header, rows, columns)
     columns = {role: position for role, position in columns.items() if position not in marks}
     is_of_ids = not any(has_image_suffix(cell.strip()) for row in head for cell in row.cells)
@@ -221,6 +229,15 @@ def _readers(
     used = {*columns.values(), *marks}
     spare = [table.name_of(i) for i, n in enumerate(header.cells) if n.strip() and i not in used]
     return readers, roles, spare, rows
+
+
+def _with_known_labels(source: Source, table: Manifest, settings: DataSettings) -> DataSettings:
+    """The settings with the column of labels, where an export says which it is."""
+    if len(table.annotations) > 1:
+        names = listing(f"'{name:.40}'" for name in table.annotations)
+        cause = f"{names} could each be the label. Choose with data.label_column=NAME."
+        raise row_error(source, table.header.number, cause)
+    return replace(settings, label_column=table.annotations[0]) if table.annotations else settings
 
 
 def _read_role(source: Source, role: str, position: int, row: Row) -> str:

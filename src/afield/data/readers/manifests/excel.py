@@ -4,6 +4,7 @@ import datetime
 import re
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ from afield.errors import AfieldError, first_line, listing, missing_extra, unkno
 # A sheet's XML is about twice as long as the same rows in a CSV file.
 _MARKUP_FACTOR = 2
 _FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?")
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}\d+:[A-Z]{1,3}\d+)"')
+# A formula that no spreadsheet program has computed. One that gives "" has the type `str`.
+_UNCOMPUTED = re.compile(
+    rb'<c r="([A-Z]{1,3}\d+)"(?![^>]*t="str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v ?/>|<v></v>)?</c>'
+)
 
 
 def read_workbook(path: Path, settings: DataSettings) -> Manifest:
@@ -37,8 +43,8 @@ def _read_rows(path: Path, settings: DataSettings) -> list[Row]:
         members = archive.infolist()
     if not any(member.filename.startswith("xl/") for member in members):
         raise AfieldError(
-            f"{path} is a zip file but no xlsx workbook. If it holds images, unpack it and give "
-            "the folder; if it is a spreadsheet, save it as xlsx or CSV."
+            f"{path} is a zip file but no xlsx workbook. If it holds images, end its name in "
+            ".zip; if it is a spreadsheet, save it as xlsx or CSV."
         )
     markup = sum(member.file_size for member in members if "/media/" not in member.filename)
     check_size(path, size=markup // _MARKUP_FACTOR)
@@ -49,7 +55,32 @@ def _read_rows(path: Path, settings: DataSettings) -> list[Row]:
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions.
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-        return list(_rows(path, _choose_sheet(path, book.worksheets, settings)))
+        sheet = _choose_sheet(path, book.worksheets, settings)
+        return list(_completed(_rows(path, sheet), sheet))
+
+
+def _completed(rows: Iterator[Row], sheet: Any) -> Iterator[Row]:
+    """Fill the cells that openpyxl's streaming reader leaves empty though they are not."""
+    from openpyxl.utils import range_boundaries
+
+    with sheet._get_source() as source:
+        markup = source.read()
+    merged, uncomputed = defaultdict(list), defaultdict(list)
+    for reference in _MERGED.findall(markup):
+        column, top, _, bottom = range_boundaries(reference.decode())
+        merged[top].append((column - 1, bottom))
+    for reference in _UNCOMPUTED.findall(markup) if b"<f" in markup else ():
+        column, number, _, _ = range_boundaries(reference.decode())
+        uncomputed[number].append(column - 1)
+    above: dict[int, tuple[str, int]] = {}  # By column: a merged cell's text, and its last row.
+    for row in rows:
+        above = {column: each for column, each in above.items() if each[1] >= row.number}
+        filled = dict.fromkeys(uncomputed.get(row.number, ()), "#FORMULA!")
+        for column, text in (filled | {column: each[0] for column, each in above.items()}).items():
+            row.cells.extend([""] * (column + 1 - len(row.cells)))
+            row.cells[column] = text
+        above |= {column: (row.cell(column), last) for column, last in merged.get(row.number, ())}
+        yield row
 
 
 def _choose_sheet(path: Path, sheets: list[Any], settings: DataSettings) -> Any:
@@ -76,13 +107,18 @@ def _rows(path: Path, sheet: Any) -> Iterator[Row]:
         cells_seen += len(cells)
         check_size(path, rows=number - 1, size=8 * cells_seen)
         texts = [_shown(cell) for cell in cells]
-        if any(texts):
+        # A formula that was dragged past the last row leaves rows of nothing but errors.
+        if any(text and cell.data_type != "e" for text, cell in zip(texts, cells, strict=True)):
             yield Row(number, texts)
 
 
 def _shown(cell: Any) -> str:
     value = cell.value
-    if value is None or cell.data_type == "e":
+    if isinstance(value, str) and "_x" in value:
+        from openpyxl.utils.escape import unescape
+
+        return unescape(value)
+    if value is None:
         return ""
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()

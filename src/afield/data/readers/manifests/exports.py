@@ -1,12 +1,15 @@
 """Named readers for the JSON that labelling tools export. Each gives one record per image."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from afield.data.images.formats import has_image_suffix
 
 Record = dict[str, Any]
+
+LABEL_STUDIO = "a Label Studio export"
+_FIFTYONE_FIELDS = {"label", "classifications", "detections", "polylines", "keypoints"}
 
 
 class Export(NamedTuple):
@@ -17,11 +20,56 @@ class Export(NamedTuple):
     records: Callable[[Record], Iterable[Record]]
 
 
+class Number(str):
+    """A JSON number. It stays text, so that the label 1.0 does not become 1."""
+
+    __slots__ = ()
+
+
+class Annotation(tuple[tuple[str, ...], ...]):
+    """What was annotated in one field. A label is a path through a taxonomy, most often of one."""
+
+    __slots__ = ()
+
+
+def with_plain_labels(records: list[Record]) -> list[str]:
+    """Replace each `Annotation` by a list of names, in place, and return their fields.
+
+    A name gets as much of its path as tells it from the others: `Bird/Other`, `Mammal/Other`.
+    """
+    paths = defaultdict(set)
+    for record in records:
+        for field, value in record.items():
+            if isinstance(value, Annotation):
+                paths[field].update(value)
+    for field, used in paths.items():
+        ends = Counter(path[start:] for path in used for start in range(len(path)))
+        names = {
+            path: "/".join(
+                next((path[-n:] for n in range(1, len(path)) if ends[path[-n:]] < 2), path)
+            )
+            for path in used
+        }
+        for record in records:
+            value = record.get(field)
+            record[field] = (
+                sorted({*map(names.get, value)}) if isinstance(value, Annotation) else None
+            )
+    return list(paths)
+
+
 def _coco(document: Record) -> Iterator[Record]:
-    names = {category["id"]: category["name"] for category in document["categories"]}
+    categories = {category["id"]: category for category in document["categories"]}
+    annotations = document.get("annotations") or ()
+    used = {each["category_id"]: categories[each["category_id"]] for each in annotations}
+    paths = {id: (str(c.get("supercategory") or ""), str(c["name"])) for id, c in used.items()}
+    names, namesakes = Counter(path[1] for path in paths.values()), Counter(paths.values())
     labels = defaultdict(set)
-    for annotation in document.get("annotations") or ():
-        labels[annotation["image_id"]].add(names[annotation["category_id"]])
+    for annotation in annotations:
+        parent, name = path = paths[id := annotation["category_id"]]
+        if names[name] > 1:
+            name = f"{parent}/{name}" if parent and namesakes[path] == 1 else f"{name} ({id})"
+        labels[annotation["image_id"]].add(name)
     for image in document["images"]:
         about = {key: value for key, value in image.items() if key != "file_name"}
         yield about | {"path": image["file_name"], "label": sorted(labels[image["id"]])}
@@ -33,13 +81,35 @@ def _label_studio(task: Record) -> Iterator[Record]:
         each for each in task["annotations"] if each["result"] and not each.get("was_cancelled")
     ]
     chosen = [each for each in done if each.get("ground_truth")] or done
-    answers: dict[str, list[str]] = {}
+    questions = defaultdict(list)
     for result in chosen[-1]["result"] if chosen else ():
         kind = result.get("type", "")
         if kind in ("choices", "taxonomy") or kind.endswith("labels"):
-            given = (v[-1] if isinstance(v, list) else v for v in result["value"][kind])
-            answers[result["from_name"]] = sorted({*answers.get(result["from_name"], ()), *given})
-    yield task["data"] | {f"{ANSWER}{question}": given for question, given in answers.items()}
+            questions[result["from_name"]] += _label_studio_paths(result["value"][kind])
+    imported = {f"data.{k}" if k in questions else k: v for k, v in task["data"].items()}
+    yield imported | {name: Annotation(paths) for name, paths in questions.items()}
+
+
+def _label_studio_min(row: Record) -> Iterator[Record]:
+    """The imported data comes first, then `id`, the annotations, and `annotator`."""
+    keys = list(row)
+    questions = keys[keys.index("id") + 1 : keys.index("annotator")]
+    # An `id` that was imported keeps its place, so the image may follow it.
+    is_clear = not any(
+        isinstance(row[key], str) and has_image_suffix(row[key]) for key in questions
+    )
+    yield row | {key: Annotation(_label_studio_paths(row[key])) for key in questions if is_clear}
+
+
+def _label_studio_paths(value: Any) -> list[tuple[str, ...]]:
+    """The labels in a choice, a list of choices, a taxonomy, or a list of regions."""
+    if isinstance(value, dict):
+        kinds = (key for key in value if key in ("choices", "taxonomy") or key.endswith("labels"))
+        return [path for kind in kinds for path in _label_studio_paths(value[kind])]
+    if isinstance(value, list):
+        each = ([tuple(v)] if isinstance(v, list) else _label_studio_paths(v) for v in value)
+        return [path for paths in each for path in paths]
+    return [(str(value),)] if value else []
 
 
 def _fiftyone(document: Record) -> Iterator[Record]:
@@ -48,27 +118,34 @@ def _fiftyone(document: Record) -> Iterator[Record]:
 
     def name(target: Any) -> Any:
         target = target["label"] if isinstance(target, dict) else target
-        is_number = classes and target not in known and str(target).removesuffix(".0").isdecimal()
-        return classes[int(float(target))] if is_number else target
+        is_index = isinstance(target, Number) or target not in known
+        if classes and is_index and str(target).removesuffix(".0").isdecimal():
+            return classes[int(float(target))]
+        return target
 
     for image, given in document["labels"].items():
-        targets = given if isinstance(given, list) else [given]
-        yield {"path": image, "label": sorted({name(t) for t in targets if t is not None})}
+        names = (name(target) for target in (given if isinstance(given, list) else [given]))
+        yield {"path": image, "label": sorted({each for each in names if each is not None})}
 
 
 def _fiftyone_samples(document: Record) -> Iterator[Record]:
     for sample in document["samples"]:
-        fields = {key: value for key, value in sample.items() if isinstance(value, dict)}
-        answers = {f"{ANSWER}{key}": v["label"] for key, v in fields.items() if "label" in v}
-        yield {key: value for key, value in sample.items() if key not in fields} | answers
+        record = {key: value for key, value in sample.items() if not isinstance(value, dict)}
+        for key, value in sample.items():
+            if key not in record and (lists := value.keys() & _FIFTYONE_FIELDS):
+                labels = [value] if "label" in lists else value[lists.pop()] or ()
+                record[key] = Annotation((each["label"],) for each in labels if each.get("label"))
+        yield record
+
+
+def is_flat_label_studio(columns: Iterable[str]) -> bool:
+    """Whether these are the columns of Label Studio's CSV or JSON-MIN."""
+    return {"id", "annotator", "annotation_id"}.issubset(columns)
 
 
 def _is_list_of_objects(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
-
-# Marks a column that holds an annotator's answer. If there is just one, it is the label.
-ANSWER = "\0"
 
 EXPORTS = (
     Export(
@@ -77,10 +154,11 @@ EXPORTS = (
         _coco,
     ),
     Export(
-        "a Label Studio export",
+        LABEL_STUDIO,
         lambda first: isinstance(first.get("data"), dict) and "annotations" in first,
         _label_studio,
     ),
+    Export(LABEL_STUDIO, is_flat_label_studio, _label_studio_min),
     Export("a FiftyOne export", lambda first: isinstance(first.get("labels"), dict), _fiftyone),
     Export(
         "a FiftyOne export",

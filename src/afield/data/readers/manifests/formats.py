@@ -4,13 +4,17 @@ from pathlib import Path
 
 from afield.data.images.formats import HEADER_BYTES, looks_like_html, sniff_format
 from afield.data.readers.manifests.excel import read_workbook
+from afield.data.readers.manifests.exports import is_flat_label_studio
+from afield.data.readers.manifests.label_studio import one_row_per_task
 from afield.data.readers.manifests.parquet import PARQUET_START, read_parquet
 from afield.data.readers.manifests.table import Manifest
 from afield.data.readers.manifests.text import read_text_table
+from afield.data.readers.manifests.voc import voc_table
+from afield.data.readers.other_formats import refusal
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl", ".json", ".txt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl", ".json", ".txt", ".xml")
 
 _NOT_MANIFESTS = {
     b"\xd0\xcf\x11\xe0": "an xls or password-protected workbook. Save it as plain xlsx or CSV",
@@ -20,6 +24,14 @@ _NOT_MANIFESTS = {
 
 def open_table(path: Path, settings: DataSettings, *, every_column: bool = False) -> Manifest:
     """The table in a file, whatever its name says. Unused columns may be empty unless asked for."""
+    if cause := refusal(path.name):
+        raise AfieldError(f"Cannot read {path}. {cause}")
+    table = voc_table(path) or _by_content(path, settings, every_column)
+    is_flat = is_flat_label_studio(map(str.strip, table.header.cells))
+    return one_row_per_task(table) if is_flat else table
+
+
+def _by_content(path: Path, settings: DataSettings, every_column: bool) -> Manifest:
     try:
         with path.open("rb") as file:
             start = file.read(HEADER_BYTES)

@@ -54,8 +54,10 @@ def lists_image(row: Row) -> bool:
 def _assumed_header(path: Path, rows: list[Row], settings: DataSettings) -> Row:
     first = rows[0]
     names = _assumed_names([cell.strip() for cell in first.cells if cell.strip()])
-    if not has_image_suffix(first.cells[0].strip()):
-        names = []
+    if not has_image_suffix(first.cell(0)):
+        # The lists of Google's AutoML, and of MedMNIST, start with the split.
+        has_split = part_named(first.cell(0)) and has_image_suffix(first.cell(1))
+        names = ["split", "path", "label"] if has_split and _width(first) == 3 else []
     if not names and not is_by_position(settings):
         cause = (
             "there is no header, and the row is not `path, label` or `path, label, domain`. Add "

@@ -5,16 +5,22 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from afield.data.readers.manifests.columns import header_score
-from afield.data.readers.manifests.exports import ANSWER, EXPORTS, Export, Record
+from afield.data.readers.manifests.columns import header_score, likeliest_labels
+from afield.data.readers.manifests.exports import (
+    EXPORTS,
+    Export,
+    Number,
+    Record,
+    is_flat_label_studio,
+    with_plain_labels,
+)
 from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size, row_error
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, first_line
 
 _MAX_KEYS = 1000
 _LISTS_PER_ROW = 4
-# Numbers stay text, so that the label 1.0 does not become 1.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_JSON = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
 _COMMENT = r"(?:#|//)[^\r\n]*+"
 JSON_START = re.compile(rf"""(?:[\s\[]|{_COMMENT})*+\{{\s*["'}}]""")
 _BETWEEN_RECORDS = re.compile(rf"(?:[\s,\[\]]|{_COMMENT})*+")
@@ -26,10 +32,13 @@ def json_table(path: Path, text: str, settings: DataSettings) -> Manifest:
     objects = _objects(path, text)
     _, first = next(objects)
     is_row = header_score([key for key, value in first.items() if isinstance(value, str)], settings)
-    if not is_row and (export := next((each for each in EXPORTS if each.fits(first)), None)):
-        records = list(enumerate(_exported(path, export, first, objects), 1))
-        keys = _keys(path, records)
-        return Manifest(Row(1, _names(keys)), _rows(records, keys), export.name, skips_blanks=True)
+    export = next((each for each in EXPORTS if each.fits(first)), None)
+    if export and (not is_row or is_flat_label_studio(first)):
+        records = list(_exported(path, export, first, objects))
+        keys = _keys(path, enumerate(records, 1))
+        fields = likeliest_labels(with_plain_labels(records))
+        rows = _rows(enumerate(records, 1), keys)
+        return Manifest(Row(1, keys), rows, export.name, skips_blanks=True, annotations=fields)
     keys = _keys(path, _objects(path, text))
     return Manifest(Row(1, keys), _rows(_objects(path, text), keys))
 
@@ -56,14 +65,6 @@ def _keys(path: Path, records: Iterable[tuple[int, Record]]) -> list[str]:
             cause = f"over {_MAX_KEYS} different keys. Write one object per image."
             raise row_error(path, number, cause)
     return list(keys)
-
-
-def _names(keys: list[str]) -> list[str]:
-    answers = [key for key in keys if key.startswith(ANSWER)]
-    if len(answers) > 1:
-        return [key.removeprefix(ANSWER) for key in keys]
-    renamed = {answers[0]: "label", "label": "data.label"} if answers else {}
-    return [renamed.get(key, key) for key in keys]
 
 
 def _rows(records: Iterable[tuple[int, Record]], keys: list[str]) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """Manifests in Parquet files."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,7 +52,23 @@ def read_parquet(path: Path, settings: DataSettings, every_column: bool) -> Mani
         used = [chunk for chunk in chunks if chunk.path_in_schema.split(".")[0] in names]
         check_size(path, size=sum(chunk.total_uncompressed_size for chunk in used))
     plain = [name for name in names if any(chunk.path_in_schema == name for chunk in used)]
-    return Manifest(header, _rows(path, header.cells, names, plain))
+    classes = class_names(schema)
+    rows = _rows(path, header.cells, names, plain, classes)
+    return Manifest(header, rows, skips_blanks=bool(classes))
+
+
+def class_names(schema: Any) -> dict[str, dict[Any, str]]:
+    """By column, the names that Hugging Face's numbers stand for. -1 stands for no label."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        inner = {
+            k: v[0] if isinstance(v, list) else v.get("feature", v) for k, v in features.items()
+        }
+        return {
+            k: {-1: "", **dict(enumerate(v["names"]))} for k, v in inner.items() if "names" in v
+        }
+    except (TypeError, KeyError, IndexError, AttributeError, ValueError):
+        return {}
 
 
 def _may_hold_ids(header: Row, columns: dict[str, int]) -> bool:
@@ -62,21 +79,41 @@ def _is_small(kind: Any) -> bool:
     return not kind.num_fields and "binary" not in str(kind)
 
 
-def _rows(path: Path, header: list[str], names: list[str], plain: list[str]) -> Iterator[Row]:
+def _rows(
+    path: Path,
+    header: list[str],
+    names: list[str],
+    plain: list[str],
+    classes: dict[str, dict[Any, str]],
+) -> Iterator[Row]:
     number = 0
     with open_parquet(path, read_dictionary=plain) as file:
         for batch in file.iter_batches(columns=names, use_threads=False):
             unread = [""] * len(batch)
-            columns = (_texts(batch[name]) if name in names else unread for name in header)
+            columns = (
+                _texts(batch[name], classes.get(name)) if name in names else unread
+                for name in header
+            )
             for cells in zip(*columns, strict=True):
                 number += 1
                 yield Row(number, list(cells))
 
 
-def _texts(column: Any) -> list[str]:
+def _texts(column: Any, classes: dict[Any, str] | None) -> list[str]:
     """Cell texts, each distinct value converted once so that a small file cannot fill memory."""
     if not hasattr(column, "dictionary"):
-        return [cell_text(value) for value in column.to_pylist()]
+        values = column.to_pylist()
+        return [cell_text(_named(value, classes) if classes else value) for value in values]
     codes = column.indices.unique()
-    texts = dict(zip(codes.to_pylist(), _texts(column.dictionary.take(codes)), strict=True))
+    texts = dict(
+        zip(codes.to_pylist(), _texts(column.dictionary.take(codes), classes), strict=True)
+    )
     return [texts[code] for code in column.indices.to_pylist()]
+
+
+def _named(value: Any, classes: dict[Any, str]) -> Any:
+    return (
+        [_named(v, classes) for v in value]
+        if isinstance(value, list)
+        else classes.get(value, value)
+    )

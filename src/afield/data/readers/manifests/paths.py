@@ -5,14 +5,17 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from itertools import islice
 from pathlib import Path
+from posixpath import dirname
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from afield.data.images.formats import has_image_suffix
 from afield.data.names import Part, part_within
 from afield.data.problems import Problem
+from afield.data.readers.layouts import is_arrangement
 from afield.data.readers.manifests.table import MAX_ROWS, Source, row_error
 from afield.data.readers.masks import is_named_as_mask
 from afield.data.readers.patterns import selector
@@ -22,8 +25,8 @@ from afield.errors import AfieldError, listing
 
 _IDLE_STEPS = re.compile(r"^(?:\./+)+|(?<=[^/]/)(?:\.?/)+")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9]+://")
-_ABSOLUTE = re.compile(r"/|[a-zA-Z][a-zA-Z0-9]*:/")
-_SERVED = re.compile(r"[a-zA-Z][a-zA-Z0-9]+:/|/data/")
+_ABSOLUTE = re.compile(r"/|[a-zA-Z]:/")
+_SERVED = re.compile(r"[a-zA-Z][a-zA-Z0-9]+:/|/data/(upload/|local-files/|.*\?d=)")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts it before a file's name.
 _FOLDER_OF_TABLES = re.compile(r"annotations?|labels?|meta(data)?|splits?|lists?", re.IGNORECASE)
 # Up to this share of missing files is not searched for: they may have been moved away on purpose.
@@ -82,10 +85,10 @@ def _locate_below(
         raise _url_error(source, wanted, lost[0], root)
     problems: list[Problem] = []
     for row, fit in fits.items():
-        if fit.is_loose and not problems and not _ABSOLUTE.match(keys[row]):
+        if fit.is_moved and not problems:
             message = (
-                f"{source} lists {keys[row]}, which is not there, so {root / fit.key} is read in "
-                "its place, and likewise for other rows. If that is wrong, set data.root."
+                f"{source} lists {wanted.paths[row]}, which is not there, so {root / fit.key} is "
+                "read in its place, and likewise for other rows. If that is wrong, set data.root."
             )
             problems.append(Problem("relocated", str(source), message))
         keys[row] = fit.key
@@ -97,6 +100,35 @@ class _Fit(NamedTuple):
     depth: int  # How many folders, from the end, the typed path and the file's have in common.
     is_whole: bool  # The file's path ends with all of the typed one.
     is_loose: bool  # Neither path ends with the other.
+    is_moved: bool  # The typed path names another folder than the file's, or another place.
+
+
+class _Judge:
+    """Decides whether a file with the right name may be the one that a typed path means."""
+
+    def __init__(self, root: Path, has_present: bool) -> None:
+        self._root = Path(os.path.abspath(root)).as_posix()  # noqa: PTH100 (links are not followed)
+        self._above, self._has_present = _steps(self._root), has_present
+        self._is_folder = cache(os.path.isdir)
+
+    def __call__(self, key: str, folders: list[str], file: Parts, depth: int) -> tuple[_Fit, bool]:
+        """The fit, and whether the file is so likely to be another image that it is refused."""
+        is_whole = depth == len(folders)
+        is_loose = not is_whole and depth < len(file) - 1
+        fit = _Fit("/".join(file), depth, is_whole, is_loose, is_moved=False)
+        if is_whole or _SERVED.match(key):
+            is_deeper = is_whole and self._has_present and has_image_suffix(key)
+            return fit._replace(is_moved=is_deeper), False
+        # The folders at which the two paths, read from their ends, first differ.
+        typed, found = folders[-depth - 1], ["", *self._above, *map(_folded, file)][-depth - 2]
+        if typed == found:
+            return fit, False
+        # A path within this folder, or into one that exists, is not just another machine's.
+        is_here = key.startswith(f"{self._root}/")
+        is_here |= key.startswith("/") and len(folders) > 1 and self._is_folder(dirname(key))
+        names_root = not _ABSOLUTE.match(key) or self._above[-1] in folders
+        is_sibling = is_loose and names_root and not is_arrangement(found)
+        return fit._replace(is_moved=True), is_here or is_sibling
 
 
 def _search(
@@ -110,18 +142,21 @@ def _search(
     steps = {row: _steps(keys[row]) for row in missing}
     index = _FileIndex(root, {name for each in steps.values() for name in _names(each)}, settings)
     fits, unclear = {}, None
+    has_present = len(missing) < len(keys)
+    judge = _Judge(root, has_present)
     for row, (*folders, _) in steps.items():
         files, depth = index.nearest(steps[row], wanted.parts[row])
         if len(files) == 1:
-            is_whole = depth == len(folders)
-            is_loose = not is_whole and depth < len(files[0]) - 1
-            if not is_loose or len(missing) == len(keys):
-                fits[row] = _Fit("/".join(files[0]), depth, is_whole, is_loose)
+            fit, is_doubtful = judge(keys[row], folders, files[0], depth)
+            if is_doubtful and not settings.root:
+                unclear = unclear or _namesake(source, wanted, row, root / fit.key, root)
+            elif not (fit.is_loose and has_present):
+                fits[row] = fit
         elif files and depth == len(folders):
             raise _several_fit(source, wanted, row, files)
         elif files:
             unclear = unclear or _several_fit(source, wanted, row, files)
-    if unclear and not fits:
+    if unclear and not fits and not has_present:
         raise unclear
     return _uncontested(fits, keys, set(missing))
 
@@ -194,7 +229,8 @@ class _FileIndex:
 
 
 def _key(typed: str, root: Path) -> str:
-    key = _IDLE_STEPS.sub("", typed.replace("\\", "/"))
+    is_literal = "\\" in typed and os.sep == "/" and _is_file(root, typed)
+    key = _IDLE_STEPS.sub("", typed if is_literal else typed.replace("\\", "/"))
     if key.startswith("~/"):
         key = Path(key).expanduser().as_posix()
     if key.isascii():
@@ -228,6 +264,15 @@ def _several_fit(source: Source, wanted: Wanted, row: int, files: list[Parts]) -
         f"'{wanted.paths[row]}' fits several files: {listing(map('/'.join, files), 3)}. Leave out "
         "the wrong ones with data.exclude=PATTERN, or build each path from the row's cells with "
         "data.path_template, as in FOLDER/{COLUMN}.jpg."
+    )
+    return row_error(source, wanted.numbers[row], cause)
+
+
+def _namesake(source: Source, wanted: Wanted, row: int, file: Path, root: Path) -> AfieldError:
+    cause = (
+        f"there is no {wanted.paths[row]}. {file} has its name but is in another folder, so it may "
+        f"be another image. Set data.root to the folder that the images were moved to, or to "
+        f"{root} if that is the same image."
     )
     return row_error(source, wanted.numbers[row], cause)
 

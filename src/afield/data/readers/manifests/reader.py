@@ -14,6 +14,7 @@ from afield.data.readers.manifests.domains import domains_from_paths, merge_doma
 from afield.data.readers.manifests.entries import TableEntries, read_table
 from afield.data.readers.manifests.formats import open_table
 from afield.data.readers.manifests.table import PLAIN
+from afield.data.readers.manifests.voc import VOC_FOLDER
 from afield.data.settings import NO_COLUMN, DataSettings
 from afield.data.stores import FileStore, Store
 from afield.errors import listing
@@ -29,7 +30,7 @@ _FILLER = re.compile(
 def read_manifest(path: Path, settings: DataSettings, labelled: bool = True) -> Listing:
     """List the images that a table or a list names."""
     found = _read_file(path, settings, labelled)
-    return listing_of(found, FileStore(str(found.root)), tidy(path.stem), settings)
+    return listing_of(found, FileStore(str(found.root)), tidy(path.stem), settings, labelled)
 
 
 def _read_file(path: Path, settings: DataSettings, labelled: bool = True) -> TableEntries:
@@ -38,7 +39,9 @@ def _read_file(path: Path, settings: DataSettings, labelled: bool = True) -> Tab
     return read_table(path, table, path.parent, settings, part, labelled)
 
 
-def listing_of(found: TableEntries, store: Store, name: str, settings: DataSettings) -> Listing:
+def listing_of(
+    found: TableEntries, store: Store, name: str, settings: DataSettings, labelled: bool
+) -> Listing:
     """The listing of a single table. `name` is that of its domain, if it has no others."""
     reading = [f"{found.source} as {found.kind}: {found.reading}"]
     result = Listing(found.entries, store, reading, found.problems, found.skipped)
@@ -48,7 +51,7 @@ def listing_of(found: TableEntries, store: Store, name: str, settings: DataSetti
         result.problems += problems
     else:
         result.entries = [entry._replace(domain=name) for entry in found.entries]
-        if found.entries[0].row is None:  # Unlabelled images need no domains.
+        if labelled:
             _find_domains(result, found, settings, is_expected=isinstance(found.source, Path))
     return result
 
@@ -129,7 +132,8 @@ def _note_groups(found: Listing, table: TableEntries) -> None:
 
 
 def _domain_and_part(name: Path) -> tuple[str, Part]:
-    steps = [*name.parent.parts, name.stem]
+    is_voc = name.parent.parts[-2:] == VOC_FOLDER
+    steps = [*name.parent.parts[: -2 if is_voc else None], name.stem]
     part = next(filter(None, map(part_within, reversed(steps))), Part.NONE)
     words = (_FILLER.sub("", without_part(step)).strip(" ._-") for step in steps)
     return tidy("_".join(dict.fromkeys(filter(None, words)))), part

@@ -33,14 +33,16 @@ class Row(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """A header, and the rows below it. `skips_blanks` if it lists unlabelled images too."""
+    """A header, and the rows below it."""
 
     header: Row
     rows: Iterable[Row]
     kind: str = PLAIN
-    skips_blanks: bool = False
+    skips_blanks: bool = False  # It lists unlabelled images too.
     has_header: bool = True
     guessed_encoding: str = ""
+    annotations: tuple[str, ...] = ()  # In an export, the columns that may hold the annotations.
+    root: Path | None = None  # Where its images are, if its format says so.
 
     def name_of(self, position: int) -> str:
         """What messages call a column."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from afield.data.images.formats import IMAGE_SUFFIXES, has_image_suffix
 from afield.data.names import name_key
 from afield.data.readers.manifests.columns import has_known_name, header_score, is_by_position
+from afield.data.readers.manifests.cvat import cvat_table
 from afield.data.readers.manifests.header import HEADER_WITHIN, find_table
 from afield.data.readers.manifests.json_records import JSON_START, json_table
 from afield.data.readers.manifests.table import (
@@ -26,6 +27,7 @@ _DELIMITERS = "\t;,|"
 _MAX_LINE_LENGTH = 2**20
 _LINE = re.compile(rf"(?=(?s:.))[^\r\n]{{0,{_MAX_LINE_LENGTH + 1}}}+(?:\r\n?|\n)?")
 _PATH_END = re.compile(rf"""\.(?:{"|".join(sorted(IMAGE_SUFFIXES))})["']?(?=\s)""", re.IGNORECASE)
+_XML_START = re.compile(r"\s*<(\?xml|annotations?>)")
 _CODE_FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)
 
 
@@ -47,6 +49,8 @@ def _table_in(path: Path, text: str, settings: DataSettings) -> Manifest:
     text = _CODE_FENCE.sub("", text) if "```" in text else text
     if JSON_START.match(text):
         return json_table(path, text, settings)
+    if _XML_START.match(text):
+        return cvat_table(path, text.lstrip())
     delimiter = _delimiter(path, text, settings)
     if not delimiter and is_by_position(settings):
         delimiter = " "

@@ -1,6 +1,5 @@
 """Reading the files in an archive one at a time, within limits."""
 
-import json
 import lzma
 import re
 import stat
@@ -11,18 +10,25 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from afield.data.images.formats import HEADER_BYTES, has_image_suffix, looks_like_html, sniff_format
-from afield.data.readers.manifests.parquet import PARQUET_START, open_parquet
+from afield.data.readers.manifests.parquet import PARQUET_START, class_names, open_parquet
 from afield.errors import AfieldError, first_line
 from afield.progress import Progress
 
 MAX_MEMBERS = 2_000_000
 MAX_MEMBER_BYTES = 256 * 2**20
 
+ARCHIVE_SUFFIX = re.compile(r"\.(zip|tm|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
+
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
 _UNSUPPORTED = (RuntimeError, ValueError, MemoryError)  # A password, a method, a false header.
+
+
+def is_archive(name: str) -> bool:
+    """Whether a file has the name of a zip or tar file. Teachable Machine's projects are zips."""
+    return bool(ARCHIVE_SUFFIX.search(name))
 
 
 class Member(NamedTuple):
@@ -46,7 +52,7 @@ class Allowance:
         if size > MAX_MEMBER_BYTES:
             limit = f"{MAX_MEMBER_BYTES // 2**20} MiB for one file"
         elif self.size > self.max_gib * 2**30:
-            limit = f"{self.max_gib:g} GiB for this benchmark"
+            limit = f"{self.max_gib:g} GiB for this data"
         elif self.members > MAX_MEMBERS:
             limit = f"{MAX_MEMBERS:,} files"
         else:
@@ -131,7 +137,7 @@ def _parquet_members(archive: Path, file: IO[bytes], allowance: Allowance) -> Li
         schema = table.schema_arrow
         if not set(columns) <= set(schema.names) or not schema.field("image").type.num_fields:
             raise AfieldError(f"{archive} lacks the columns image, domain and label of a mirror.")
-        names = _class_names(schema.metadata or {})
+        names = class_names(schema)
         batches = table.iter_batches(batch_size=64, columns=columns, use_threads=False)
         for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
             content = row["image"] and row["image"].get("bytes")
@@ -143,13 +149,3 @@ def _parquet_members(archive: Path, file: IO[bytes], allowance: Allowance) -> Li
                 name = f"{allowance.members:06d}.{(sniff_format(content) or 'jpg').lower()}"
             domain, label = (names.get(key, {}).get(row[key], row[key]) for key in columns[:2])
             yield f"{domain}/{label}/{name}", partial(bytes, content)
-
-
-def _class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[Any, str]]:
-    """Per column, the names that its numbers stand for."""
-    features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
-    return {
-        column: dict(enumerate(feature["names"]))
-        for column, feature in features.items()
-        if "names" in feature
-    }
