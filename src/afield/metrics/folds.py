@@ -4,6 +4,10 @@ import numpy as np
 
 from afield.seeds import stream
 
+# Each fold is scored by a model trained on the others, so the folds' errors are correlated. Near
+# chance that doubles the variance of the pooled score.
+VARIANCE_INFLATION = 2.0
+
 
 def deal_folds(labels: np.ndarray, units: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
     """Each image's fold. Images of one unit stay together, and each class is spread evenly.
