@@ -18,7 +18,6 @@ from afield.metrics.estimates import mean_score_interval, proportion_interval
 from afield.metrics.folds import VARIANCE_INFLATION, deal_folds
 from afield.metrics.intervals import mean_interval
 
-
 DRAWS = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
 rng = np.random.default_rng(0)
 results = defaultdict(list)

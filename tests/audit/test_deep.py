@@ -1,6 +1,7 @@
 """`check --deep` and the files that `check` writes."""
 
 import io
+import shutil
 
 import numpy as np
 import pytest
@@ -57,6 +58,22 @@ def test_copies_and_a_shortcut_are_found_and_shown(planted, cli, tmp_path, monke
     page = (tmp_path / "afield-check.html").read_text()
     assert page.count("<img") >= 14 and "&lt;i&gt;" in page and "<i>" not in page
     assert cli("check", planted, "--deep", *TINY).code == 0  # Its own page may be replaced.
+
+
+def test_identical_files_under_two_labels_are_shown(planted, cli, tmp_path):
+    data = shutil.copytree(planted / "a", tmp_path / "data")
+    shutil.copy(data / "cat/05.png", data / "<i>/twin.png")
+    assert cli("check", data, "--deep", "--page", tmp_path / "page.html", *TINY).code == 0
+    section = (tmp_path / "page.html").read_text().split("<h2>")[1]
+    assert section.startswith("Identical files under different labels: 1")
+    assert section.count("<img") == 2 and "cat/05.png" in section and "twin.png" in section
+
+
+def test_data_that_cannot_be_used_is_not_called_free_of_problems(planted, cli, tmp_path):
+    shutil.copytree(planted / "a/cat", tmp_path / "site/cat")
+    (tmp_path / "site/cat/00.png").write_text("broken")
+    outcome = cli("check", tmp_path / "site")
+    assert outcome.code == 2 and "cannot be trained on" in outcome.out
 
 
 def test_a_split_keeps_copies_together(planted):

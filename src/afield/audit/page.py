@@ -1,11 +1,15 @@
 """The page of pictures that `check --deep` writes."""
 
+from collections import defaultdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from afield.audit.findings import NearDuplicate, SuspectLabel
 from afield.audit.report import DataReport
 from afield.data.catalogue import Catalogue
+from afield.data.checks.consistency import Duplicate
 from afield.data.images.preprocess import Preprocessing
+from afield.data.images.read import read_image
 from afield.data.problems import Problem, condense
 from afield.data.stores import FileStore
 from afield.storage.outputs import OutputFile
@@ -15,8 +19,18 @@ if TYPE_CHECKING:
     from afield.audit.deep import Finding
 
 PICTURE_SIZE = 192
-_MOST_CARDS = 90
+_MOST_SHOWN = 90
+# A picture's longer side: the largest of these at which all of them fit the page's pixels.
+_SIDES, _PAGE_PIXELS = (2048, 1024, 512), 10**8
 _SECTIONS = {
+    "conflicting_labels": (
+        "Identical files under different labels",
+        "Keep the one whose label is right.",
+    ),
+    "duplicate_across_domains": (
+        "Identical files in different domains",
+        "They inflate the score when one of the domains is held out. Keep each in one domain.",
+    ),
     "near_duplicate": (
         "Near-duplicates",
         "Pairs across splits, domains or classes come first. Training keeps the others "
@@ -39,29 +53,50 @@ def write_page(
     how: Preprocessing,
 ) -> None:
     """One HTML file with the pictures of the first findings of each kind."""
+    shown = [*_duplicates(report, catalogue), *findings]
+    by_kind = {kind: [each for each in shown if each[0].kind == kind] for kind in _SECTIONS}
+    count = sum(len(images) for found in by_kind.values() for _, images in found[:_MOST_SHOWN])
+    side = next((side for side in _SIDES if count * side**2 <= _PAGE_PIXELS), _SIDES[-1])
 
-    def picture(index: int) -> dict[str, str]:
-        image = how.read(catalogue.source(index), catalogue.name(index))
-        image.thumbnail((PICTURE_SIZE, PICTURE_SIZE))
-        is_file = isinstance(catalogue.store, FileStore)
-        name = catalogue.key(index) if is_file else catalogue.name(index)
-        label = catalogue.classes[catalogue.label_ids[index]]
-        return {"url": image_url(image, "jpeg"), "label": label, "name": name}
+    def picture(index: int) -> dict[str, str | None]:
+        name, is_file = catalogue.name(index), isinstance(catalogue.store, FileStore)
+        reading = {"intensity": how.intensity, "channels": how.channels}
+        image = read_image(catalogue.source(index), min_size=side, name=name, **reading)
+        image.thumbnail((side, side))
+        return {
+            "url": image_url(image, "jpeg"),
+            "label": catalogue.classes[catalogue.label_ids[index]],
+            "name": catalogue.key(index) if is_file else name,
+            "file": Path(name).absolute().as_uri() if is_file else None,
+        }
 
     sections: list[dict[str, Any]] = []
     for kind, (title, about) in _SECTIONS.items():
-        found = [finding for finding in findings if finding.problem.kind == kind]
         cards = [
             {"heading": _heading(problem), "pictures": list(map(picture, images))}
-            for problem, images in found[:_MOST_CARDS]
+            for problem, images in by_kind[kind][:_MOST_SHOWN]
         ]
-        sections.append({"title": title, "about": about, "total": len(found), "cards": cards})
+        total = len(by_kind[kind])
+        sections.append({"title": title, "about": about, "total": total, "cards": cards})
     others = condense(problem for problem in report.problems if problem.kind not in _SECTIONS)
     values = {"report": report, "counts": report.count_table(), "sections": sections}
     output.write(render_page("check.html", title="afield check", others=others, **values))
 
 
+def _duplicates(report: DataReport, catalogue: Catalogue) -> list[tuple[Problem, list[int]]]:
+    """Each set of identical files, with the first few of its images. A path may be listed twice."""
+    found = [each for each in report.problems if isinstance(each, Duplicate)]
+    indices = defaultdict(list)
+    for index in range(len(catalogue) if found else 0):
+        indices[catalogue.name(index)].append(index)
+    paths = (dict.fromkeys([each.path, *each.others]) for each in found)
+    images = ([index for path in own for index in indices[path]][:4] for own in paths)
+    return list(zip(found, images, strict=True))
+
+
 def _heading(problem: Problem) -> str:
+    if isinstance(problem, Duplicate):
+        return ""
     if isinstance(problem, NearDuplicate):
         return f"Differ in {' and '.join(problem.across)}" if problem.across else "Within a class"
     if isinstance(problem, SuspectLabel):

@@ -29,9 +29,12 @@ class DataReport:
     def totals(self) -> str:
         """The numbers of images, domains, classes and problems, in words."""
         found = counted(len(self.problems), "problem") if self.problems else "No problems"
+        verdict = f"{found} found."
+        if self.error:
+            verdict = "It cannot be trained on." + f" {verdict}" * bool(self.problems)
         return (
             f"{counted(self.images, 'image')}, {counted(len(self.domains), 'domain')}, "
-            f"{counted(len(self.classes), 'class')}. {found} found."
+            f"{counted(len(self.classes), 'class')}. {verdict}"
         )
 
     def count_table(self) -> tuple[list[str], list[list[str]]]:

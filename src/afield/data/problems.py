@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+_DEEP_KINDS = ("near_duplicate", "suspect_label", "shortcut")
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -21,9 +23,10 @@ def condense(problems: Iterable[Problem], per_kind: int = 10) -> tuple[Problem, 
         by_kind[problem.kind].append(problem)
     for kind, found in by_kind.items():
         if len(found) > per_kind:
+            flags = "--deep --json" if kind in _DEEP_KINDS else "--json"
             message = (
                 f"{len(found) - per_kind:,} more of the kind '{kind}', {len(found):,} in all. "
-                "`afield check DATA --json` lists every one."
+                f"`afield check DATA {flags}` lists every one."
             )
             found[per_kind:] = [Problem(kind, "", message)]
     return tuple(problem for shown in by_kind.values() for problem in shown)

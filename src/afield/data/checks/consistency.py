@@ -1,6 +1,7 @@
 """Problems that show in the data as a whole: duplicates, leaks, and how classes are spread."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,6 +15,13 @@ RARE_BELOW = 5
 _TELLTALE_SHARE = 0.9
 
 
+@dataclass(frozen=True)
+class Duplicate(Problem):
+    """`path` and `others` are the same image. Of those with one label and domain, one is named."""
+
+    others: tuple[str, ...]
+
+
 def duplicate_problems(catalogue: Catalogue, digests: np.ndarray) -> Iterator[Problem]:
     """Sets of images with the same content. A digest of 0 matches nothing."""
     for copies in _sets_of_equals(digests):
@@ -22,18 +30,20 @@ def duplicate_problems(catalogue: Catalogue, digests: np.ndarray) -> Iterator[Pr
         same = f"{listing(names, 4)} are the same image"
         if len(set(names)) == 1:
             same = f"{names[0]} is listed {len(names)} times"
+        firsts = np.unique(catalogue.rows[copies][["domain", "label"]], return_index=True)[1]
+        others = tuple(names[place] for place in sorted(firsts)[1:] or [1])
         if len(labels) > 1:
             message = f"{same} under the labels {listing(labels)}. Keep the one that is right."
-            yield Problem("conflicting_labels", names[0], message)
+            yield Duplicate("conflicting_labels", names[0], message, others)
         if len(np.unique(catalogue.domain_ids[copies])) > 1:
             message = (
                 f"{same} in different domains, which inflates the score when one of them is "
                 "held out. Keep it in one domain."
             )
-            yield Problem("duplicate_across_domains", names[0], message)
+            yield Duplicate("duplicate_across_domains", names[0], message, others)
         elif len(labels) == 1:
             message = f"{same}, so it weighs more than the others. Keep one."
-            yield Problem("duplicate", names[0], message)
+            yield Duplicate("duplicate", names[0], message, others)
 
 
 def leak_problems(
