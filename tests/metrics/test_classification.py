@@ -4,7 +4,7 @@ from scipy import stats
 from scipy.special import softmax
 from sklearn import metrics
 
-from afield.metrics.classification import classification_scores, paired_gain
+from afield.metrics.classification import classification_scores, paired_difference
 from afield.metrics.folds import deal_folds, link
 
 
@@ -34,8 +34,8 @@ def test_the_figures_are_scikit_learns():
         )
     table = [[found["confusion"][t].get(a, 0) for a in "abc"] for t in "abc"]
     assert table == metrics.confusion_matrix(truth, answers).tolist()
-    wilson = stats.binomtest(int(np.sum(truth == answers)), 90).proportion_ci(method="wilson")
-    assert found["interval"]["accuracy"] == pytest.approx(tuple(wilson), abs=1e-6)
+    exact = stats.binomtest(int(np.sum(truth == answers)), 90).proportion_ci()
+    assert found["interval"]["accuracy"] == pytest.approx(tuple(exact), abs=0.003)
 
 
 def test_intervals_cover_only_if_they_resample_groups():
@@ -51,7 +51,7 @@ def test_intervals_cover_only_if_they_resample_groups():
         )
         covered.append([[ends[k][0] <= true[k] <= ends[k][1] for k in true] for ends in both])
     grouped, ungrouped = np.mean(covered, axis=0)
-    assert grouped.min() >= 0.85 and ungrouped.max() < 0.7
+    assert grouped.min() >= 0.9 and ungrouped.max() < 0.7
 
 
 def test_a_perfect_score_has_room_below_and_one_group_or_class_has_none():
@@ -60,7 +60,8 @@ def test_a_perfect_score_has_room_below_and_one_group_or_class_has_none():
     assert all(low < 0.6 and high == pytest.approx(1) for low, high in found["interval"].values())
     lone = classification_scores(0 * truth, truth, np.eye(2)[truth], 0 * groups + 1, "ab")
     assert lone["auroc"] is None and not any(lone["interval"].values())
-    low, high = paired_gain(truth >= 0, truth >= 0, truth, 0 * groups)["interval"]["gain"]
+    same = paired_difference(truth, (truth, None), (truth, None), 0 * groups, "ab")
+    low, high = same["accuracy"]["interval"]
     assert low < -0.1 and high > 0.1
 
 

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from afield.data.catalogue import Catalogue, Columns
+from afield.data.similarity.groups import independent_groups
 from afield.errors import unknown_name
 from afield.metrics import scores
-from afield.metrics.classification import Resampler, classification_scores
+from afield.metrics.classification import classification_scores
 from afield.metrics.decision import DecisionRule
+from afield.metrics.estimates import proportion_interval
 from afield.metrics.predictions import Predictions
 from afield.targets import Target
 from afield.views.notebook import data_frame, html_table
@@ -69,9 +71,22 @@ class Evaluation:
         catalogue: Catalogue,
         classes: Sequence[str],
         rule: DecisionRule | None = None,
+        *,
+        fingerprints: Mapping[str, np.ndarray] | None = None,
+        inflation: Mapping[str, float] | None = None,
     ) -> "Evaluation":
-        rule = rule or DecisionRule()
-        rows = {name: _scores(each, catalogue, classes, rule) for name, each in predictions.items()}
+        """With the images' `fingerprints`, by domain, the intervals count near-duplicates once.
+
+        `inflation` multiplies the variances of some domains' scores.
+        """
+        rule, rows = rule or DecisionRule(), {}
+        for name, each in predictions.items():
+            groups = catalogue.groups[each.indices]
+            if fingerprints:
+                linked = independent_groups(fingerprints[name], groups, each.labels)
+                groups = np.where((groups != 0) | (np.bincount(linked)[linked] > 1), linked + 1, 0)
+            factor = (inflation or {}).get(name, 1.0)
+            rows[name] = _scores(each, catalogue, classes, rule, groups, factor)
         names = [each.name for each in fields(cls) if each.name not in _NOT_BY_DOMAIN]
         by_field: dict[str, Any] = {
             name: {domain: row[name] for domain, row in rows.items()} for name in names
@@ -150,19 +165,23 @@ def _truth(
 
 
 def _scores(
-    predictions: Predictions, catalogue: Catalogue, classes: Sequence[str], rule: DecisionRule
+    predictions: Predictions,
+    catalogue: Catalogue,
+    classes: Sequence[str],
+    rule: DecisionRule,
+    groups: np.ndarray,
+    inflation: float,
 ) -> dict[str, Any]:
     """One domain's value of each field of `Evaluation`."""
     target, (truth, names) = Target(classes, rule=rule), _truth(predictions, catalogue, classes)
     probabilities = target.probabilities(predictions.logits)
     labels, review = target.decide(predictions.logits)
-    right, groups = labels == truth, catalogue.groups[predictions.indices]
-    spelt = catalogue.label_ids[predictions.indices]
+    right, spelt = labels == truth, catalogue.label_ids[predictions.indices]
     sizes, hits = np.bincount(spelt), np.bincount(spelt, right)
     recalls = {catalogue.classes[c]: float(hits[c] / sizes[c]) for c in np.flatnonzero(sizes)}
     favourite = int(np.bincount(labels).argmax())
     given = labels[truth != favourite] == favourite
-    return classification_scores(truth, labels, probabilities, groups, names) | {
+    return classification_scores(truth, labels, probabilities, groups, names, inflation) | {
         "accuracy": float(right.mean()),
         "balanced_accuracy": float(np.mean(list(recalls.values()))),
         "class_accuracy": recalls,
@@ -171,7 +190,7 @@ def _scores(
         "commonest_class": _commonest(spelt, catalogue.classes),
         "commonest_answer": _commonest(labels, classes)
         | {"share_of_other_classes": float(given.mean()) if len(given) else 0.0},
-        "review": _review(right, review, Resampler(groups)) if rule.can_review else None,
+        "review": _review(right, review, groups) if rule.can_review else None,
     }
 
 
@@ -180,12 +199,12 @@ def _commonest(labels: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
     return {"label": names[int(counts.argmax())], "share": float(counts.max() / len(labels))}
 
 
-def _review(right: np.ndarray, review: np.ndarray, resampler: Resampler) -> dict[str, Any]:
+def _review(right: np.ndarray, review: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
     return {
         "share": float(review.mean()),
         "error": None if review.all() else float(1 - right[~review].mean()),
         "interval": {
-            "share": resampler.proportion(review, np.ones(len(review), bool)),
-            "error": resampler.proportion(~right, ~review),
+            "share": proportion_interval(review, np.ones(len(review), bool), groups),
+            "error": proportion_interval(~right, ~review, groups),
         },
     }

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from PIL import Image
 
 from afield.data.images.preprocess import resize
 from afield.data.images.read import UnreadableImageError
-from afield.data.similarity.fingerprints import fingerprint
+from afield.data.similarity.fingerprints import DECODE_SIZE, fingerprint
 from afield.data.stores import FileStore
 from afield.errors import AfieldError, listing
 from afield.inference.image_set import ImageSet
@@ -82,7 +82,10 @@ def extract_features(
         source = catalogue.source(index)
         image = model.preprocessing.read(source, catalogue.name(index))
         pixels = np.asarray(resize(image, model.preprocessing.size))
-        return pixels, [extra(image, source) for extra in (fingerprint, *wanted.values())]
+        whole = image
+        if model.preprocessing.decode_size <= min(image.size) < DECODE_SIZE:  # Perhaps reduced.
+            whole = replace(model.preprocessing, size=DECODE_SIZE // 2).read(source)
+        return pixels, [fingerprint(whole, source), *(f(image, source) for f in wanted.values())]
 
     logits = np.empty((len(images), len(model.classes)), np.float32)
     rows = np.empty((len(images), model.num_features if features else 0), np.float32)

@@ -19,10 +19,15 @@ def holdout_scores(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def accuracy_interval(summary: Mapping[str, Any], domain: str) -> tuple[float, float]:
-    """That of a held-out domain: over its groups if it has several, or else over its images."""
-    scores = holdout_scores(summary)
-    stored = scores.get("interval", {}).get(domain, {}).get("accuracy")
-    low, high = stored or wilson_interval(scores["accuracy"][domain], scores["images"][domain])
+    """That of a held-out domain."""
+    return _accuracy_interval(holdout_scores(summary), domain)
+
+
+def _accuracy_interval(scores: Mapping[str, Any], domain: str) -> tuple[float, float]:
+    """Older runs store none, and a single group is a single observation."""
+    stored = scores.get("interval", {}).get(domain)
+    count = 1 if stored else scores["images"][domain]
+    low, high = (stored or {}).get("accuracy") or wilson_interval(scores["accuracy"][domain], count)
     return low, high
 
 
@@ -42,7 +47,7 @@ def score_warnings(scores: Mapping[str, Any]) -> list[str]:
                 f"On {domain} only {images:,} of {images + unscored:,} images were scored: the "
                 "others could not be read."
             )
-        if wilson_interval(accuracy, images)[0] <= truth["share"] < 1:
+        if _accuracy_interval(scores, domain)[0] <= truth["share"] < 1:
             how = "no better" if accuracy <= truth["share"] else "not clearly better"
             found.append(
                 f"On {domain} the model is {how} than always guessing '{truth['label']}', "

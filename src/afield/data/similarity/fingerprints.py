@@ -23,6 +23,7 @@ from afield.data.similarity.alignment import SIDE
 FINGERPRINT_BYTES, DIGEST_BYTES = 32, 6
 BITS = 8 * (FINGERPRINT_BYTES - DIGEST_BYTES)
 _FREQUENCIES = 16
+DECODE_SIZE = 4 * SIDE  # A JPEG that is decoded smaller than this gets another fingerprint.
 
 # A copy differs from its original in at most a third as many bits as the eighth nearest image
 # does, less a margin. So the more alike different images are, the closer a copy has to be.

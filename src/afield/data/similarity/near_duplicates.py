@@ -10,7 +10,7 @@ from afield.data.images.read import read_image
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
 from afield.data.settings import DataSettings
 from afield.data.similarity.alignment import SIDE, likeness
-from afield.data.similarity.fingerprints import fingerprints_of, thumbnail
+from afield.data.similarity.fingerprints import DECODE_SIZE, fingerprints_of, thumbnail
 from afield.data.similarity.groups import near_duplicate_pairs
 from afield.data.similarity.neighbours import neighbour_pairs
 from afield.data.stores import FileStore
@@ -69,7 +69,7 @@ class NearDuplicateFinder:
                 catalogue.source(index),
                 intensity=self.settings.intensity,
                 channels=self.settings.channels,
-                min_size=4 * SIDE,
+                min_size=DECODE_SIZE,
                 name=catalogue.name(index),
             )
             return thumbnail(image)
