@@ -124,4 +124,4 @@ def key_paths(document, prefix=""):
 def public_instances(run):
     """Objects of the public classes that set attributes in their constructors."""
     model = afield.load(run, device="cpu")
-    return [model, model.module]
+    return [model, afield.Method(model.module.backbone, afield.Task(2, 1))]

@@ -4,6 +4,7 @@ Continued work keeps its stored settings. Its weights are the same to the bit on
 """
 
 import json
+import shlex
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -35,7 +36,7 @@ def assert_keeps_settings(run, expected):
     found = RunFolder(run).read_config()["settings"]
     for section in ("model", "optim", "train", "average", "head", "domains"):
         for name, value in expected["settings"][section].items():
-            if value is not None and "gpu_" not in name and not is_announced(f"{section}.{name}"):
+            if value is not None and not is_announced(f"{section}.{name}"):
                 chosen = expected["summary"].get("choices", ())
                 allowed = [each["settings"].get(f"{section}.{name}") for each in chosen]
                 assert found[section][name] in (value, *allowed), f"{section}.{name}"
@@ -101,6 +102,24 @@ def test_an_interrupted_run_continues_from_its_checkpoint(release, capsys):
         assert run.summary[key] == expected["summary"][key], key
     assert run.validation_accuracy >= expected["summary"]["validation_accuracy"] - 0.2
     assert_keeps_settings(run.path, expected)
+    assert any("WiSE-FT" in stage for stage in run.summary["removed_stages"])
+
+
+def test_a_stored_command_repeats_the_run_with_its_settings(release, cli):
+    _, *words = shlex.split(RunFolder("run").read_config()["command"])
+    summary = cli(*words, "--device", "cpu", "--json").json
+    for key in ("steps", "batch_size", "image_size", "sources", "holdout_images"):
+        assert summary[key] == release["run"]["summary"][key], key
+
+
+def test_other_settings_than_a_stored_runs_are_refused(release):
+    options = release["run"]["options"]
+    for other, key in [
+        (options | {"method": "coral"}, "method"),
+        (options | {"steps": None}, "steps"),
+    ]:
+        with pytest.raises(afield.AfieldError, match=f"holds another run.*{key}"):
+            afield.train(out="run", **other)
 
 
 @pytest.mark.parametrize("name", ["crossval", "kfold"])
@@ -132,4 +151,6 @@ def test_a_sweep_is_reported_and_does_only_its_missing_run(release):
         assert_matches(read_json(f"{name}/sweep.json")["places"], places)
         assert before.items() < stamps(name).items()
         assert_keeps_settings(Path(name, "runs", expected["missing"]), expected)
-        assert not any(cell["missing"] for cell in report_of(name))
+        cells = report_of(name)
+        assert not any(cell["missing"] for cell in cells)
+        assert {cell["row"] for cell in cells if "mixes" in (cell["warning"] or "")} == {"tfs"}

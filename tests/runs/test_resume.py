@@ -63,7 +63,7 @@ def test_later_folds_get_the_settings_of_the_first(shapes, tmp_path, change_the_
 
 @pytest.mark.parametrize("index_is_lost", [False, True])
 def test_a_sweep_keeps_its_runs_and_recipe(index_is_lost, shapes, tmp_path, change_the_recipe):
-    out, plan = tmp_path / "sweep", write_plan(tmp_path, shapes)
+    out, plan = tmp_path / "sweep", write_plan(tmp_path, shapes, 'holdout = "grey"\nseeds = 2')
     afield.sweep(plan, out, progress=False)
     last = json.loads((out / "sweep.json").read_text())["places"][-1]["run"]
     count = len(decays(out))

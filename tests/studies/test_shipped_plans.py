@@ -6,7 +6,9 @@ import afield
 from afield.methods.registry import find_method
 from afield.runs.build import check_batches
 from afield.studies.sweep.expansion import expand
-from afield.studies.sweep.plan import read_plan
+from afield.studies.sweep.plan import read_plan, shipped_plans
+from afield.studies.sweep.preflight import check_runs, dataset_info
+from afield.studies.sweep.smoke import shrink
 
 
 def plan_of(tmp_path, text):
@@ -68,6 +70,15 @@ def test_every_published_row_of_convtrans_tables_can_run(table, tmp_path):
     assert {row.label for row in plan.rows} == set(plan.published)
     for run in expand(plan, dict.fromkeys(plan.datasets, "abcd"))[0]:
         check_batches(run.settings(), sources=3)
+
+
+@pytest.mark.parametrize("name", shipped_plans())
+def test_every_row_of_a_shipped_plan_has_a_model_that_can_be_built(name, tmp_path):
+    plan = shrink(read_plan(name), tmp_path)
+    datasets = {each: dataset_info(plan, each, dry_run=True) for each in plan.datasets}
+    runs, places = expand(plan, {each: list(found.sizes) for each, found in datasets.items()})
+    check_runs(runs, datasets, {}, dry_run=True)
+    assert {place.row for place in places} == {row.label for row in read_plan(name).rows}
 
 
 def test_methods_are_listed_by_family_with_what_their_classes_need(cli):

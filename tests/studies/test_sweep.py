@@ -10,7 +10,7 @@ from afield.runs.settings import resolve_settings
 from afield.storage.run_folder import locked
 from afield.studies.sweep.candidates import candidates
 from afield.studies.sweep.expansion import expand
-from afield.studies.sweep.plan import Search, read_plan, shipped_plans
+from afield.studies.sweep.plan import Search, read_plan
 
 TWO_ROWS = '[compare]\nstylize = ["none", "tfs"]'
 
@@ -161,14 +161,27 @@ def test_other_protocols_train_on_the_columns_domain(protocol, sources, holdout,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", shipped_plans())
-def test_every_shipped_plan_passes_its_smoke_run(name, cli, tmp_path):
+@pytest.mark.parametrize("name", ["tfs-vit-figure4", "convtran-table6"])
+def test_a_shipped_plan_passes_its_smoke_run(name, cli, tmp_path):
     status = cli("sweep", name, "--out", tmp_path, "--smoke", "--json").json
     assert status["smoke"] and status["done"] == status["runs"]
     assert "the figures mean nothing" in cli("report", tmp_path, "--published").out
     cells = cli("report", tmp_path, "--json").json
     assert {cell["row"] for cell in cells} == {row.label for row in read_plan(name).rows}
     assert all(cell["mean"] is not None for cell in cells)
+
+
+def test_an_edited_row_is_trained_again_and_a_renamed_one_is_not(shapes, tmp_path):
+    def runs(rows):
+        afield.sweep(write_plan(tmp_path, shapes, more=rows), tmp_path / "out", progress=False)
+        places = json.loads((tmp_path / "out/sweep.json").read_text())["places"]
+        return [place["run"] for place in places]
+
+    first = runs('[[rows]]\nlabel = "a"')
+    assert runs('[[rows]]\nlabel = "b"\noptim.name = "adamw"') == first
+    assert runs('[[rows]]\nlabel = "b"\noptim.name = "sgd"') != first
+    assert runs('[[rows]]\nlabel = "b"') == first
+    assert len(models_in(tmp_path / "out")) == 2
 
 
 def test_runs_of_a_method_that_has_changed_are_not_reused(shapes, tmp_path):
