@@ -123,5 +123,6 @@ def test_plain_timm_loads_the_backbone(options, cli, shapes, tmp_path):
         features = network(transform(image)[None])
     np.testing.assert_allclose(features, afield.load(run).embed(image), atol=1e-4)
 
-    assert "holds a model" in cli("export", run.path, "--timm", tmp_path / "timm").err
+    (tmp_path / "timm/config.json").write_text("{}")
+    assert "was edited" in cli("export", run.path, "--timm", tmp_path / "timm").err
     assert "is a run" in cli("export", run.path, "--timm", run.path, "--overwrite").err

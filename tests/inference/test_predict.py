@@ -61,9 +61,12 @@ def test_csv_cells_stay_text_and_paths_still_open(cli, shapes, tmp_path, monkeyp
     train_tiny("=data", "run", None, steps=0)
     assert cli("predict", "run", "=data", "--output", "out.csv").out == ""
     text = Path("out.csv").read_text()
-    assert cli("predict", "run", "=data").out == text
+    model_id = afield.load("run").model_id
+    plain = text.replace(",model_id", "").replace(f",{model_id}", "")
+    assert cli("predict", "run", "=data").out == plain
     rows = list(csv.DictReader(io.StringIO(text)))
-    assert list(rows[0]) == ["path", "label", "confidence"]
+    assert list(rows[0]) == ["path", "label", "confidence", "model_id"]
+    assert {row["model_id"] for row in rows} == {model_id}
     assert {row["label"] for row in rows} == {"'=1+1", '\'@say "hi", you', "-1"}
     assert all(row["path"].startswith("./=") and Path(row["path"]).is_file() for row in rows)
 

@@ -113,6 +113,13 @@ def test_an_answer_is_a_row_of_predict(client, cli, trained, shapes):
     assert bare["probabilities"]["bar"] == bare["confidence"]
 
 
+def test_the_server_names_its_model(client, trained, shapes):
+    model_id = afield.load(trained).model_id
+    assert client.send("/health")[1]["model_id"] == model_id
+    assert client.predict(shapes / "red/box/0.png")[1]["model_id"] == model_id
+    assert client.metrics()["afield_model_info", model_id, "float32"] == 1
+
+
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (99, 99, 3), np.uint8))
 BAD = {
     "no image": (form(("a.jpg", b"no image")), FORM, 400, "Cannot read a.jpg: it is no JPEG"),

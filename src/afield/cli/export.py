@@ -32,6 +32,6 @@ def export(
                 f"It agrees with float32 on {percent(each.same_label)} of {each.images} images, "
                 f"and no probability differs by more than {each.difference:.3f}."
             )
-        print(f"Wrote {printable(each.path)}. {found}")
+        print(f"Wrote {printable(each.path)} (model {each.model_id}). {found}")
     if output and not json:
         print(f"Next: afield predict {quoted(output)} IMAGES..., or afield serve {quoted(output)}")

@@ -51,7 +51,8 @@ def predict(
         raise AfieldError(f"There is no file or folder {listing(images)}.")
     target = output and files.predictions_file(output, [run, images], overwrite)
     model, sources = load_with_images(run, images, set, device=device or "auto", method=method)
-    how = RowFormat(top, novelty, probabilities, model.rule is not None, carried_columns(sources))
+    has_rule, model_id = model.rule is not None, model.model_id if output or json else None
+    how = RowFormat(top, novelty, probabilities, has_rule, carried_columns(sources), model_id)
     # Rows printed to a terminal need no progress bar.
     progress = Progress(bool(output and not json) or not sys.stdout.isatty())
     predicted = skipped = 0
@@ -82,4 +83,4 @@ def predict(
         else:
             files.write_csv(sys.stdout, predictions, how)
     left_out = f"; {skipped:,} unreadable file(s) skipped" if skipped else ""
-    print(f"Predicted {predicted:,} image(s){left_out}.", file=sys.stderr)
+    print(f"Model {model.model_id}: {predicted:,} prediction(s){left_out}.", file=sys.stderr)

@@ -8,10 +8,10 @@ from typing import Any
 
 from afield.errors import AfieldError, missing_extra
 from afield.exporters.timm import FILE_NAMES, export_timm, timm_architecture
-from afield.files import PathLike, atomic_path
+from afield.files import PathLike
 from afield.inference.backends.torch import Classifier, load
 from afield.inference.model_file import is_model_file
-from afield.storage.run_folder import folder_kind
+from afield.storage.outputs import OutputFile, OutputFolder
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,7 @@ class Export:
 
     Attributes:
         same_label: For ONNX, the fraction of the `images` compared that got the same label.
+        model_id: A float32 file has its run's id, and an int8 file its own.
     """
 
     path: str
@@ -30,6 +31,7 @@ class Export:
     same_label: float | None = None
     images: int | None = None
     precision: str = "float32"
+    model_id: str | None = None
 
 
 def export(
@@ -45,37 +47,40 @@ def export(
     """Write the whole model as ONNX, its backbone for timm, or both. Each is checked first.
 
     Args:
-        output: The .onnx file. It is replaced if it exists.
+        output: The .onnx file.
         int8: Quantize the ONNX file, which makes it smaller and faster on a CPU.
         images: What to calibrate and check it on, as `predict` takes them. By default, the
             run's source images.
         timm: A folder for timm.create_model("local-dir:FOLDER", pretrained=True).
-        overwrite: Replace an earlier backbone in that folder.
+        overwrite: Replace a file that was edited, or that `export` did not write.
         options: `backbone` and `method` of `afield.load`.
     """
     if output is None and timm is None:
         raise AfieldError("Name what to write: --output model.onnx, or --timm FOLDER.")
     if (int8 and output is None) or (images is not None and not int8):
         raise AfieldError("--int8 needs --output model.onnx, and --images needs --int8.")
-    file, folder = (each and Path(each).expanduser() for each in (output, timm))
-    if isinstance(file, Path) and (file.suffix.lower() != ".onnx" or file.is_dir()):
-        raise AfieldError(f"--output must be a file that ends in .onnx, not {file}.")
-    if isinstance(folder, Path):
-        _require_free(folder, overwrite)
+    if output is not None and Path(output).suffix.lower() != ".onnx":
+        raise AfieldError(f"--output must be a file that ends in .onnx, not {output}.")
+    if timm is not None and is_model_file(Path(timm, FILE_NAMES[1]).expanduser()):
+        raise AfieldError(f"{timm} is a run, whose model would be lost. Choose another --timm.")
+    how: dict[str, Any] = {"inputs": [run], "overwrite": overwrite}
+    file = None if output is None else OutputFile(output, "an export", **how)
+    folder = None if timm is None else OutputFolder(timm, "backbone", FILE_NAMES, **how)
     options["device"] = "cpu"
     model, written = load(run, **options), []
-    if isinstance(folder, Path):
+    if folder:
         timm_architecture(model.module.backbone.spec)  # Refuse before anything is written.
-    if isinstance(file, Path):
+    if file:
         written.append(_export_onnx(model, file, int8, images))
-    if isinstance(folder, Path):
+    if folder:
         if model.rule is not None:
             log.warning("The backbone for timm has no head, and so no decision rule.")
-        written.append(Export(str(folder), "timm", export_timm(model, folder)))
+        difference = export_timm(model, folder)
+        written.append(Export(str(folder.path), "timm", difference, model_id=model.model_id))
     return written
 
 
-def _export_onnx(model: Classifier, path: Path, int8: bool, images: Any) -> Export:
+def _export_onnx(model: Classifier, file: OutputFile, int8: bool, images: Any) -> Export:
     """Write the file once it agrees with PyTorch."""
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise missing_extra("Exporting to ONNX", "onnx onnxscript onnxruntime", "onnx")
@@ -90,19 +95,10 @@ def _export_onnx(model: Classifier, path: Path, int8: bool, images: Any) -> Expo
     unseen = sample[1::3] + sample[2::3] or sample
     exported = OnnxClassifier(content)
     agreement = check_int8(exported, model, unseen) if int8 else check_float(exported, model)
-    with atomic_path(path) as partial:
-        partial.write_bytes(content)
+    file.write(content)
     if int8 and model.rule is not None:
         log.warning(
             "The decision rule was chosen for the float32 model, so its bound may not hold in "
             "int8. Check the file with `afield evaluate`."
         )
-    return Export(str(path), "onnx", *agreement, exported.precision)
-
-
-def _require_free(folder: Path, overwrite: bool) -> None:
-    """Refuse a folder whose model would be overwritten. Runs use the same file names as timm."""
-    if folder_kind(folder) or is_model_file(folder / FILE_NAMES[1]):
-        raise AfieldError(f"{folder} is a run, whose model would be lost. Choose another --timm.")
-    if not overwrite and any((folder / name).exists() for name in FILE_NAMES):
-        raise AfieldError(f"{folder} holds a model. Choose another --timm, or pass --overwrite.")
+    return Export(str(file.path), "onnx", *agreement, exported.precision, exported.model_id)

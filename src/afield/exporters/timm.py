@@ -1,6 +1,5 @@
 """A fine-tuned backbone as a folder that plain timm loads."""
 
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -8,16 +7,17 @@ import timm
 import torch
 
 from afield.errors import AfieldError, first_line
-from afield.files import atomic_path, write_json
+from afield.files import write_json
 from afield.inference.backends.torch import Classifier
 from afield.models.families import layer_arguments
 from afield.models.spec import BackboneSpec
+from afield.storage.outputs import OutputFolder
 
 FILE_NAMES = ("config.json", "model.safetensors")
 _TOLERANCE = 1e-3
 
 
-def export_timm(model: Classifier, folder: Path) -> float:
+def export_timm(model: Classifier, output: OutputFolder) -> float:
     """Write the backbone for timm.create_model("local-dir:FOLDER", pretrained=True).
 
     Returns how far timm's features differ from the backbone's, relative to their size.
@@ -54,9 +54,11 @@ def export_timm(model: Classifier, folder: Path) -> float:
         "num_classes": 0,
     }
     config = {"architecture": name, "num_classes": 0, "model_args": arguments}
-    with atomic_path(folder / FILE_NAMES[1]) as partial:
-        partial.write_bytes(safetensors.torch.save({k: t.contiguous() for k, t in weights.items()}))
-    write_json(folder / FILE_NAMES[0], config | {"pretrained_cfg": defaults | preprocessing})
+    config |= {"pretrained_cfg": defaults | preprocessing, "afield_model_id": model.model_id}
+    content = safetensors.torch.save({k: t.contiguous() for k, t in weights.items()})
+    with output.writing() as folder:
+        write_json(folder / FILE_NAMES[0], config)
+        (folder / FILE_NAMES[1]).write_bytes(content)
     return difference
 
 

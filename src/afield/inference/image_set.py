@@ -65,10 +65,7 @@ class ImageSet:
         catalogue = open_data(data, settings)
         named = [domain] if isinstance(domain, str) else domain or catalogue.domains
         ids = np.concatenate([*map(catalogue.indices, match_domains(named, catalogue.domains))])
-        labels = catalogue.labels_for(model.classes)
-        # In afield's own tables, a quote keeps a spreadsheet from running a class such as "+".
-        quoted = catalogue.labels_for([f"'{name}" for name in model.classes])
-        labels = np.where(labels < 0, quoted, labels)[ids]
+        labels = _labels(catalogue, model)[ids]
         images = ImageSet(catalogue, ids, labels, _warn_of(catalogue), settings.max_unreadable)
         if (labels < 0).all():
             raise AfieldError(
@@ -76,6 +73,11 @@ class ImageSet:
                 f"model's ({listing(model.classes)}). Rename them, or use `afield predict`."
             )
         return images
+
+    def for_model(self, model: Predictor) -> "ImageSet":
+        """The same labelled images, for a model that may have other classes."""
+        labels = _labels(self.catalogue, model)[self.ids]
+        return ImageSet(self.catalogue, self.ids, labels, self.warnings, self.max_unreadable)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -118,6 +120,12 @@ class ImageSet:
     def by_domain(self) -> dict[str, Self]:
         domains, names = self.domains, self.catalogue.domains
         return {names[each]: self.take(domains == each) for each in dict.fromkeys(domains.tolist())}
+
+
+def _labels(catalogue: Catalogue, model: Predictor) -> np.ndarray:
+    labels = catalogue.labels_for(model.classes)
+    # In afield's own tables, a quote keeps a spreadsheet from running a class such as "+".
+    return np.where(labels < 0, catalogue.labels_for([f"'{x}" for x in model.classes]), labels)
 
 
 def _warn_of(catalogue: Catalogue) -> tuple[str, ...]:

@@ -14,6 +14,17 @@ def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
+def model_name(path: Path | None) -> str:
+    """What a report calls the model in this file: its run's folder, or else the file."""
+    if path is None:
+        return "the model"
+    folder = path.resolve().parent
+    if path.name not in (MODEL_NAME, ONNX_NAME) or not RunFolder(folder).is_finished:
+        return path.name
+    name = f"{folder.parent.name}/{folder.name}" if folder.name == FINAL_NAME else folder.name
+    return f"{name}/{path.name}" if is_onnx(path) else name
+
+
 def find_model_file(location: PathLike) -> Path:
     """The safetensors or ONNX file that is, or that is in, `location`."""
     location = Path(location).expanduser()

@@ -48,6 +48,7 @@ class RowFormat:
         top: How many of the likeliest classes.
         carried: The names of the columns of the tables that listed the images. One that has the
             name of a predicted column, such as `label`, gets `given_` in front.
+        model_id: Of the model that predicted, for every row.
     """
 
     top: int | None = None
@@ -55,6 +56,7 @@ class RowFormat:
     probabilities: bool = False
     review: bool = False
     carried: Sequence[str] = ()
+    model_id: str | None = None
 
     def nested(self, prediction: Prediction) -> dict[str, Any]:
         """The row for JSON."""
@@ -91,6 +93,8 @@ class RowFormat:
         }
 
     def _with_carried(self, row: dict[str, Any], prediction: Prediction) -> dict[str, Any]:
+        if self.model_id:
+            row["model_id"] = self.model_id
         if not self.carried:
             return row
         # Spreadsheets and SQL take `Label` for `label`.

@@ -59,7 +59,7 @@ def create_app(model: Predictor, token: str | None = None, limits: Limits | None
         """Label an image, or several."""
         with service.metrics.request():
             require_token(given)
-            how = RowFormat(top, True, probabilities, model.rule is not None)
+            how = RowFormat(top, True, probabilities, model.rule is not None, (), model.model_id)
             rows = [how.nested(each) for each in await service.predict(request)]
             return _json(rows[0] if len(rows) == 1 else rows)
 
@@ -72,6 +72,8 @@ def create_app(model: Predictor, token: str | None = None, limits: Limits | None
             {
                 "status": "ok",
                 "version": __version__,
+                "model_id": model.model_id,
+                "precision": model.precision,
                 "classes": model.classes,
                 "image_size": model.preprocessing.size,
                 "adapted": model.adapted,

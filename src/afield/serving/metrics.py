@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from starlette.exceptions import HTTPException
 
 from afield.inference.prediction import Prediction
+from afield.inference.predictor import Predictor
 from afield.serving.schemas import PREDICT_RESPONSES
 from afield.serving.traffic import RecentTraffic
 
@@ -16,10 +17,12 @@ from afield.serving.traffic import RecentTraffic
 class Metrics:
     """They have a registry of their own, so that a process can hold several servers."""
 
-    def __init__(self, traffic: RecentTraffic, classes: Sequence[str]) -> None:
+    def __init__(self, traffic: RecentTraffic, model: Predictor) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         own: dict = {"namespace": "afield", "registry": self.registry}
+        about = {"model_id": model.model_id, "precision": model.precision}
+        Info("model", "The model that is being served.", **own).info(about)
         self._requests = Counter("requests", "Requests to /predict.", ["status"], **own)
         self._seconds = Histogram("request_seconds", "Duration of successful requests.", **own)
         self._labels = Counter("predictions", "Images labelled.", ["label"], **own)
@@ -27,7 +30,7 @@ class Metrics:
         # A series that starts at 0 lets Prometheus's increase() see its first event.
         for status in (*PREDICT_RESPONSES, 500):
             self._requests.labels(status)
-        for name in classes:
+        for name in model.classes:
             self._labels.labels(_valid(name))
         sizes = (1, 2, 4, 8, 16, 32)
         self._batches = Histogram("batch_size", "Images scored together.", buckets=sizes, **own)

@@ -20,6 +20,7 @@ class Prediction(BaseModel):
     top: list[ClassConfidence] | None = None
     novelty: float | None = Field(description="5% of source images are above 1.")
     probabilities: dict[str, float] | None = None
+    model_id: str
 
 
 class Recent(BaseModel):
@@ -36,6 +37,8 @@ class Health(BaseModel):
 
     status: Literal["ok"]
     version: str | None = None
+    model_id: str | None = None
+    precision: Literal["float32", "int8"] | None = None
     classes: list[str] | None = None
     image_size: int | None = None
     adapted: bool | None = None

@@ -43,17 +43,22 @@ def serve(
     from afield.serving.app import create_app
     from afield.serving.connections import http_server
 
-    if token is not None and not (token and all("!" <= each <= "~" for each in token)):
-        raise AfieldError("--token is empty, or has spaces or characters that are not ASCII.")
+    require_valid_token(token)
     limits = Limits(max_megabytes, max_megapixels, queue)
-    app = create_app(run if isinstance(run, Predictor) else load(run, **options), token, limits)
+    model = run if isinstance(run, Predictor) else load(run, **options)
+    app = create_app(model, token, limits)
     with listen(host, port) as listener:
         address, port, *_ = listener.getsockname()
         if token is None and not ipaddress.ip_address(address).is_loopback:
             log.warning(f"Anyone who can reach {host} can use this model. Consider --token.")
         shown = f"[{address}]" if ":" in address else address
-        Progress().say(f"Serving at http://{shown}:{port}. Open it in a browser; Ctrl-C stops it.")
+        Progress().say(f"Serving at http://{shown}:{port}, model {model.model_id}. Ctrl-C stops.")
         http_server(app).run([listener])
+
+
+def require_valid_token(token: str | None) -> None:
+    if token is not None and not (token and all("!" <= each <= "~" for each in token)):
+        raise AfieldError("--token is empty, or has spaces or characters that are not ASCII.")
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -35,7 +35,7 @@ class Service:
             )
         self.model, self.limits = model, limits
         self.traffic = RecentTraffic(model.card)
-        self.metrics = Metrics(self.traffic, model.classes)
+        self.metrics = Metrics(self.traffic, model)
         self._in_flight = 0
         self.metrics.in_flight.set_function(lambda: self._in_flight)
         self._decoders = ThreadPoolExecutor(default_threads(), thread_name_prefix="afield-decode")
