@@ -99,25 +99,6 @@ def test_bfloat16_stays_near_float32_and_leaves_no_trace(name):
     assert torch.equal(backbone(images), exact)
 
 
-@pytest.mark.parametrize("name", ["vit_micro", "t2t_vit_t_14", "convtran:test_resnet"])
-def test_sparing_the_last_blocks_patches_keeps_the_gradient(name):
-    settings = ModelSettings(name, pretrained=False, image_size=64)
-    backbone = create_backbone(settings, ConvTranSettings(dropout=0)).train()
-    images, direction, tokens = torch.randn(2, 3, 64, 64), torch.randn(backbone.num_features), []
-    trained = [each for each in backbone.parameters() if each.requires_grad]
-    last = backbone.network.blocks[-1]
-    last.mlp.register_forward_pre_hook(lambda _, inputs: tokens.append(inputs[0].shape[1]))
-
-    def gradient():
-        parts = torch.autograd.grad((backbone(images) @ direction).sum(), trained)
-        return torch.cat([part.flatten() for part in parts])
-
-    spared = gradient()
-    last.register_forward_hook(lambda *_: None)  # Whoever watches the block gets all of it.
-    whole = gradient()
-    assert tokens[0] == 1 < tokens[1] and (spared - whole).norm() < 1e-4 * whole.norm()
-
-
 def test_only_learnt_batch_norm_statistics_are_frozen():
     module = nn.Sequential(own_cnn(), nn.BatchNorm2d(8))
     module[0][1].running_var.fill_(2)

@@ -1,7 +1,7 @@
 """The backbone interface: normalised images in, one float32 feature vector per image out."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from afield.models.architectures.convtran import ConvTran
 from afield.models.architectures.encoder import ClassTokenTransformer
 from afield.models.architectures.from_transformers import pooled_feature
 from afield.models.dry_run import dry_run
-from afield.models.last_block import class_token_only
 from afield.models.spec import BackboneSpec
 from afield.runtime.devices import full_float32
 
@@ -57,9 +56,7 @@ class Backbone(nn.Module):
         self.num_features = dry_run(self, self, spec.image_size).shape[1]
 
     def forward(self, images: Tensor) -> Tensor:
-        needs_patches = self.spec.pool != "native" or self.before_pooling._forward_hooks
-        sparing = self.training and not needs_patches
-        with self._autocast(images), class_token_only(self.network) if sparing else nullcontext():
+        with self._autocast(images):
             if hasattr(self.network, "forward_features") and hasattr(self.network, "forward_head"):
                 features = self._pool(self.before_pooling(self.network.forward_features(images)))
             elif self.spec.architecture.arguments.get("pooled"):
@@ -116,13 +113,13 @@ class Backbone(nn.Module):
         wider = torch.cat([stem.weight, stem.weight[:, :1]], dim=1).detach()
         stem.weight, stem.in_channels = nn.Parameter(wider), 4
 
-    def drop_patches(self, share: float) -> bool:
+    def drop_patches(self, fraction: float) -> bool:
         """Set a ViT's patch dropout rate. False for a network that needs all its patches."""
-        if not share or not isinstance(self.network, VisionTransformer | Eva):
+        if not fraction or not isinstance(self.network, VisionTransformer | Eva):
             return False
         # Rotary positions are applied in every block, so they need to know which patches are left.
         dropout: Any = PatchDropoutWithIndices if isinstance(self.network, Eva) else PatchDropout
-        self.network.patch_drop = dropout(share, self.network.num_prefix_tokens)
+        self.network.patch_drop = dropout(fraction, self.network.num_prefix_tokens)
         return True
 
     def compute_in(self, dtype: torch.dtype | None) -> None:

@@ -105,7 +105,7 @@ def download_error(
             f"Cannot store {name} of '{repository}' in the Hugging Face cache: {error.strerror}. "
             "Make room there, or set HF_HOME to another folder."
         )
-    cause = "no answer" if isinstance(error, LocalEntryNotFoundError) else first_line(error)
+    cause = "no response" if isinstance(error, LocalEntryNotFoundError) else first_line(error)
     return AfieldError(
         f"Cannot download {name} of '{repository}' from the Hugging Face Hub ({cause}). Check the "
         f"name and the network, or run `hf download {repository} --local-dir FOLDER` on another "

@@ -33,10 +33,10 @@ def attach_stylization(backbone: Backbone, settings: StyleSettings) -> str:
                 fixed=settings.fixed,
             )
         except AfieldError as error:
-            cure = "mixstyle or none" if backbone.convolution_stages() else "none"
+            possible = "mixstyle or none" if backbone.convolution_stages() else "none"
             raise AfieldError(
                 f"--stylize {name} cannot work on {backbone.spec.name}. {error} "
-                f"To train this backbone anyway, use --stylize {cure}."
+                f"To train this backbone anyway, use --stylize {possible}."
             ) from error
     return name
 

@@ -17,14 +17,14 @@ def training_warnings(
     records: Sequence[Mapping[str, Any]],
     validation: Mapping[str, Predictions],
     classes: Sequence[str],
-    cure: str,
+    advice: str,
 ) -> list[str]:
-    """Sentences on training that blew up, or that ended in one answer to every source image."""
+    """Warnings that training diverged, or that the model predicts one class for every image."""
     found, limit = [], _DIVERGED_LOSS * math.log(max(len(classes), 2))
     if blown := next((each for each in records if (each["validation_loss"] or 0) > limit), None):
         found.append(
             f"Training diverged: the validation loss was {blown['validation_loss']:.3g} at step "
-            f"{blown['step']:,}. {cure}"
+            f"{blown['step']:,}. {advice}"
         )
     if validation:
         joined = Predictions.join(validation.values())
@@ -46,9 +46,9 @@ def unscored_images(
         for domain, indices in wanted.items()
     }
     if lost := [domain for domain, count in counts.items() if 2 * count > len(wanted[domain])]:
-        shares = (f"{counts[name]:,} of the {len(wanted[name]):,} of '{name}'" for name in lost)
+        parts = (f"{counts[name]:,} of the {len(wanted[name]):,} of '{name}'" for name in lost)
         raise AfieldError(
-            f"Held-out images can no longer be read: {listing(shares)}. "
+            f"Held-out images can no longer be read: {listing(parts)}. "
             "Put them back and give the same command again: the training is kept."
         )
     return {domain: count for domain, count in counts.items() if count}

@@ -1,1 +1,1 @@
-"""Model soups: the mean of the weights of runs that share a start."""
+"""Model soups: the mean of the weights of runs that began with the same weights."""

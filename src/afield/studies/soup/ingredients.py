@@ -1,4 +1,4 @@
-"""Finding the runs of a soup, and checking that they share a start."""
+"""Finding the runs of a soup, and checking that they began with the same weights."""
 
 import json
 from collections.abc import Sequence

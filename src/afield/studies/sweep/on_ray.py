@@ -53,12 +53,14 @@ def run_on_ray(
     jobs: int | None,
     device: str | None,
 ) -> Iterator[Outcome]:
-    """Each run takes a GPU if the cluster has any, and else an equal share of the CPUs."""
+    """Each run takes a GPU if the cluster has any, and else an equal part of the CPUs."""
     ray = import_ray(local=address is None)
     if started_here := not ray.is_initialized():
         _connect(ray, address)
     try:
-        task = ray.remote(max_retries=_RETRIES, **_share(ray, jobs, device))(_attempt_on_worker)
+        task = ray.remote(max_retries=_RETRIES, **_resources_per_run(ray, jobs, device))(
+            _attempt_on_worker
+        )
         shared = {name: ray.put(dataset) for name, dataset in datasets.items()}
         waiting = list(reversed(runs))
         busy: dict[Any, PlannedRun] = {}
@@ -90,18 +92,18 @@ def _connect(ray: Any, address: str | None) -> None:
         ) from error
 
 
-def _share(ray: Any, jobs: int | None, device: str | None) -> dict[str, float]:
+def _resources_per_run(ray: Any, jobs: int | None, device: str | None) -> dict[str, float]:
     resources = ray.cluster_resources()
     if resources.get("GPU") and device != "cpu":
         return {"num_gpus": 1, "num_cpus": 1}
     largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-    share = resources.get("CPU", 0) / jobs if jobs else 1
-    return {"num_cpus": max(min(int(share), largest), 1)}
+    cpus = resources.get("CPU", 0) / jobs if jobs else 1
+    return {"num_cpus": max(min(int(cpus), largest), 1)}
 
 
 def _attempt_on_worker(
     run: PlannedRun, dataset: DatasetInfo, sweep: Path, device: str | None
 ) -> str:
     if not (sweep / FILE_NAME).is_file():
-        raise AfieldError(f"A worker cannot see {sweep}. Put --out on storage that all share")
+        raise AfieldError(f"A worker cannot see {sweep}. Put --out on shared storage")
     return attempt(run, dataset, sweep, device)

@@ -9,32 +9,32 @@ from afield.studies.index import RunSlot, SweepIndex, run_folder
 
 
 class Pruner:
-    """Deletes a model once a finished rival beats it in every cell where it competes.
+    """Deletes a model once a finished candidate beats it in every cell where it competes.
 
     Later runs cannot reverse this, so shards may prune at any time. Records are never deleted.
     """
 
     def __init__(self, index: SweepIndex, sweep: Path) -> None:
         self.sweep = sweep
-        self.contests: dict[str, list[list[RunSlot]]] = defaultdict(list)
+        self.cells_of: dict[str, list[list[RunSlot]]] = defaultdict(list)
         cells: dict[tuple[object, ...], list[RunSlot]] = defaultdict(list)
         for place in index.places:
             if place.validates_on is None:
-                rivals = cells[place.dataset, place.row, place.column, place.seed]
-                rivals.append(place)
-                self.contests[place.run].append(rivals)
+                candidates = cells[place.dataset, place.row, place.column, place.seed]
+                candidates.append(place)
+                self.cells_of[place.run].append(candidates)
         self.chosen_count = len(cells)
         self._scores: dict[str, float] = {}
 
     def after(self, run: str) -> None:
-        """Prune `run` and its rivals."""
-        affected = {run} | {place.run for rivals in self.contests[run] for place in rivals}
+        """Prune `run` and the other candidates of its cells."""
+        affected = {run} | {place.run for candidates in self.cells_of[run] for place in candidates}
         for name in affected:
-            if self._is_done(name) and all(self._winner(r) != name for r in self.contests[name]):
+            if self._is_done(name) and all(self._winner(r) != name for r in self.cells_of[name]):
                 run_folder(self.sweep, name).model.unlink(missing_ok=True)
 
-    def _winner(self, rivals: list[RunSlot]) -> str:
-        finished = [place for place in rivals if self._is_done(place.run)]
+    def _winner(self, candidates: list[RunSlot]) -> str:
+        finished = [place for place in candidates if self._is_done(place.run)]
         return max(finished, key=lambda place: (self._scores[place.run], place.candidate)).run
 
     def _is_done(self, run: str) -> bool:
