@@ -54,6 +54,26 @@ def test_model_selection(frame):
     assert search.fit(list(frame.path), frame.label).best_estimator_.set == {"head.penalty": 0.01}
 
 
+def test_clones_do_not_share_a_folder(frame, tmp_path):
+    estimator = ImageClassifier(**PROBE, out=tmp_path / "run")
+    search = GridSearchCV(estimator, {"seed": [0]}, cv=2, error_score="raise")
+    best = search.fit(frame.path, frame.label).best_estimator_
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run", "run-2", "run-3"]
+    assert best.out_.name == "run-3" and afield.load(best.out_).model_id == best.model_.model_id
+
+
+def test_single_settings_are_parameters():
+    estimator = ImageClassifier(set=["optim.lr=0.1"]).set_params(set__data__validation=0.3)
+    params = estimator.get_params()
+    assert (params["set__optim__lr"], params["set__data__validation"]) == ("0.1", 0.3)
+    assert ImageClassifier().set_params(**params).get_params() == clone(estimator).get_params()
+
+
+def test_labels_that_differ_only_in_spaces_are_refused(frame):
+    with pytest.raises(afield.AfieldError, match="'a', 'a ' differ only in spaces"):
+        ImageClassifier(**PROBE).fit(frame.path[:6], ["a", "a ", "b"] * 2)
+
+
 def test_a_run_on_a_data_frame_converts_to_one(frame, tmp_path):
     run = afield.train(frame, "grey", tmp_path, progress=False, **PROBE)
     table = run.to_pandas().set_index("domain")

@@ -1,7 +1,9 @@
 """`afield.ImageClassifier`: training and prediction as a scikit-learn estimator."""
 
+import itertools
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d
 from afield.config.options import Assignments, parse_assignments
 from afield.data.names import tidy
 from afield.data.readers.frames import as_list
-from afield.errors import AfieldError, listing
+from afield.errors import AfieldError, cannot_write, listing
 from afield.files import PathLike
 from afield.runs.train import split_backbone, train
 
@@ -23,12 +25,16 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
 
     X is a sequence or a column of paths, PIL images or arrays. Without `out`, nothing is kept on
     disk but the feature cache. `set_params` also takes one setting, as `set__head__penalty`.
+    Model selection fits many clones, so a clone takes the first of `out`, `out-2`, … that is new.
 
     Attributes:
         classes_: The labels, sorted, in the order of `predict_proba`'s columns.
         model_: The trained model, as `afield.load` returns it.
         summary_: The run's summary.json.
+        out_: The run's folder, or None without `out`.
     """
+
+    _is_clone = False
 
     def __init__(
         self,
@@ -58,6 +64,24 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         self.batch_size, self.eval_every, self.device = batch_size, eval_every, device
         self.config, self.set, self.overwrite, self.progress = config, set, overwrite, progress
 
+    def __sklearn_clone__(self) -> "ImageClassifier":
+        clone = super().__sklearn_clone__()
+        clone._is_clone = True
+        return clone
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        inputs = tags.input_tags
+        inputs.two_d_array = False
+        inputs.one_d_array = inputs.three_d_array = inputs.string = True
+        return tags
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """As for any estimator; with `deep`, also each entry of `set`, as `set__optim__lr`."""
+        entries = parse_assignments(self.set) if deep else {}
+        single = {f"set__{key.replace('.', '__')}": value for key, value in entries.items()}
+        return super().get_params(deep) | single
+
     def set_params(self, **params: Any) -> "ImageClassifier":
         """As for any estimator; `set__optim__lr` changes that one entry of `set`."""
         single = {name: params.pop(name) for name in list(params) if name.startswith("set__")}
@@ -73,11 +97,17 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
         names = [tidy(str(label)) for label in classes.tolist()]
+        if alike := [x for x, n in zip(classes.tolist(), names, strict=True) if names.count(n) > 1]:
+            raise AfieldError(
+                f"The labels {listing(map(ascii, alike))} differ only in spaces or in Unicode "
+                "form. Spell each class one way in y."
+            )
+        out = _new_folder(self.out) if self.out and self._is_clone else self.out
         data = _images(X), [names[code] for code in codes], domains, groups
         options = self.get_params(deep=False)
         options["set"] = {"data.exact_names": True} | parse_assignments(self.set)
         with tempfile.TemporaryDirectory() as scratch:
-            run = train(data, **options | {"out": self.out or Path(scratch, "run")})
+            run = train(data, **options | {"out": out or Path(scratch, "run")})
             model = run.load(
                 device=str(self.device or "auto"),
                 backbone=split_backbone(self.backbone)[1],
@@ -89,6 +119,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
                 "Rename and merge the labels in y itself."
             )
         self.classes_, self.model_, self.summary_, self._names = classes, model, run.summary, names
+        self.out_ = run.path if out else None
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -105,6 +136,21 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         """The likeliest of `classes_` for each image."""
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
+
+
+def _new_folder(out: PathLike) -> Path:
+    """Making the folder claims it, even among clones in several processes."""
+    path = first = Path(out).expanduser().resolve()
+    try:
+        first.parent.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(2):
+            with suppress(FileExistsError):
+                path.mkdir()
+                break
+            path = Path(f"{first}-{number}")
+    except OSError as error:
+        raise cannot_write(path, error) from error
+    return path
 
 
 def _images(column: Any) -> list[Any]:
