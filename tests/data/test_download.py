@@ -225,7 +225,7 @@ def test_the_command_with_an_archive_and_then_the_name_as_data(server, tmp_path,
 def test_an_interrupted_download_leaves_no_data_and_resumes(publish, server, tmp_path):
     publish("pacs", {"PACS.zip": PACS_ZIP})
     server.faults = [404, "cut", 403]
-    with pytest.raises(AfieldError, match=r"No source of pacs works.*archive=.FILE"):
+    with pytest.raises(AfieldError, match=r"No source of pacs works.*--archive FILE"):
         download("pacs", tmp_path / "pacs")
     with pytest.raises(AfieldError, match="not finished"):
         catalogue_of(tmp_path / "pacs")

@@ -294,7 +294,8 @@ def test_arrays(tmp_path, arrays):
     np.savez(path := tmp_path / "a.npz", **arrays)
     assert labels_of(path) == list("101")
     assert afield.read_image(catalogue_of(path).source(0)).tobytes() == IMAGES[1].tobytes()
-    assert open_images(path, DataSettings()).name(2) == "a[2]"
+    unlabelled = open_images(path, DataSettings())
+    assert unlabelled.name(2) == "a[2]" and {*map(type, unlabelled.row(2).values())} == {str}
 
 
 def test_arrays_that_are_refused(tmp_path, monkeypatch):

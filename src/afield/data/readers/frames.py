@@ -85,7 +85,8 @@ def read_columns(data: Any, settings: DataSettings, labelled: bool = True) -> Li
         settings = replace(settings, path_column=columns.images, path_template=None)
         found = read_entries(columns.source, table, Path(), settings, labelled)
         store = ColumnStore(columns.values[columns.images].__getitem__, title=name)
-    if not labelled or hasattr(data, "iloc"):  # Rows keep their types and their index labels.
+    # The rows of a table in memory keep their types and their labels in the index.
+    if hasattr(data, "iloc") or (not labelled and is_table(data)):
         own = set(map(str, getattr(data, "columns", columns.values))) - {columns.images}
         kept = {name: each for name, each in columns.values.items() if name in own and not labelled}
         index = list(getattr(data, "index", range(len(columns))))

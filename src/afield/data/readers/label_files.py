@@ -20,6 +20,7 @@ _PER_IMAGE = {
     ".txt": "text, as YOLO writes it",
     ".json": "JSON, as LabelMe writes it",
     ".mat": "MATLAB",
+    ".cls": "WebDataset's, which are read only if most images have one",
 }
 _LABEL_NAME = re.compile(r"label|annot|annos|truth|metadata", re.IGNORECASE)
 _SPREADSHEETS = (".xls", ".ods", ".numbers")
@@ -63,7 +64,7 @@ def unread_labels(root: Path, tree: Folder) -> Iterator[Problem]:
     stems = {splitext(basename(path))[0] for path in tree.paths()}
     sidecars = [p for p in others if splitext(basename(p))[0] in stems]
     for suffix, count in Counter(splitext(path)[1].lower() for path in sidecars).items():
-        if suffix in _PER_IMAGE and 2 * count >= len(stems):
+        if suffix in _PER_IMAGE and 5 * count >= len(stems):
             path = root / next(path for path in sidecars if path.lower().endswith(suffix))
             message = (
                 f"afield does not read the {counted(count, 'file')} that describe an image each, "

@@ -37,7 +37,7 @@ def with_plain_labels(records: list[Record]) -> list[str]:
 
     A name gets as much of its path as tells it from the others: `Bird/Other`, `Mammal/Other`.
     """
-    paths = defaultdict(set)
+    paths: dict[str, set[tuple[str, ...]]] = defaultdict(set)
     for record in records:
         for field, value in record.items():
             if isinstance(value, Annotation):
@@ -53,7 +53,7 @@ def with_plain_labels(records: list[Record]) -> list[str]:
         for record in records:
             value = record.get(field)
             record[field] = (
-                sorted({*map(names.get, value)}) if isinstance(value, Annotation) else None
+                sorted({names[path] for path in value}) if isinstance(value, Annotation) else None
             )
     return list(paths)
 
@@ -81,7 +81,7 @@ def _label_studio(task: Record) -> Iterator[Record]:
         each for each in task["annotations"] if each["result"] and not each.get("was_cancelled")
     ]
     chosen = [each for each in done if each.get("ground_truth")] or done
-    questions = defaultdict(list)
+    questions: dict[str, list[tuple[str, ...]]] = defaultdict(list)
     for result in chosen[-1]["result"] if chosen else ():
         kind = result.get("type", "")
         if kind in ("choices", "taxonomy") or kind.endswith("labels"):

@@ -28,7 +28,8 @@ def voc_table(path: Path) -> Manifest | None:
         return None
     name, _, split = path.stem.rpartition("_")
     by_class = (each for each in path.parent.glob("*.txt") if each.stem.endswith(f"_{split}"))
-    labels, size = defaultdict(list), 0
+    labels: dict[str, list[str]] = defaultdict(list)
+    size = 0
     for each in [path] if name else sorted(by_class):
         text = read_text(each, MAX_BYTES, encoding=None)
         check_size(path, rows=len(labels), size=(size := size + len(text)))
