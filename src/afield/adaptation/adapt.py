@@ -1,41 +1,47 @@
-"""`afield.adapt`: a copy of a run's model, adjusted to a new site."""
+"""`afield.adapt`: a copy of a model, adjusted to a new site."""
 
 import logging
-import os
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
-from afield.adaptation.adapt_labelled import UNLABELLED_IMAGES, Adapted, fit_labelled, set_head
-from afield.adaptation.class_prior import MOST_IMAGES
+from afield.adaptation.assess import fitting_order
 from afield.adaptation.derived import DerivedRun
-from afield.adaptation.fractions import Shares, parse_shares
-from afield.adaptation.head import FEW_IMAGES, Source
-from afield.adaptation.images import SiteSample, reference_of
-from afield.adaptation.ridge import Head
+from afield.adaptation.fractions import Fractions, parse_fractions
+from afield.adaptation.inputs import TO_FIT, TO_MEASURE, Labels, group_names, groups_of, site_table
+from afield.adaptation.refit import recentre, refit_to_prior
+from afield.adaptation.sampling import stratify
+from afield.adaptation.source import Source, adapted_model
+from afield.adaptation.tuning import should_tune, tune_if_better
+from afield.adaptation.update import Update, update
 from afield.config.options import Assignments
 from afield.data.open import DataSource
-from afield.errors import AfieldError
+from afield.data.problems import counted
+from afield.data.similarity.fingerprints import digests_of
+from afield.errors import AfieldError, listing
 from afield.files import PathLike
-from afield.inference.backends.torch import Classifier, load
-from afield.inference.labelled import LabelledImages
-from afield.inference.metadata import ModelMetadata
-from afield.inference.novelty import FeatureStatistics
-from afield.methods.contract import Method
+from afield.inference.features import FeatureTable, extract_features
+from afield.inference.open import open_model
+from afield.inference.overlap import find_overlap
+from afield.inference.predictor import Predictor
 from afield.runs.result import Run
+from afield.targets import Target
 
 log = logging.getLogger(__name__)
 
+_IMAGES_FOR_PRIOR = 20
+_WHOLE_SITE = 100  # So many labelled images are taken for the site, if it has few others.
+
+_Adapted = tuple[Predictor, np.ndarray, dict[str, Any]]  # With its logits for the site's images.
+
 
 def adapt(
-    run: PathLike,
+    run: PathLike | Predictor,
     images: Any,
     out: PathLike,
     *,
     labels: DataSource | None = None,
-    mix: Shares | None = None,
+    mix: Fractions | None = None,
     tune: bool | None = None,
     set: Assignments = None,
     overwrite: bool = False,
@@ -44,105 +50,195 @@ def adapt(
 ) -> Run:
     """Refit a model to a new site. `out` is a run like any other, and `run` stays as it is.
 
-    It needs the model file alone. What it did is in the result's `summary["adapted"]`.
+    What it did is in the result's `summary["adapted"]`. If the labels show the result to be worse
+    than `run`, nothing is written, and an `AfieldError` says why.
 
     Args:
+        run: A run, or an ONNX file.
         images: What `predict` takes. No label or folder name is read from them.
         labels: Labelled images of the site: the CSV of `assess`'s page, or any other DATA.
-        mix: The site's share of each class, as {"cat": 0.9} or "even". Others share the rest.
-        tune: Whether to try tuning the backbone too, which is kept if it cross-validates better.
-            By default it is tried from 100 labels on, unless the head already gets 90%.
-        set: `data.*` settings for reading `labels`, and `images` if that is a manifest.
+        mix: The site's class prior, as {"cat": 0.9} or "even". Other classes split the rest.
+        tune: Whether to tune the backbone too, which is kept if it beats the head alone on held-out
+            labels. By default it is tried once the labels are many.
+        set: `data.*` settings for reading the images and labels.
         overwrite: Replace the run in `out`.
         options: Those of `afield.load`.
     """
     if labels is None and tune:
         raise AfieldError("--tune needs labelled images. Give them with --labels.")
-    derived, model = DerivedRun(run, out, overwrite), load(run, **options)
-    require_adaptable(type(model.module))
-    source = source_of(model)
-    expected = _expected_mix(mix, model.classes) if mix else None
-    if labels is None:
-        site = SiteSample.read(model, images, MOST_IMAGES, set, progress)
-        found = source.adapt(site.features, expected)
-        about: dict[str, Any] = {"class_mix_basis": found.basis, "warnings": found.warnings}
-        fit = Adapted(model, found.head, site.features, found.class_mix, about)
+    model = open_model(run, set, **options)
+    Source.of(model)  # It refuses a model that cannot be adapted.
+    derived = DerivedRun(model, out, [images, labels], overwrite)
+    prior = _class_prior(mix, model.classes) if mix else None
+    given = None if labels is None else Labels.read(model, labels, set, progress)
+    site = site_table(model, images, set, progress)
+    if given is None:
+        adapted, logits, about = _without_labels(model, site, prior)
     else:
-        defaults = {"data.blank_label": "skip"}
-        labelled = LabelledImages.open(model, labels, set=set, defaults=defaults, progress=progress)
-        site = SiteSample.read(model, images, UNLABELLED_IMAGES, set, progress)
-        fit = fit_labelled(model, source, labelled, site, expected, tune)
+        adapted, logits, about = _with_labels(model, site, given, prior, tune, progress)
 
-    changed = fit.head(fit.features).argmax(axis=1) != site.logits.argmax(axis=1)
-    about = {
-        "run": os.fspath(run),
-        "images": len(changed),
-        "changed": float(changed.mean()),
-        "class_mix": dict(zip(model.classes, fit.class_mix.tolist(), strict=True)),
-        **fit.about,
-    }
     if model.rule:
-        dropped = "The decision rule was the old model's, and is dropped: `afield calibrate` again."
-        about["warnings"] = [*fit.about["warnings"], dropped]
+        about["warnings"].append(
+            "The decision rule was the old model's, and is dropped. Run `afield calibrate` again."
+        )
     for warning in about["warnings"]:
         log.warning("%s", warning)
-    set_head(fit.model.module, fit.head)
-    return derived.write(fit.model, _metadata(source, fit), "adapted", about)
+    predicted = Target().predict(logits)
+    if prior is None:
+        prior = np.bincount(predicted, minlength=len(model.classes)) / len(site)
+    about |= {
+        "images": len(site),
+        "changed": float(np.mean(predicted != Target().predict(site.logits))),
+        "class_mix": dict(zip(model.classes, prior.tolist(), strict=True)),
+        "class_mix_basis": "stated" if mix else "estimated",
+        "warnings": [*site.warnings, *(given.table.warnings if given else ()), *about["warnings"]],
+    }
+    return derived.write(adapted, "adapted", about)
 
 
-def _metadata(source: Source, fit: Adapted) -> ModelMetadata:
-    """It keeps what the next `adapt` needs to start afresh, and which images had labels."""
-    tuned_on = (source.card.adaptation or {}).get("tuned_on", [])  # That cannot be undone.
-    labelled, classes = sorted({*tuned_on, *fit.digests}), len(source.card.classes)
-    card = replace(
-        source.card,
-        reference=source.reference,
-        adaptation={"labelled": labelled, "tuned_on": labelled if fit.tuned else tuned_on},
-        rule=None,
-        logit_shift=None,
-        source_head=None,
-        source_reference=None,
-    )
-    if fit.tuned is not None:  # The features have moved, so the sources' statistics are void.
-        return replace(card, reference=FeatureStatistics.fit(*fit.tuned, classes))
-    if np.array_equal(fit.head.weight, source.head.weight):
-        return replace(card, logit_shift=tuple((source.head.bias - fit.head.bias).tolist()))
-    card = replace(card, source_head=np.c_[source.head.weight, source.head.bias])
-    if len(fit.features) < FEW_IMAGES:
-        return card
-    # From now on, novelty and `assess` compare images with this site's.
-    site = FeatureStatistics.fit(fit.features, fit.head(fit.features).argmax(axis=1), classes)
-    return replace(card, reference=site, source_reference=source.reference)
+def _without_labels(model: Predictor, site: FeatureTable, prior: np.ndarray | None) -> _Adapted:
+    source = Source.of(model, original=not _adapting_images(model))
+    features = site.features.astype(np.float64)
+    if prior is None:
+        head = recentre(source, features)
+        return adapted_model(model, head, features[:0]), head(features), {"warnings": []}
+    if len(site) < _IMAGES_FOR_PRIOR:
+        raise AfieldError(f"--mix needs {_IMAGES_FOR_PRIOR} images or more, not {len(site)}.")
+    head = refit_to_prior(source, features, prior)
+    return adapted_model(model, head, features), head(features), {"warnings": []}
 
 
-def require_adaptable(method: type[Method]) -> None:
-    name = method.__name__
-    if method.depends_on_batch:
-        raise AfieldError(f"{name} adapts to each batch by itself, so `adapt` does not apply.")
-    if not method.ends_in_head():
-        raise AfieldError(f"`adapt` refits the head, and {name} predicts in its own way.")
+def _with_labels(
+    model: Predictor,
+    site: FeatureTable,
+    given: Labels,
+    prior: np.ndarray | None,
+    tune: bool | None,
+    progress: bool,
+) -> _Adapted:
+    usable, warnings = _usable(given.table, model.classes)
+    table = given.table.take(usable)
+    assert table.labels is not None
+    labels, counts = table.labels, np.bincount(table.labels, minlength=len(model.classes))
+    if missing := [name for name, count in zip(model.classes, counts, strict=True) if not count]:
+        warnings.append(
+            f"No image is labelled {listing(missing)}. The model keeps what it knew of "
+            f"{'them' if missing[1:] else 'it'}, but nothing here checks that."
+        )
+    fair = np.isin(given.purposes[usable], (TO_FIT, TO_MEASURE))
+    fair |= not fair.any() and _is_fair(model, site, given)
+
+    # Earlier labels live on in the current head, so it is the start unless they are all here again.
+    seen = find_overlap(model.metadata, table).images.get("adapting", np.zeros(len(table), bool))
+    afresh = seen.sum() >= _adapting_images(model)
+    if not afresh:
+        warnings.append(
+            f"The model was adapted on {counted(_adapting_images(model), 'label')}, and not all "
+            "are among these. It goes on from its current head; giving all the labels is better."
+        )
+    if not afresh or (model.metadata.adaptation or {}).get("tuned_on"):
+        fair &= ~seen
+
+    source = Source.of(model, original=afresh)
+    others = site.take(~np.isin(digests_of(site.fingerprints), digests_of(table.fingerprints)))
+    features = np.concatenate([table.features, others.features])
+    logits = source.head(features)
+    classes = np.append(labels, Target().predict(logits[len(table) :]))
+    design: dict[str, Any] = {
+        "current": table.logits,
+        "strata": stratify(logits),
+        "groups": groups_of([table, others], classes),
+        "fair": fair,
+        "seen": seen & afresh,
+        "skipped": int((~given.no_class).sum()),
+        "class_prior": prior,
+    }
+    found, tuning = update(source, features, np.arange(len(table)), labels, **design), None
+    start, site_features = model, site.features
+    if should_tune(model, counts, found) if tune is None else tune:
+        tuned, tuning = tune_if_better(model, source, features, table, others, design, progress)
+        if tuned is not None:
+            start, features, found = tuned
+            site_features = extract_features(start, site, progress=progress).features
+    if found.harmful:
+        raise AfieldError(
+            f"{found.reason} Nothing was written. Keep the current model, or label more images."
+        )
+    record = model.metadata.seen.without("calibration")
+    record = record.add("adapting", table.fingerprints, group_names(table))
+    adapted = adapted_model(start, found.head, features, seen=record, parent=model.model_id)
+    about = {
+        "labels": dict(zip(model.classes, counts.tolist(), strict=True)),
+        "skipped": design["skipped"],
+        **_estimates(found),
+        "tuned": start is not model,
+        "tuning": tuning,
+        "warnings": warnings,
+    }
+    return adapted, found.head(site_features), about
 
 
-def source_of(model: Classifier) -> Source:
-    """The model's head and statistics from before any `adapt`, so that each starts afresh."""
-    layer, card = model.module.head, model.card
-    if type(layer) is not torch.nn.Linear or layer.bias is None:
-        raise AfieldError("`adapt` refits a linear head, and this model has its own.")
-    weight, bias = (each.detach().cpu().numpy() for each in (layer.weight, layer.bias))
-    if card.source_head is not None:
-        weight, bias = card.source_head[:, :-1], card.source_head[:, -1]
-    head = Head(weight.astype(np.float64), bias + np.array(card.logit_shift or 0.0))
-    return Source(head, card, card.source_reference or reference_of(model))
+def _usable(table: FeatureTable, classes: list[str]) -> tuple[np.ndarray, list[str]]:
+    """One row for each image that has one label, of a class of the model's."""
+    assert table.labels is not None
+    warnings, digests = [], digests_of(table.fingerprints)
+    rows = np.sort(np.unique(np.c_[digests.astype(int), table.labels], True, axis=0)[1])
+    images, counts = np.unique(digests[rows], return_counts=True)
+    if (torn := np.isin(digests[rows], images[counts > 1])).any():
+        warnings.append(
+            f"{counted(int((counts > 1).sum()), 'image')} with several different labels went "
+            f"unused: {listing(dict.fromkeys(table.take(rows[torn]).names), 4)}."
+        )
+    if (unknown := table.labels[rows] < 0).any():
+        warnings.append(
+            f"The model has no class {listing(table.unknown_classes)}, so "
+            f"{counted(int(unknown.sum()), 'label')} went unused. Its classes are "
+            f"{listing(classes)}; to add one, train again."
+        )
+    if (torn | unknown).all():
+        raise AfieldError(f"No label can be used. {' '.join(warnings)}")
+    return rows[~(torn | unknown)], warnings
 
 
-def _expected_mix(mix: Shares, classes: list[str]) -> np.ndarray:
-    shares = {} if mix in ("even", ["even"]) else parse_shares(mix, classes, "--mix")
-    total, others = sum(shares.values()), len(classes) - len(shares)
+def _is_fair(model: Predictor, site: FeatureTable, given: Labels) -> bool:
+    """Whether labels that do not say how they were drawn are the first of `assess`'s draw."""
+    asked = np.unique(digests_of(np.concatenate([each.fingerprints for each in given.tables])))
+    if len(site) < 2 * len(asked) < 2 * _WHOLE_SITE:
+        return False
+    order = digests_of(site.fingerprints)[fitting_order(model, site)]
+    # Another runtime's logits may move a few images between strata.
+    return bool(np.isin(asked, order[: int(1.1 * len(asked)) + 1]).mean() >= 0.9)
+
+
+def _adapting_images(model: Predictor) -> int:
+    """The number of labelled images that the model has been adapted on."""
+    batches = (each for each in model.metadata.seen.batches if each.role == "adapting")
+    return len({int(digest) for each in batches for digest in digests_of(each.fingerprints)})
+
+
+def _estimates(found: Update) -> dict[str, Any]:
+    scores = {"before": found.before, "after": found.after, "gain": found.gain}
+    outcome = "gain" if found.gain.low > 0 else "unclear" if found.gain.value > 0 else "no gain"
+    validation = {name: each.value for name, each in scores.items()} | {
+        "images": found.scored,
+        "interval": {name: [each.low, each.high] for name, each in scores.items()},
+    }
+    return {
+        "cross_validation": validation if found.measured else None,
+        "outcome": outcome if found.measured else "unmeasured",
+        "advice": found.advice,
+        "reason": found.reason,
+    }
+
+
+def _class_prior(mix: Fractions, classes: list[str]) -> np.ndarray:
+    stated = {} if mix in ("even", ["even"]) else parse_fractions(mix, classes, "--mix")
+    total, others = sum(stated.values()), len(classes) - len(stated)
     if (others and total > 1 + 1e-6) or not (others or total):
         raise AfieldError(
-            f"The shares of --mix add up to {total:g}. Give fractions of 1, such as "
-            f"{classes[0]}=0.9; the classes that are not named share the rest."
+            f"The fractions of --mix add up to {total:g}. Give fractions of 1, such as "
+            f"{classes[0]}=0.9; the classes that are not named split the rest."
         )
     rest = max(1 - total, 0) / max(others, 1)
-    found = np.array([shares.get(place, rest) for place in range(len(classes))])
+    found = np.array([stated.get(name, rest) for name in classes])
     return found / found.sum()

@@ -1,63 +1,76 @@
 """`afield.assess`: is a new site like the training data, and which of its images to label."""
 
 import logging
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import bdtrc, softmax
+from scipy.special import bdtrc
 
-from afield.adaptation.class_prior import MOST_IMAGES
-from afield.adaptation.images import SiteSample, reference_of
-from afield.adaptation.sampling import pick_to_label
-from afield.config.options import Assignments
+from afield.adaptation.inputs import (
+    MOST_IMAGES,
+    PURPOSE,
+    TO_FIT,
+    TO_MEASURE,
+    Labels,
+    groups_of,
+    site_table,
+)
+from afield.adaptation.sampling import NOT_ASKED, PURPOSES, draw, stratify
+from afield.adaptation.source import Source, reference_of
+from afield.config.options import Assignments, parse_assignments
+from afield.data.open import DataSource
+from afield.data.similarity.fingerprints import digests_of
+from afield.data.stores import FileStore
 from afield.errors import AfieldError
 from afield.files import PathLike, write_json, write_text
 from afield.inference.appearance import IMAGES_MEASURED, differences, measure_appearance
-from afield.inference.labelled import file_digest
-from afield.inference.open import load
+from afield.inference.features import FeatureTable
+from afield.inference.open import open_model
+from afield.inference.overlap import find_overlap
 from afield.inference.predictor import Predictor
 from afield.inference.shift_test import compare_batch
-from afield.metrics.decision import DecisionRule
 from afield.seeds import stream
-from afield.storage.reports import FORMAT_VERSION, require_free
-from afield.storage.run_folder import RunFolder
-from afield.views.assessment import assessment_page, labelling_page, labelling_sheet
-from afield.views.findings import EXAMPLES_SHOWN, Findings
+from afield.storage.outputs import OutputFolder
+from afield.storage.reports import FORMAT_VERSION
+from afield.targets import Target
+from afield.views.assessment import assessment_page, labelling_sheet
+from afield.views.labelling import labelling_page, picture_url
 from afield.views.pages import thumbnail_url
 
 log = logging.getLogger(__name__)
 
 _FILES = ("assessment.json", "label.html", "to_label.csv", "report.html")
 _PER_CLASS, _LEAST_PICKS, _MOST_PICKS_UNASKED, _MOST_PICKS = 5, 20, 200, 1000
-_FEW_IMAGES = 30
-_LABELLING_SIDE = 640
-# Answers have collapsed when one class has taken this much of the other classes' usual share.
+_PIXELS = ("data.channels", "data.intensity")
+_FEW_IMAGES, _EXAMPLES_SHOWN = 30, 12
+_PAGE_PIXELS, _SIDES = 100e6, (640, 2048)  # label.html must stay small enough to mail.
+# Predictions have collapsed when one class has taken this much of the other classes' usual part.
 _COLLAPSED = 2 / 3
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """What a site's unlabelled images say of a model. It is not whether the answers are right.
+    """What a site's unlabelled images say of a model. It is not whether the model is right.
 
     Attributes:
         images: How many were tested. Of more than 2,000, that many are drawn from those `listed`.
         verdict: "familiar" or "shifted". It is shifted if `agreement` is over `limit`.
-        to_label: The files most worth labelling, the most useful first, or a random draw.
-        novel: The share of the images whose novelty is above 1, which is 5% at the sources.
-        answers: Each class's share of the model's answers.
+        to_label: The files to label, drawn at random. The first few are a fair sample too.
+        novel: The fraction of the images whose novelty is above 1, which is 5% at the sources.
+        answers: Each class's fraction of the model's predictions.
         collapsed: The class that nearly all images were given, if there is one.
         differences: By trait, such as brightness, a word for how these images differ.
         appearance: Quantiles of each trait, for the "sources" and the "site".
+        command: What to run on the labels.
     """
 
     images: int
     verdict: str
-    to_label: list[str]
-    listed: int
-    unreadable: int
     agreement: float
     limit: float
     novel: float
@@ -66,8 +79,13 @@ class Assessment:
     differences: dict[str, str]
     appearance: dict[str, dict[str, list[float]] | None]
     adapted: bool
-    random: bool
+    model_id: str
     warnings: list[str]
+    listed: int
+    unreadable: int = 0
+    to_label: list[str] = field(default_factory=list)
+    random: bool = False
+    command: str = ""
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -80,124 +98,198 @@ def assess(
     *,
     count: int | None = None,
     random: bool = False,
+    labels: DataSource | None = None,
     set: Assignments = None,
+    overwrite: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> Assessment:
-    """Test whether a site's images are like the training data, and pick some to label.
+    """Test whether a site's images are like the training data, and draw some to label.
 
     Args:
         images: What `predict` takes. No label or folder name is read.
         out: A folder for report.html, the labelling page label.html, and to_label.csv.
-        count: How many images to pick; by default five for each class, from 20 to 200.
-        random: Draw them at random, as `calibrate` and `evaluate` need. `adapt` does not.
-        set: `data.*` settings for reading a manifest.
+        count: How many images to draw; by default five for each class, from 20 to 200.
+        random: Draw with equal probability, for `calibrate` and `evaluate`. The draw for `adapt`
+            is stratified instead, so that it meets a rare class early.
+        labels: Labels that you already have. Their images are not drawn again.
+        set: `data.*` settings for reading the images.
         options: Those of `afield.load`.
     """
     if count is not None and not 1 <= count <= _MOST_PICKS:
         raise AfieldError(f"--count must be from 1 to {_MOST_PICKS:,}, not {count}.")
-    folder = None if out is None else require_free(out, _FILES)
-    model = run if isinstance(run, Predictor) else load(run, **options)
-    reference, classes = reference_of(model), model.classes
-    site = SiteSample.read(model, images, MOST_IMAGES, set, progress)
-    test = compare_batch(site.features, reference, len(model.sources))
-    probabilities = softmax(site.logits.astype(float) / model.temperature, axis=1)
-    answers = (model.rule or DecisionRule()).apply(probabilities, classes).labels
-    shares = np.bincount(answers, minlength=len(classes)) / len(answers)
-    usual = np.array(model.card.class_mix or reference.features.counts, float)
-    collapsed = _collapsed(probabilities.argmax(axis=1), usual / usual.sum())
+    how: dict[str, Any] = {"inputs": [run, images, labels], "overwrite": overwrite}
+    output = None if out is None else OutputFolder(out, "assessment", _FILES, **how)
+    model = open_model(run, set, **options)
+    reference_of(model)
+    site = site_table(model, images, set, progress)
+    sources = [site.catalogue.source(index) for index in site.ids.tolist()]
+    found = compare_site(model, site.features, site.logits, sources)
 
-    order = stream("assess").permutation(len(answers)).tolist()
-    measured = [site.images[row] for row in order[:IMAGES_MEASURED]]
-    in_files = all(isinstance(each, Path) for each in measured)
-    appearance = measure_appearance(measured, model.preprocessing, threads=in_files)
-    count = count or int(np.clip(_PER_CLASS * len(classes), _LEAST_PICKS, _MOST_PICKS_UNASKED))
-    result = Assessment(
-        images=len(answers),
-        verdict=test.verdict,
-        to_label=_pick(model, site, count, random),
-        listed=site.listed,
-        unreadable=site.unreadable,
-        agreement=test.agreement,
-        limit=test.limit,
-        novel=test.novel,
-        answers=dict(zip(classes, shares.tolist(), strict=True)),
-        collapsed=None if collapsed is None else classes[collapsed],
-        differences=differences(model.card.appearance or {}, appearance or {}),
-        appearance={"sources": model.card.appearance, "site": appearance},
-        adapted=model.adapted,
-        random=random,
-        warnings=_warnings(test.verdict, probabilities.argmax(axis=1), collapsed, classes),
+    count = count or int(
+        np.clip(_PER_CLASS * len(model.classes), _LEAST_PICKS, _MOST_PICKS_UNASKED)
     )
-    for warning in result.warnings:
+    earlier = [] if labels is None else Labels.read(model, labels, set, progress).tables
+    rows = _draw(model, site, earlier, count, out, random)
+    rows = [row for row in rows if isinstance(sources[row], str | os.PathLike)]
+    warnings = [*site.warnings, *found.warnings]
+    if not rows and isinstance(site.catalogue.store, FileStore):
+        warnings.append("No image is left to label: each is, or is in a group with, a used one.")
+    found = replace(
+        found,
+        listed=len(site.catalogue),
+        unreadable=len(site.unreadable),
+        to_label=[os.fspath(sources[row]) for row in rows],
+        random=random,
+        command=_next_command(model, images, labels, random, set),
+        warnings=warnings,
+    )
+    for warning in warnings[len(site.warnings) :]:
         log.warning("%s", warning)
-    if folder is not None:
-        shown = [(site.images[row], classes[answers[row]]) for row in order[:EXAMPLES_SHOWN]]
-        _write(folder, result, model, shown, usual / usual.sum())
-    return result
-
-
-def _collapsed(answers: np.ndarray, usual: np.ndarray) -> int | None:
-    """The commonest answer, if it is far commoner than at the sources, and not by chance."""
-    counts = np.bincount(answers, minlength=len(usual))
-    top = int(counts.argmax())
-    taken = counts[top] / len(answers) >= usual[top] + _COLLAPSED * (1 - usual[top])
-    return top if taken and bdtrc(counts[top] - 1, len(answers), usual[top]) < 0.01 else None
-
-
-def _warnings(
-    verdict: str, answers: np.ndarray, collapsed: int | None, classes: list[str]
-) -> list[str]:
-    found = []
-    if collapsed is not None:
-        name = classes[collapsed]
-        why = "The model is probably failing here" if verdict == "shifted" else "That is a fault"
-        found.append(
-            f"The answers have collapsed onto one class: {np.mean(answers == collapsed):.0%} of "
-            f"the images are called '{name}'. {why}, unless nearly all of them are '{name}'."
-        )
-    if verdict == "familiar" and len(answers) < _FEW_IMAGES:
-        found.append(
-            f"With {len(answers)} image(s), only a large shift would show. Give {_FEW_IMAGES} or "
-            "more, drawn at random."
-        )
+    if output is not None:
+        with output.writing() as staging:
+            _write(
+                staging,
+                output.path.resolve().name,
+                found,
+                model,
+                site,
+                site.take(np.array(rows, int)),
+            )
     return found
 
 
-def _pick(model: Predictor, site: SiteSample, count: int, random: bool) -> list[str]:
-    """Among the files, leaving out copies and those that the model was adapted on."""
-    used = set((model.card.adaptation or {}).get("labelled", ()))
-    rows: dict[int, int] = {}
-    for row, path in enumerate(site.paths):
-        if path and (digest := file_digest(path)) not in used:
-            rows.setdefault(digest, row)
-    if not (free := np.array(list(rows.values()), np.int64)).size:
-        return []
-    if random:
-        picked = stream("draw").permutation(free)[:count]
-    else:
-        picked = free[pick_to_label(site.features[free], site.logits[free], count)]
-    return [str(site.images[row]) for row in picked]
+def compare_site(
+    model: Predictor, features: np.ndarray, logits: np.ndarray, images: Sequence[Any]
+) -> Assessment:
+    """The assessment of a site, with nothing to label. Only a few of the `images` are read."""
+    rows = stream("assess").permutation(len(features))[:MOST_IMAGES]
+    test = compare_batch(features[rows], reference_of(model), len(model.sources))
+    classes, measured = model.classes, [images[row] for row in rows[:IMAGES_MEASURED]]
+    in_files = all(isinstance(each, str | os.PathLike) for each in measured)
+    appearance = measure_appearance(measured, model.preprocessing, threads=in_files)
+    predicted = np.bincount(model.target.predict(logits[rows]), minlength=len(classes)) / len(rows)
+
+    counts, usual = np.bincount(Target().predict(logits[rows])), _class_prior(model)
+    top, warnings = int(counts.argmax()), []
+    is_most = counts[top] / len(rows) >= usual[top] + _COLLAPSED * (1 - usual[top])
+    if collapsed := is_most and bdtrc(counts[top] - 1, len(rows), usual[top]) < 0.01:
+        warnings.append(
+            f"The model predicts '{classes[top]}' for {counts[top] / len(rows):.0%} of the images. "
+            f"It is probably failing here, unless nearly all of them are '{classes[top]}'."
+        )
+    if test.verdict == "familiar" and len(rows) < _FEW_IMAGES:
+        warnings.append(
+            f"With {len(rows)} image(s), only a large shift would show. Give {_FEW_IMAGES} or "
+            "more, drawn at random."
+        )
+    return Assessment(
+        images=len(rows),
+        verdict=test.verdict,
+        agreement=test.agreement,
+        limit=test.limit,
+        novel=test.novel,
+        answers=dict(zip(classes, predicted.tolist(), strict=True)),
+        collapsed=classes[top] if collapsed else None,
+        differences=differences(model.metadata.appearance or {}, appearance or {}),
+        appearance={"sources": model.metadata.appearance, "site": appearance},
+        adapted=model.adapted,
+        model_id=model.model_id,
+        warnings=warnings,
+        listed=len(features),
+    )
+
+
+def fitting_order(model: Predictor, site: FeatureTable) -> np.ndarray:
+    """All the site's rows, in the order in which they are drawn for `adapt`.
+
+    It is the same for a model and its adapted copies. So a second draw continues the first, and
+    `adapt` can recognise labels as drawn fairly.
+    """
+    logits = site.logits if model.head is None else Source.of(model).head(site.features)
+    groups, unasked = groups_of([site], Target().predict(logits)), np.full(len(site), NOT_ASKED)
+    return draw(stratify(logits), groups, unasked, len(site), "fit", stream("draw"))
+
+
+def _draw(
+    model: Predictor,
+    site: FeatureTable,
+    earlier: list[FeatureTable],
+    count: int,
+    out: PathLike | None,
+    random: bool,
+) -> list[int]:
+    """Rows that nobody has been asked for, and that share no group with another purpose's."""
+    overlap = find_overlap(model.metadata, site, at_its_site=True)
+    digests = digests_of(site.fingerprints)
+    asked = np.isin(digests, [x for table in earlier for x in digests_of(table.fingerprints)])
+    is_copy = np.ones(len(site), bool)
+    is_copy[np.unique(digests, return_index=True)[1]] = False
+    if not random:
+        taken = asked | is_copy | overlap.images.get("adapting", False)
+        order = fitting_order(model, site)
+        return order[~(taken | overlap.mask(["calibration"]))[order]][:count].tolist()
+    purposes = np.where(asked, PURPOSES.index("test"), NOT_ASKED)
+    purposes[overlap.mask()] = PURPOSES.index("fit")
+    groups = groups_of([site], Target().predict(site.logits))
+    # Another folder, model or count gives another draw, and the same command the same one.
+    rng = stream("draw", model.model_id, count, os.fspath(Path(out or "").absolute()))
+    order = draw(np.zeros(len(site), int), groups, purposes, len(site), "test", rng, False)
+    return order[~is_copy[order]][:count].tolist()
+
+
+def _class_prior(model: Predictor) -> np.ndarray:
+    counts = np.array(model.metadata.class_prior or reference_of(model).features.counts, float)
+    return counts / counts.sum()
+
+
+def _next_command(
+    model: Predictor, images: Any, labels: Any, random: bool, set: Assignments
+) -> str:
+    def paths(given: Any, otherwise: str) -> list[str]:
+        listed = given if isinstance(given, list | tuple) else [given]
+        if len(listed) > 3 or not all(isinstance(x, str | os.PathLike) for x in listed):
+            return [otherwise]
+        return [f"./{text}" if text.startswith("-") else text for text in map(os.fspath, listed)]
+
+    path = model.path
+    run = paths(path.parent if path and path.name == model.file_name else path, "RUN")
+    files = ",".join([*(paths(labels, "EARLIER.csv") if labels is not None else []), "labels.csv"])
+    words = ["evaluate", *run, files]
+    if not random:
+        words = ["adapt", *run, *paths(images, "IMAGES"), "--labels", files, "--out", "adapted"]
+    given = parse_assignments(set)
+    settings = (f"--set={key}={given[key]}" for key in _PIXELS if key in given)
+    return shlex.join(["afield", *words, *settings])
 
 
 def _write(
-    folder: Path, result: Assessment, model: Predictor, shown: list[Any], usual: np.ndarray
+    folder: Path,
+    name: str,
+    found: Assessment,
+    model: Predictor,
+    site: FeatureTable,
+    drawn: FeatureTable,
 ) -> None:
-    read, document, examples = model.preprocessing.read, result.to_json(), []
-    if model.path is not None:
-        with suppress(AfieldError):  # A model file may stand alone.
-            examples = Findings.read(RunFolder(model.path.parent).findings).examples
-    pictures = {
-        "sources": examples,
-        "site": [{"label": name, "picture": thumbnail_url(read(image))} for image, name in shown],
-    }
-    # The browser saves its CSV wherever it likes, so the paths in it are absolute.
-    paths = [str(Path(path).absolute()) for path in result.to_label]
-    large = replace(model.preprocessing, size=_LABELLING_SIDE // 2).read
-    views = [thumbnail_url(large(path), _LABELLING_SIDE) for path in paths]
+    catalogue, document = site.catalogue, found.to_json()
+    side = int(np.clip(np.sqrt(_PAGE_PIXELS / max(len(drawn), 1)), *_SIDES))
+    read = replace(model.preprocessing, size=side // 2).read
+    tasks = []
+    for index, path in zip(drawn.ids.tolist(), found.to_label, strict=True):
+        columns = {PURPOSE: TO_MEASURE if found.random else TO_FIT}
+        if site.groups.any():
+            columns = {"group": catalogue.group(index), **columns}
+        # The browser saves its CSV wherever it likes, so the paths in it are absolute.
+        picture = picture_url(read(path), side)
+        tasks.append({"path": str(Path(path).absolute()), "picture": picture, "columns": columns})
+    shown = site.sample(_EXAMPLES_SHOWN)
+    examples = [
+        (thumbnail_url(model.preprocessing.read(catalogue.source(index))), model.classes[label])
+        for index, label in zip(shown.ids.tolist(), model.target.predict(shown.logits), strict=True)
+    ]
+    title, usual = f"{name}, for model {model.model_id}", _class_prior(model).tolist()
+    page = labelling_page(tasks, model.classes, title=title, command=found.command)
     write_json(folder / "assessment.json", document)
-    write_text(folder / "label.html", labelling_page(paths, views, model.classes))
-    write_text(folder / "to_label.csv", labelling_sheet(paths))
-    usual_shares = dict(zip(model.classes, usual.tolist(), strict=True))
-    page = assessment_page(folder.resolve().name, document, pictures, usual_shares)
-    write_text(folder / "report.html", page)
+    write_text(folder / "label.html", page)
+    write_text(folder / "to_label.csv", labelling_sheet(tasks))
+    write_text(folder / "report.html", assessment_page(name, document, examples, usual))

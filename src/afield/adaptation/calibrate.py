@@ -1,42 +1,44 @@
-"""`afield.calibrate`: a copy of a run's model with a decision rule, chosen on labelled images."""
+"""`afield.calibrate`: a copy of a model with a decision rule, chosen on labelled images."""
 
 import logging
-import math
-import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import softmax
 
 from afield.adaptation.derived import DerivedRun
-from afield.adaptation.fractions import Shares, parse_shares
+from afield.adaptation.fractions import Fractions, parse_fractions
+from afield.adaptation.inputs import TO_FIT, Labels, group_names, groups_of
+from afield.adaptation.rules import SKIPPED, Targets, choose_rule, threshold_table
 from afield.config.options import Assignments
 from afield.data.open import DataSource
 from afield.data.problems import counted
+from afield.data.similarity.seen import Role
 from afield.errors import AfieldError, listing
-from afield.evaluation.result import Evaluation
 from afield.files import PathLike
-from afield.inference.backends.torch import Classifier, load
-from afield.inference.labelled import LabelledImages
-from afield.metrics.decision import DecisionRule
-from afield.metrics.folds import deal_folds, link
-from afield.metrics.predictions import Predictions
-from afield.metrics.risk import confidence_threshold, labels_needed, recall_threshold
+from afield.inference.features import FeatureTable
+from afield.inference.open import open_model
+from afield.inference.overlap import find_overlap
+from afield.inference.predictor import Predictor
 from afield.runs.result import Run
-from afield.seeds import stream
+from afield.targets import Target
 
 log = logging.getLogger(__name__)
 
+_FITTED: tuple[Role, ...] = ("training", "validation", "adapting")
+_HOW_TO_DRAW = "`afield assess --random --count N` draws images to label."
+
 
 def calibrate(
-    run: PathLike,
+    run: PathLike | Predictor,
     data: DataSource,
     out: PathLike,
     *,
-    recall: Shares | None = None,
+    recall: Fractions | None = None,
+    false_alarms: Fractions | None = None,
     max_error: float | None = None,
+    threshold: Fractions | None = None,
     confidence: float = 0.95,
     domain: str | Sequence[str] | None = None,
     set: Assignments = None,
@@ -49,168 +51,109 @@ def calibrate(
     The result's `summary["calibrated"]` has the rule and what it costs.
 
     Args:
+        run: A run, or an ONNX file. Calibrate an int8 file itself, since its probabilities differ.
         data: Labelled images, drawn at random from those that the model will meet.
-        recall: The least share of a class that must be found, as {"malignant": 0.95}.
-        max_error: The most that may be wrong of the answers that are not marked for review.
-        confidence: The probability, over the draw of `data`, that all the promises hold.
+        recall: The minimum fraction of a class that is found, as {"malignant": 0.95}.
+        false_alarms: The maximum fraction of the other classes' images that are given a class.
+        max_error: The maximum error rate of the predictions that are not marked for review.
+        threshold: The probability from which a class is predicted. It guarantees nothing.
+        confidence: The probability, over the draw of `data`, that all the guarantees hold.
         options: Those of `afield.load`.
     """
-    if not recall and max_error is None:
-        raise AfieldError(
-            "Say what the rule must keep to: --recall CLASS=0.95 or --max-error 0.05."
-        )
-    _require_fraction("--confidence", confidence, "0.95")
-    if max_error is not None:
-        _require_fraction("--max-error", max_error, "0.05")
-    derived, model = DerivedRun(run, out, overwrite), load(run, **options)
-    recalls = parse_shares(recall or {}, model.classes, "--recall")
-    for share in recalls.values():
-        _require_fraction("--recall", share, "0.95")
-    defaults = {"data.blank_label": "skip"}
-    images = LabelledImages.open(
-        model, data, domain=domain, set=set, defaults=defaults, progress=progress
+    model = open_model(run, set, **options)
+    targets = Targets(
+        parse_fractions(recall or {}, model.classes, "--recall"),
+        max_error,
+        parse_fractions(false_alarms or {}, model.classes, "--false-alarms"),
+        parse_fractions(threshold or {}, model.classes, "--threshold"),
+        confidence,
     )
-    images, notes = _unseen(images, model)
-    seen = Predictions.join(images.predict(model, "Scoring").values())
-    digests = images.digests(seen.indices)
-    units = link(images.catalogue.groups[seen.indices], digests)
-    if units.max() + 1 < len(units):
-        notes.append(
-            f"The {len(units):,} images are {units.max() + 1:,} independent ones, because of their "
-            "groups or copies, and the bound counts only those."
+    derived = DerivedRun(model, out, [data], overwrite)
+    given = Labels.read(model, data, set, progress, domain)
+    if targets.guarantees and (count := int((given.purposes == TO_FIT).sum())):
+        raise AfieldError(
+            f"{count:,} of these images were drawn for `adapt`, which prefers some images to "
+            f"others, so no guarantee can rest on them. {_HOW_TO_DRAW}"
         )
-    for note in notes:
-        log.warning("%s", note)
-    rule = _choose(seen, units, model.classes, recalls, max_error, confidence)
+    tables, labels, warnings = _held_out(model, given)
+    logits = np.concatenate([each.logits for each in tables])
+    groups, known = groups_of(tables, labels), labels != SKIPPED
+    probabilities = model.target.probabilities(logits)
+    try:
+        rule = choose_rule(probabilities, labels, groups, model.classes, targets)
+    except AfieldError as error:
+        raise AfieldError(" ".join([*warnings, str(error), _HOW_TO_DRAW])) from error
+    for warning in warnings:
+        log.warning("%s", warning)
 
-    targets = {model.classes[label]: share for label, share in recalls.items()}
-    promise = {"recall": targets, "max_error": max_error, "confidence": confidence}
+    def alternatives(name: str) -> list[dict[str, Any]]:
+        label = model.classes.index(name)
+        rows = threshold_table(probabilities[known, label], labels[known] == label, groups[known])
+        return [{k: x if k == "threshold" else asdict(x) for k, x in row.items()} for row in rows]
+
+    plain = replace(model.target, rule=None)
     about = {
-        "run": os.fspath(run),
-        "images": len(units),
-        **promise,
+        **rule.about,
+        "images": int(known.sum()),
         "thresholds": rule.thresholds,
         "min_confidence": rule.min_confidence,
-        "before": _costs(seen, images, model.classes, DecisionRule()),
-        "after": _costs(seen, images, model.classes, rule),
-        "warnings": notes,
+        "before": _costs(plain, logits[known], labels[known]),
+        "after": _costs(replace(plain, rule=rule), logits[known], labels[known]),
+        "alternatives": {name: alternatives(name) for name in rule.thresholds},
+        "warnings": [*given.table.warnings, *warnings],
     }
-    rule = replace(rule, about=promise | {"labelled": np.unique(digests[digests > 0]).tolist()})
-    return derived.write(model, replace(model.card, rule=rule), "calibrated", about)
+    seen = model.metadata.seen.without("calibration")
+    for table in tables:
+        seen = seen.add("calibration", table.fingerprints, group_names(table))
+    return derived.write(model.derive(rule=rule, seen=seen), "calibrated", about)
 
 
-def _require_fraction(flag: str, value: float, example: str) -> None:
-    if not 1e-9 < value < 1 - 1e-9:
-        raise AfieldError(f"{flag} must be above 0 and below 1, such as {example}, not {value:g}.")
-
-
-def _unseen(images: LabelledImages, model: Classifier) -> tuple[LabelledImages, list[str]]:
-    """Without the images that `adapt` had labels for, which would void the bound."""
-    notes, used = [], images.among((model.card.adaptation or {}).get("labelled"))
-    if len(used) == len(images.indices):
+def _held_out(model: Predictor, given: Labels) -> tuple[list[FeatureTable], np.ndarray, list[str]]:
+    """The images that the model's weights owe nothing to, their labels, and what was noticed."""
+    table = given.table
+    overlaps = [find_overlap(model.metadata, each, at_its_site=True) for each in given.tables]
+    free = [~each.mask(_FITTED) for each in overlaps]
+    warnings = overlaps[0].describe(_FITTED)
+    if not free[0].any():
+        raise AfieldError(f"{' '.join(warnings)} Calibration needs held-out images. {_HOW_TO_DRAW}")
+    warnings = [f"{sentence} They are left out." for sentence in warnings]
+    sources = [name for name in table.by_domain() if name in model.sources]
+    if sources and "training" not in overlaps[0].images:
         raise AfieldError(
-            "The model was adapted on all these labels, so they cannot vouch for it. Label other "
-            "images: `afield assess --random --count 100` draws them."
+            f"The model was trained on a domain named {listing(sources)}, and is too old to know "
+            "on which images. Calibration needs held-out images: choose others with --domain."
         )
-    if len(used):
-        notes.append(f"The model was adapted on {len(used):,} of the images. They are left out.")
-    if trained := [name for name in images.parts if name in model.sources]:
-        notes.append(
-            f"The model was trained on a domain named {listing(trained)}. The bound is void if it "
-            "saw these very images; --domain chooses others."
+    assert table.labels is not None
+    labels = np.append(table.labels, np.where(given.no_class, -1, SKIPPED))[np.concatenate(free)]
+    if count := int((labels == -1).sum()):
+        names = f" ({listing(table.unknown_classes)})" * bool(table.unknown_classes)
+        warnings.append(
+            f"{counted(count, 'image')} of no class of the model's{names} counted as mistakes."
         )
-    if len(unknown := images.unknown()):
-        notes.append(
-            f"The model lacks {images.unknown_classes()}, so {len(unknown):,} image(s) count as "
-            "wrong."
+    if count := int((labels == SKIPPED).sum()):
+        warnings.append(
+            f"{counted(count, 'image')} had a blank label. Skipped images are often the hard ones, "
+            "so each counts against the guarantee, as whichever class is worst for it."
         )
-    return images.without(used), notes
+    return [x.take(rows) for x, rows in zip(given.tables, free, strict=True)], labels, warnings
 
 
-def _choose(
-    seen: Predictions,
-    units: np.ndarray,
-    classes: Sequence[str],
-    recalls: dict[int, float],
-    max_error: float | None,
-    confidence: float,
-) -> DecisionRule:
-    """The targets share the risk. The error is measured under the recall thresholds, so where both
-    are asked for, each gets half of the images."""
-    each = 1 - (1 - confidence) / (len(recalls) + (max_error is not None))
-    parts = 2 if recalls and max_error is not None else 1
-    halves = deal_folds(np.zeros(len(units), int), units, parts)
-    order, shares = (
-        stream("calibrate").permutation(len(units)),
-        softmax(seen.logits.astype(float), 1),
-    )
+def _costs(target: Target, logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    predicted, review = target.decide(logits)
 
-    def independent(among: np.ndarray) -> np.ndarray:
-        rows = order[among[order]]
-        return rows[np.unique(units[rows], return_index=True)[1]]
+    def rate(hits: np.ndarray) -> float | None:
+        return float(hits.mean()) if len(hits) else None
 
-    def shortfall(goal: str, rows: np.ndarray, rate: float, kind: str) -> list[str]:
-        if (needed := labels_needed(rate, each)) <= len(rows):
-            return []
-        more = parts * (needed - len(rows))
-        return [
-            f"{goal} needs at least {parts * needed:,} independent {kind}: label "
-            f"{'about ' * (parts > 1)}{more:,} more."
-        ]
-
-    thresholds, lacking = {}, []
-    for label, share in recalls.items():
-        rows, name = independent((seen.labels == label) & (halves == 0)), classes[label]
-        lacking += shortfall(f"A recall of {share:g}", rows, 1 - share, f"images of '{name}'")
-        thresholds[name] = recall_threshold(shares[rows, label], share, each) or 0.0
-    rows = independent(halves == parts - 1)
-    if max_error is not None:
-        lacking += shortfall(f"An error of {max_error:g}", rows, max_error, "labelled images")
-    if lacking:
-        raise AfieldError(
-            f"The labels are too few for a confidence of {confidence:g}. {' '.join(lacking)} "
-            "`afield assess --random --count N` draws images to label. Or ask for less."
-        )
-    rule = DecisionRule(thresholds)
-    if max_error is None:
-        return rule
-    labels, undecided = rule.apply(shares[rows], classes)
-    sure, wrong = shares[rows, labels][~undecided], (labels != seen.labels[rows])[~undecided]
-    least = confidence_threshold(sure, wrong, max_error, each)
-    if least is None:
-        raise AfieldError(_why_unreachable(sure, wrong, max_error, each, parts))
-    return replace(rule, min_confidence=least)
-
-
-def _why_unreachable(
-    sure: np.ndarray, wrong: np.ndarray, error: float, confidence: float, parts: int
-) -> str:
-    """Whether more labels would help, if the model went on as on these, and how many."""
-    start = f"No threshold can be shown to keep the error at {error:g} on {len(sure):,} images."
-    ranked = wrong[np.argsort(-sure, kind="stable")]
-    for factor in (1.25, 1.5, 2, 3, 5, 10, 20) if len(sure) else ():
-        count = math.ceil(factor * len(sure))
-        expected = np.interp(
-            np.arange(count + 1) / factor, range(len(sure) + 1), [0, *ranked.cumsum()]
-        )
-        mistakes = np.diff(np.ceil(expected)) > 0
-        if confidence_threshold(-np.arange(count), mistakes, error, confidence) is not None:
-            more = counted(parts * (count - len(sure)), "more image")
-            return f"{start} At this rate of mistakes, label about {more}. Or ask for less."
-    return (
-        f"{start} Even the surest answers are wrong too often, so more labels are unlikely to "
-        "help. Improve the model with `afield adapt --labels`, or allow a higher --max-error."
-    )
-
-
-def _costs(
-    seen: Predictions, images: LabelledImages, classes: Sequence[str], rule: DecisionRule
-) -> dict[str, Any]:
-    scores = Evaluation.of({"": seen}, images.catalogue, classes, rule)
-    review = scores.review[""] or {"share": 0.0, "error": 1 - scores.accuracy[""]}
     return {
-        "review": review["share"],
-        "error": review["error"],
-        "balanced_accuracy": scores.balanced_accuracy[""],
-        "by_class": scores.by_class[""],
+        "review": rate(review),
+        "error": rate((predicted != labels)[~review]),
+        "balanced_accuracy": target.balanced_accuracy(logits, labels),
+        "by_class": {
+            name: {
+                "sensitivity": rate(predicted[labels == label] == label),
+                "specificity": rate(predicted[labels != label] != label),
+                "precision": rate(labels[predicted == label] == label),
+            }
+            for label, name in enumerate(target.classes)
+        },
     }

@@ -1,71 +1,62 @@
 """The runs that `adapt` and `calibrate` derive from another."""
 
+import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from afield.errors import AfieldError
 from afield.files import PathLike, write_text
-from afield.inference.backends.torch import Classifier
-from afield.inference.metadata import ModelMetadata
-from afield.inference.model_file import find_model_file, save_model
+from afield.inference.predictor import Predictor
 from afield.runs.result import Run
-from afield.storage.run_folder import RunFolder, folder_kind, locked
+from afield.storage.outputs import OutputFolder
+from afield.storage.run_folder import RunFolder
 from afield.version import __version__
-from afield.views.findings import Findings
 from afield.views.pages import render_page
+
+_BACKBONE_KEYS = ("backbone", "pretraining")
 
 
 class DerivedRun:
-    """The folder for a changed copy of a run's model. The run itself stays as it is."""
+    """The folder for a changed copy of a model. Make it before the work, since it may refuse."""
 
-    def __init__(self, run: PathLike, out: PathLike, overwrite: bool) -> None:
-        self.began, self.overwrite = time.monotonic(), overwrite
-        self.source, self.folder = RunFolder(find_model_file(run).parent), RunFolder(out)
-        self._require_free()
+    def __init__(
+        self, parent: Predictor, out: PathLike, inputs: Iterable[Any], overwrite: bool
+    ) -> None:
+        self.began, self.parent = time.monotonic(), parent
+        self.origin = parent.path and RunFolder(parent.path.parent)
+        self.output = OutputFolder.for_run(out, inputs=[parent, *inputs], overwrite=overwrite)
 
-    def write(self, model: Classifier, card: ModelMetadata, step: str, about: Any) -> Run:
+    def write(self, model: Predictor, step: str, about: dict[str, Any]) -> Run:
         """`step` is "adapted" or "calibrated": the key of `about`, and the report's template."""
-        spec, folder = model.module.backbone.spec, self.folder
-        config, records, examples = {}, [], []
-        with suppress(AfieldError):  # A model file may stand alone.
-            config, records = self.source.read_config(), self.source.read_records()
-            examples = Findings.read(self.source.findings).examples
-        # A run with the key "adapted" is left out of reports, and is never resumed.
+        parent, config, records, earlier = self.parent, {}, [], {}
+        if self.origin and parent.path == self.origin.path / parent.file_name:
+            with suppress(AfieldError):  # A model file may stand alone.
+                config, records = self.origin.read_config(), self.origin.read_records()
+                earlier = Run.read(self.origin).summary
+        path = parent.path and os.fspath(parent.path.absolute())
+        about = {"run": path, "parent": parent.model_id, **about}
+        # A run with the key "adapted" is left out of a study's tables, and is never resumed.
         config |= {"adapted": config.get("adapted"), "calibrated": None, step: about}
         summary = {
+            "model_id": model.model_id,
             "classes": model.classes,
             "sources": model.sources,
             "validation_accuracy": None,  # What the original scored is not this model's.
             "holdout_accuracy": {},
-            "backbone": spec.name,
-            "pretraining": spec.pretraining,
-            "image_size": spec.image_size,
+            **{key: earlier.get(key) for key in _BACKBONE_KEYS},
+            "image_size": model.preprocessing.size,
+            "precision": model.precision,
             step: about,
             "seconds": round(time.monotonic() - self.began, 2),
         }
-        page = render_page(f"{step}.html", name=folder.path.resolve().name, summary=summary)
-        with locked(folder.path):
-            self._require_free()
-            folder.start(config | {"afield_version": __version__}, self.overwrite)
-            save_model(folder.model, model.module, card)
+        page = render_page(f"{step}.html", name=self.output.path.resolve().name, summary=summary)
+        with self.output.writing() as staging:
+            folder = RunFolder(staging)
+            folder.start(config | {"afield_version": __version__})
+            model.save(staging / model.file_name)
             folder.write_records(records)
-            Findings([], [], {}, [], "", examples).write(folder.findings)
             write_text(folder.report, page)
             folder.finish(summary)
-        return Run.read(folder)
-
-    def _require_free(self) -> None:
-        folder = self.folder
-        if folder.path.resolve() == self.source.path.resolve():
-            raise AfieldError(
-                f"{folder.path} is the run itself, which stays. Choose another --out."
-            )
-        if (kind := folder_kind(folder.path)) not in (None, "run"):
-            raise AfieldError(f"{folder.path} holds a {kind}. Choose another --out.")
-        if folder.config.exists() and not self.overwrite:
-            config = folder.read_config()
-            if folder.is_finished or "adapted" not in config:
-                raise AfieldError(
-                    f"{folder.path} holds a run. Choose another --out, or pass --overwrite."
-                )
+        return Run.read(RunFolder(self.output.path))

@@ -1,4 +1,4 @@
-"""Reading CLASS=SHARE, as --mix and --recall take it."""
+"""Reading CLASS=FRACTION, as --mix, --recall and their like take it."""
 
 import math
 import re
@@ -9,11 +9,11 @@ from typing import Any
 from afield.data.names import name_key
 from afield.errors import AfieldError, unknown_name
 
-Shares = str | Iterable[str] | Mapping[str, float]
+Fractions = str | Iterable[str] | Mapping[str, float]
 
 
-def parse_shares(given: Shares, classes: Sequence[str], flag: str) -> dict[int, float]:
-    """By class index, the numbers of a mapping or of texts such as "cat=0.9" and "cat=90%"."""
+def parse_fractions(given: Fractions, classes: Sequence[str], flag: str) -> dict[str, float]:
+    """By class, the numbers of a mapping or of texts such as "cat=0.9" and "cat=90%"."""
     pairs: list[tuple[Any, Any]] = []
     if isinstance(given, Mapping):
         pairs += given.items()
@@ -23,18 +23,20 @@ def parse_shares(given: Shares, classes: Sequence[str], flag: str) -> dict[int, 
                 name, _, value = item.rpartition("=")
                 pairs.append((name.strip(), value) if name else (item, ""))
     places = {name_key(name): place for place, name in enumerate(classes)}
-    shares = {}
+    fractions = {}
     for name, value in pairs:
-        share, text = math.nan, str(value).strip()
+        fraction, text = math.nan, str(value).strip()
         with suppress(ValueError):
-            share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-        if not 0 <= share < math.inf:
+            fraction = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        if not 0 <= fraction < math.inf:
             typed = f"{name}={value}" if value != "" else name
-            raise AfieldError(f"{flag} takes CLASS=SHARE, such as {classes[0]}=0.9, not '{typed}'.")
+            raise AfieldError(
+                f"{flag} takes CLASS=FRACTION, such as {classes[0]}=0.9, not '{typed}'."
+            )
         place = classes.index(name) if name in classes else places.get(name_key(str(name)))
         if place is None:
             raise unknown_name("class", name, classes)
-        if place in shares:
+        if classes[place] in fractions:
             raise AfieldError(f"{flag} names the class '{name}' twice.")
-        shares[place] = share
-    return shares
+        fractions[classes[place]] = fraction
+    return fractions

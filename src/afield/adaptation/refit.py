@@ -13,6 +13,9 @@ from afield.heads import Head, ridge_solver
 from afield.targets import Target
 
 _PENALTY = 0.2  # For features whose variances sum to 1.
+# Beyond this many classes, squared error is mostly that of wrong classes' logits, and fitting it
+# would erase the old head. So the penalty grows.
+_MANY_CLASSES = 10
 _UNLABELLED_WEIGHT = 20  # All unlabelled images together weigh as this many labelled ones.
 _SHARPNESS = 3  # The standard deviation of the logits that give pseudo-labels.
 _ROUNDS = 3
@@ -22,7 +25,7 @@ _RARE = (0.4, 0.6)
 # The labels at which a rare class's weights have moved half way, and at which it may lose half of
 # the images that the old head gave it.
 _LABELS_TO_MOVE, _LABELS_TO_SHRINK = 2.0, 10.0
-_WORTH_OF_FALSE_ALARM = 0.1
+_FALSE_ALARMS = 15  # So many count as one label of the class, and twice as many as four.
 _STATED_PRIOR_LABELS = 3  # A stated class prior weighs as this many labels a class.
 
 
@@ -43,7 +46,7 @@ def refit_labelled(
     classes, site = len(source.head.bias), np.concatenate([labelled, unlabelled])
     means = source.reference.features.means[source.reference.features.counts > 0]
     prior = _like_one_hot(source.head, means)
-    penalty = _PENALTY * (site.var(axis=0).sum() or means.var(axis=0).sum() or 1.0)
+    penalty = _penalty(site if np.ptp(site, axis=0).any() else means, classes)
     frequencies = np.bincount(labels, weights, classes)
     frequencies = (len(labels) * frequencies / frequencies.sum() + 0.5) / (
         len(labels) + classes / 2
@@ -72,7 +75,7 @@ def refit_labelled(
 def refit_to_prior(source: Source, features: np.ndarray, class_prior: np.ndarray) -> Head:
     """The head for unlabelled images whose classes have these fractions. It favours no class."""
     head, weight = _like_one_hot(source.head, features), _UNLABELLED_WEIGHT / len(features)
-    penalty = _PENALTY * (features.var(axis=0).sum() or 1.0)
+    penalty = _penalty(features, len(class_prior))
     solve = ridge_solver(head, features, np.full(len(features), weight), penalty)
     for _ in range(_ROUNDS):
         head = solve(_pseudo_labels(head(features), class_prior))
@@ -111,10 +114,10 @@ def _protect_rare_classes(
     classes, before = len(old.bias), Target().predict(old(site))
     predicted = np.bincount(Target().predict(new(site)), minlength=classes) / len(site)
     rarity = np.interp(classes * np.minimum(frequencies, predicted), _RARE, (1, 0))
-    # False alarms count a little, or a class that the site lacks would never give up its images.
+    # False alarms count too, or a class that the site lacks would never give up its images.
     false_alarms = before[: len(labels)][before[: len(labels)] != labels]
     evidence = np.bincount(labels, minlength=classes).astype(float)
-    evidence += _WORTH_OF_FALSE_ALARM * np.bincount(false_alarms, minlength=classes)
+    evidence += (np.bincount(false_alarms, minlength=classes) / _FALSE_ALARMS) ** 2
 
     kept = rarity * _LABELS_TO_MOVE / (_LABELS_TO_MOVE + evidence)
     if classes == 2:  # The two rows are one boundary.
@@ -133,6 +136,10 @@ def _protect_rare_classes(
         deficits = np.where(own == best, second, best) - own
         offsets[label] = max(np.quantile(deficits, least[label]), 0)
     return new.shifted(rarity * offsets)
+
+
+def _penalty(features: np.ndarray, classes: int) -> float:
+    return _PENALTY * max(classes / _MANY_CLASSES, 1) ** 2 * (features.var(axis=0).sum() or 1.0)
 
 
 def _pseudo_labels(logits: np.ndarray, class_prior: np.ndarray | None = None) -> np.ndarray:

@@ -40,6 +40,7 @@ def draw(
     count: int,
     purpose: str,
     rng: np.random.Generator,
+    hold_back: bool = True,
 ) -> np.ndarray:
     """Up to `count` rows to label next. Labelling may stop anywhere, and the sample is still fair.
 
@@ -48,6 +49,8 @@ def draw(
     Args:
         groups: An integer for each image. Images with the same one are in one group.
         purposes: For each image, the place in `PURPOSES` of what it was asked for, or `NOT_ASKED`.
+        hold_back: Leave a third of the groups, while others last, to each purpose not yet begun.
+            Otherwise twenty labels could take all of twenty patients, and leave none to test on.
     """
     own = PURPOSES.index(purpose)
     groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)[1:]
@@ -55,11 +58,10 @@ def draw(
     uses = np.bincount(groups[purposes == own], minlength=len(sizes))
     free = ~asked & ~np.isin(groups, groups[asked & (purposes != own)])
 
-    # A third of the groups is held back for each purpose that has not begun. Otherwise twenty
-    # labels to fit on could take all of twenty patients, and leave none to test on.
+    is_grouped = len(groups) >= 1.5 * len(sizes)
     waiting = np.setdiff1d(range(len(PURPOSES)), np.append(purposes, own))
     thirds = stream("purposes").permutation(len(sizes)) % len(PURPOSES)
-    held_back = np.isin(thirds, waiting) & (uses == 0) & (len(groups) >= 1.5 * len(sizes))
+    held_back = np.isin(thirds, waiting) & (uses == 0) & (hold_back and is_grouped)
     rows = rng.permutation(np.flatnonzero(free))
     last = held_back[groups[rows]]
     if purpose == "fit":
@@ -84,29 +86,3 @@ def _ranks(keys: np.ndarray) -> np.ndarray:
     order, ranks = np.argsort(keys, kind="stable"), np.empty(len(keys), int)
     ranks[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
     return ranks
-
-
-# The weight of the model's answers, beside that of how the images look.
-_ANSWERS = 0.7
-
-
-def pick_to_label(features: np.ndarray, logits: np.ndarray, count: int) -> list[int]:
-    """`count` rows that together stand for the batch, the most useful first.
-
-    Each pick is the image that most lowers everyone's distance to their nearest pick (greedy
-    k-medoids). Uncertainty is no guide, since a shift has misplaced the boundary.
-    """
-    looks, answers = (each - each.mean(axis=0, dtype=float) for each in (features, logits))
-    answers -= answers.mean(axis=1, keepdims=True)
-    looks /= np.maximum(np.linalg.norm(looks, axis=1, keepdims=True), 1e-12)
-    answers *= _ANSWERS / (np.sqrt(np.square(answers).sum(axis=1).mean()) or 1.0)
-    points = np.hstack([looks, answers]).astype(np.float32)
-    lengths = np.square(points).sum(axis=1)
-    distances = lengths[:, None] + lengths - 2 * points @ points.T
-    nearest, picked = np.full(len(points), distances.max()), list[int]()
-    for _ in range(min(count, len(points))):
-        remaining = np.minimum(distances, nearest).sum(axis=1)
-        remaining[picked] = np.inf
-        picked.append(int(remaining.argmin()))
-        nearest = np.minimum(nearest, distances[picked[-1]])
-    return picked

@@ -64,11 +64,12 @@ def update(
     rows: np.ndarray,
     labels: np.ndarray,
     *,
-    current: Head,
+    current: Head | np.ndarray,
     strata: np.ndarray,
     groups: np.ndarray,
     fair: np.ndarray | None = None,
     seen: np.ndarray | None = None,
+    held_out: np.ndarray | None = None,
     skipped: int = 0,
     class_prior: np.ndarray | None = None,
 ) -> Update:
@@ -77,12 +78,15 @@ def update(
     Args:
         features: Of all the site's images, as are `strata` and `groups`.
         rows: The labelled images among them.
+        current: The current model's head, or if its features differ, its logits for the `rows`.
         fair: Which labels were drawn by `sampling.draw`. By default all.
         seen: Which labels `current` was refitted on, starting from `source`. By default none.
+        held_out: Which labels the features owe nothing to, if the backbone was tuned on the rest.
         skipped: How many drawn images were left without a label.
     """
     fair = np.ones(len(rows), bool) if fair is None else fair
     seen = np.zeros(len(rows), bool) if seen is None else seen
+    held_out = np.ones(len(rows), bool) if held_out is None else held_out
     weights, classes = sampling_weights(strata, rows), len(source.head.bias)
     others = np.delete(np.arange(len(features)), rows)
     others = stream("unlabelled").permutation(others)[:UNLABELLED_IMAGES]
@@ -94,19 +98,25 @@ def update(
         known = labelled[kept], labels[kept]
         return refit_labelled(source, *known, unlabelled, weights[kept], class_prior)
 
-    before, after = current(labelled), np.zeros((len(rows), classes))
-    folds = deal_folds(labels, groups[rows], _FOLDS if len(rows) < 10 * _FOLDS else _FOLDS // 2)
-    for held_out in (folds == fold for fold in np.unique(folds)):
-        after[held_out] = fit(~held_out)(labelled[held_out])
+    before = current(labelled) if isinstance(current, Head) else current.astype(np.float64)
+    after = np.zeros_like(before)
+    # With more folds than labels a class, the held-out classes alone would be short of a label.
+    typical = np.median(np.unique(labels, return_counts=True)[1])
+    most = _FOLDS if len(rows) < 10 * _FOLDS else _FOLDS // 2
+    folds = deal_folds(labels, groups[rows], int(np.clip(typical, 2, most)))
+    for fold in (folds == each for each in np.unique(folds)):
+        after[fold] = fit(~fold)(labelled[fold])
         # The current head would be flattered by its own labels, so it is refitted without them.
-        if (again := held_out & seen).any():
-            before[again] = after[again] if seen.all() else fit(seen & ~held_out)(labelled[again])
+        if (again := fold & seen).any():
+            before[again] = after[again] if seen.all() else fit(seen & ~fold)(labelled[again])
 
     head = fit(folds >= 0)
-    if len(rows) >= _LABELS_FOR_TEMPERATURE:
-        head = head.scaled(1 / fit_temperature(after / source.temperature, labels))
-    is_fair = fair.sum() >= min(len(rows), _LABELS_TO_JUDGE)
-    scored = np.flatnonzero(fair) if is_fair else np.arange(len(rows))
+    if held_out.sum() >= _LABELS_FOR_TEMPERATURE:
+        head = head.scaled(
+            1 / fit_temperature(after[held_out] / source.temperature, labels[held_out])
+        )
+    is_fair = (fair & held_out).sum() >= min(held_out.sum(), _LABELS_TO_JUDGE)
+    scored = np.flatnonzero(held_out & fair if is_fair else held_out)
     right = [Target().correct(each[scored], labels[scored]) for each in (before, after)]
     design = sampling_weights(strata, rows[scored]) if is_fair else None
     sample = labels[scored], classes, design, groups[rows[scored]]

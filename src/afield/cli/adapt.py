@@ -24,12 +24,12 @@ def adapt(
     mix: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="CLASS=SHARE", help="A class's share at the site, or 'even'. May be repeated."
+            metavar="CLASS=FRACTION", help="The site's class prior, or 'even'. May be repeated."
         ),
     ] = None,
     tune: Annotated[
         bool | None,
-        typer.Option(help="Try tuning the backbone too. Default: from 100 labels on."),
+        typer.Option(help="Try tuning the backbone too. Default: if the labels are many."),
     ] = None,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
@@ -47,20 +47,19 @@ def adapt(
         print_json(adapted.summary)
         return
     about = adapted.summary["adapted"]
-    shares = sorted(about["class_mix"].items(), key=lambda item: -item[1])[:_MOST_CLASSES_SHOWN]
-    if labels is None:
-        header = "class", f"{about['class_mix_basis']} share"
-        print_table(header, [(name, percent(share)) for name, share in shares])
-    else:
-        rows = [(name, about["labels"][name], percent(share)) for name, share in shares]
-        print_table(("class", "labels", "share of the answers"), rows)
+    fractions = sorted(about["class_mix"].items(), key=lambda x: -x[1])[:_MOST_CLASSES_SHOWN]
+    counts, stated = about.get("labels", {}), about["class_mix_basis"] == "stated"
+    print_table(
+        ("class", "labels", "stated fraction" if stated else "of the predictions"),
+        [(name, counts.get(name, 0), percent(fraction)) for name, fraction in fractions],
+    )
     print(*adapted_sentences(about), sep="\n")
-    site = repeated(images)
+    site, new = repeated(images), quoted(adapted.path)
     if labels is None:
-        print(f"Next, to label a few and be sure: afield assess {quoted(run)} {site} --out DIR")
-    elif about["outcome"] in ("gain", "unclear"):
-        print("Next, to label other images for `afield evaluate` or `afield calibrate`:")
-        print(f"  afield assess {quoted(adapted.path)} {site} --random --count 100 --out DIR")
+        print(f"Next, to label a few: afield assess {quoted(run)} {site} --out to-label")
+    elif about["advice"] == "label more":
+        print(f"Next: afield assess {quoted(run)} {site} --labels {quoted(labels)} --out more")
     else:
-        more = min(max(3 * sum(about["labels"].values()), 20), 1000)
-        print(f"Next, to label more: afield assess {quoted(run)} {site} --count {more} --out DIR")
+        print("Next, to label other images for `afield evaluate` or `afield calibrate`:")
+        best = new if about["advice"] == "use" else quoted(run)
+        print(f"  afield assess {best} {site} --random --count 100 --out to-test")

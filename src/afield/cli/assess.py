@@ -23,17 +23,21 @@ def assess(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Output folder for the two pages.")],
     count: Annotated[
         int | None,
-        typer.Option(metavar="N", help="Images to pick for labelling. Default: five a class."),
+        typer.Option(metavar="N", help="Images to draw for labelling. Default: five a class."),
     ] = None,
     random: Annotated[
-        bool, typer.Option("--random", help="Pick them at random, for calibrate and evaluate.")
+        bool, typer.Option("--random", help="Equal probabilities, for calibrate and evaluate.")
     ] = False,
+    labels: Annotated[
+        str | None, typer.Option(metavar="DATA", help="Labels so far. They are not drawn again.")
+    ] = None,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     set: SetOption = None,
+    overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """Test whether a new site is like the training data, and pick images to label."""
+    """Test whether a new site is like the training data, and draw images to label."""
     options = flags.given(locals())
     options["device"] = device or "auto"
     from afield.adaptation.assess import assess
@@ -43,24 +47,18 @@ def assess(
         print_json(found.to_json())
         return
     print_assessment(found, out)
-    label = f"label {len(found.to_label)} images in {quoted(out / 'label.html')}, then"
-    if random:
-        print(f"Next: {label}\n  afield evaluate {quoted(run)} labels.csv")
-        print(f"  or afield calibrate {quoted(run)} labels.csv --max-error 0.05 --out RUN2")
-    elif found.to_label and (found.verdict == "shifted" or found.collapsed is not None):
-        print(f"Next: {label}")
-        print(f"  afield adapt {quoted(run)} {repeated(images)} --labels labels.csv --out RUN2")
-    else:
-        print(f"Next: afield predict {quoted(run)} {repeated(images)} --output predictions.csv")
+    if found.to_label:
+        print(f"Next: label {len(found.to_label)} images in {quoted(out / 'label.html')}, then")
+        print(f"  {printable(found.command)}")
 
 
 def print_assessment(found: "Assessment", out: Path) -> None:
     print(verdict_sentence(found.to_json()))
-    if found.differences:
-        print(f"Beside the training images, they are {listing(found.differences.values())}.")
-    shares = sorted(found.answers.items(), key=lambda item: -item[1])
-    answers = (f"{percent(share)} '{name}'" for name, share in shares if share)
-    print(printable(f"The model's answers: {listing(answers, _MOST_CLASSES_SHOWN)}."))
+    if found.differences and found.verdict == "shifted":
+        print(f"Compared with the training images, they are {listing(found.differences.values())}.")
+    fractions = sorted(found.answers.items(), key=lambda item: -item[1])
+    predicted = (f"{percent(fraction)} '{name}'" for name, fraction in fractions if fraction)
+    print(printable(f"The model predicts {listing(predicted, _MOST_CLASSES_SHOWN)}."))
     print(f"Report: {printable(out / 'report.html')}")
 
 

@@ -17,26 +17,30 @@ from afield.cli.output import (
     printable,
     quoted,
 )
-from afield.views.outcomes import cost_rows, promise_sentence
+from afield.views.outcomes import cost_rows, guarantee_sentence, threshold_rows
 
-# A rule that calls this much of the other classes positive, or reviews this much, saves little.
-_COSTLY = 0.5
+
+def _by_class(text: str) -> Any:
+    return typer.Option(metavar="CLASS=FRACTION", help=f"{text} May be repeated.")
 
 
 def calibrate(
     run: flags.RunFolder,
     data: flags.Data,
     out: Annotated[Path, typer.Option(metavar="RUN2", help="Output folder for the new run.")],
-    recall: Annotated[
-        list[str] | None,
-        typer.Option(metavar="CLASS=SHARE", help="Find this share of a class. May be repeated."),
+    recall: Annotated[list[str] | None, _by_class("Minimum recall for a class.")] = None,
+    false_alarms: Annotated[
+        list[str] | None, _by_class("Max fraction of other images that are given this class.")
     ] = None,
     max_error: Annotated[
         float | None,
-        typer.Option(metavar="SHARE", help="Mark images for review, so that at most this errs."),
+        typer.Option(metavar="FRACTION", help="Max error rate of predictions not sent to review."),
+    ] = None,
+    threshold: Annotated[
+        list[str] | None, _by_class("Predict a class from this probability on, with no guarantee.")
     ] = None,
     confidence: Annotated[
-        float, typer.Option(metavar="P", help="The probability that the rule keeps its promise.")
+        float, typer.Option(metavar="P", help="The probability that the guarantees hold.")
     ] = 0.95,
     domain: Domain = None,
     device: flags.Device = None,
@@ -45,7 +49,7 @@ def calibrate(
     overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """Choose a decision rule that guarantees a recall or an error rate."""
+    """Choose a decision rule that guarantees a recall, a false alarm rate or an error rate."""
     options = flags.given(locals())
     options["device"] = device or "auto"
     from afield.adaptation.calibrate import calibrate
@@ -56,16 +60,16 @@ def calibrate(
         return
     about, model = calibrated.summary["calibrated"], quoted(calibrated.path)
     print_rule(about)
-    after = about["after"]
-    alarms = (1 - (after["by_class"][name]["specificity"] or 0) for name in about["recall"])
-    if max([after["review"], *alarms]) > _COSTLY:
-        print("That cost is high. More labels lower it, and so does `afield adapt --labels`.")
-    print(f"Next: afield evaluate {model} OTHER-DATA --out DIR")
-    print(f"  or afield predict {model} IMAGES... --output predictions.csv")
+    for name, rows in about["alternatives"].items():
+        print()
+        print_table((f"threshold for {name}", "recall", "false alarms"), threshold_rows(rows))
+    if about["recall"] or about["false_alarms"] or about["max_error"]:
+        print("A guarantee leaves a margin for chance. More labels narrow it, and lower the cost.")
+    print(f"Next: `afield assess {model} IMAGES --random --out to-test` draws a test set.")
 
 
 def print_rule(about: Mapping[str, Any]) -> None:
-    print(printable(promise_sentence(about)))
+    print(printable(guarantee_sentence(about)))
     print_table(
         (f"on the {about['images']:,} labelled images", "without the rule", "with it"),
         [(title, percent(before), percent(after)) for title, before, after in cost_rows(about)],

@@ -2,29 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-
-class Decisions(NamedTuple):
-    """For each image, the index of its class, and whether a person should look at it."""
-
-    labels: np.ndarray
-    review: np.ndarray
+from afield.targets import Decisions
 
 
 @dataclass(frozen=True)
 class DecisionRule:
-    """From probabilities to an answer. The rule with no thresholds takes the likeliest class.
+    """From probabilities to a prediction. A rule with no thresholds takes the likeliest class.
 
-    A class with a threshold is the answer when its probability reaches it. If none does, the
-    answer is the likeliest class that has no threshold. An image is marked for review if that
-    leaves several answers or none, or if its answer's probability is below `min_confidence`.
+    A class with a threshold is predicted when its probability reaches it. If none does, the
+    prediction is the likeliest class that has no threshold. An image is marked for review if that
+    leaves several classes or none, or if its class's probability is below `min_confidence`.
 
     Attributes:
         thresholds: By class name.
-        about: What the rule was chosen for and on, for people to read.
+        about: What the rule guarantees, and whether of images or of groups.
     """
 
     thresholds: Mapping[str, float] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from afield.storage.run_folder import RunFolder
 from afield.views.notebook import data_frame, html_table
 
 if TYPE_CHECKING:
-    from afield.inference.backends.torch import Classifier
+    from afield.inference.predictor import Predictor
 
 _FIXED_KEYS = ("classes", "sources", "validation_accuracy", "holdout_accuracy", "seconds")
 
@@ -34,9 +34,9 @@ class Run:
             raise AfieldError(f"{folder.summary} is damaged: it has no '{lacking[0]}'.")
         return cls(folder.path, summary=summary, **{key: summary[key] for key in _FIXED_KEYS})
 
-    def load(self, **options: Any) -> "Classifier":
+    def load(self, **options: Any) -> "Predictor":
         """The run's model. `options` are those of `afield.load`."""
-        from afield.inference.backends.torch import load
+        from afield.inference.open import load
 
         return load(self.path, **options)
 

@@ -1,9 +1,8 @@
-"""The pages of `afield assess`: its report, and the one for labelling."""
+"""The report and the spreadsheet that `afield assess` writes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from afield.views import labelling
 from afield.views.pages import render_page
 from afield.views.spreadsheet import as_csv
 
@@ -14,31 +13,28 @@ _UNITS = {"size": " px", "sharpness": "", "aspect ratio": ""}
 def assessment_page(
     name: str,
     found: Mapping[str, Any],
-    pictures: Mapping[str, Sequence[Mapping[str, str]]],
-    usual: Mapping[str, float],
+    examples: Sequence[tuple[str, str]],
+    class_prior: Sequence[float],
 ) -> str:
-    """`pictures` has examples of the "sources" and the "site", and `usual` the sources' mix."""
-    shares = sorted(found["answers"].items(), key=lambda item: -item[1])[:_MOST_CLASSES_SHOWN]
+    """`examples` are pictures of the site with their predictions. No training image is shown."""
+    rows = [
+        (*item, usual) for item, usual in zip(found["answers"].items(), class_prior, strict=True)
+    ]
     sides = {side: each for side, each in found["appearance"].items() if each}
     return render_page(
         "assessment.html",
         name=name,
         found=found,
-        pictures=pictures,
-        answers=[(label, share, usual[label]) for label, share in shares],
+        examples=examples,
+        predictions=sorted(rows, key=lambda row: -row[1])[:_MOST_CLASSES_SHOWN],
         traits={trait: _trait(trait, sides) for trait in sides.get("site", ())},
     )
 
 
-def labelling_page(paths: Sequence[str], pictures: Sequence[str], classes: Sequence[str]) -> str:
-    """The page shows no answer of the model's, which would sway the labels."""
-    images = [{"path": x, "picture": y} for x, y in zip(paths, pictures, strict=True)]
-    return labelling.labelling_page(images, classes)
-
-
-def labelling_sheet(paths: Sequence[str]) -> str:
-    """The same images, to be labelled in a spreadsheet."""
-    return as_csv([{"path": path, "label": ""} for path in paths]) if paths else "path,label\n"
+def labelling_sheet(images: Sequence[Mapping[str, Any]]) -> str:
+    """The images of the labelling page, to be labelled in a spreadsheet."""
+    rows = [{"path": each["path"], "label": "", **each["columns"]} for each in images]
+    return as_csv(rows) if rows else "path,label\n"
 
 
 def _trait(trait: str, sides: Mapping[str, Mapping[str, Sequence[float]]]) -> dict[str, Any]:

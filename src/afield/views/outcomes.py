@@ -11,25 +11,10 @@ HEADLINE = {
     "macro_f1": "macro-F1",
     "auroc": "AUROC",
 }
-_OUTCOMES = {
-    "gain": "",
-    "unclear": "With so few labels, that gain may be chance.",
-    "no gain": "Nothing was gained on these labels. Label more, or keep the original model.",
-    "chance": (
-        "Nothing was gained: that is no better than guessing. Do not use this model here. Check "
-        "the labels, or label many more and train on them."
-    ),
-    "unmeasured": (
-        "The gain cannot be measured without two labels each of two classes, from different "
-        "groups if there are groups."
-    ),
-}
-_BASES = {
-    "stated": "The head was refitted for the mix of classes that you stated.",
-    "assumed": (
-        "The head was refitted on the assumption that the classes are as common as at the sources."
-    ),
-    "estimated": "Only the head's bias was moved, for the mix of classes that was estimated.",
+_ADVICE = {
+    "use": "use the adapted model",
+    "keep": "keep the current model",
+    "label more": "label more",
 }
 
 
@@ -56,57 +41,66 @@ def score_cells(scores: Mapping[str, Any]) -> list[list[str]]:
 def verdict_sentence(found: Mapping[str, Any]) -> str:
     drawn = f" (of {found['listed']:,})" * (found["listed"] > found["images"] + found["unreadable"])
     start = f"{found['verdict'].capitalize()}: this batch of {counted(found['images'], 'image')}"
+    known = "the images that the model was " + ("adapted to" if found["adapted"] else "trained on")
     if found["verdict"] == "familiar":
-        return f"{start}{drawn} is like those that the model was fitted on."
-    return (
-        f"{start}{drawn} differs from those that the model was fitted on, so its accuracy and "
-        "confidences cannot be taken on trust here."
-    )
+        return f"{start}{drawn} is like {known}."
+    return f"{start}{drawn} differs from {known}, so its accuracy here may differ too."
 
 
 def adapted_sentences(about: Mapping[str, Any]) -> list[str]:
     changed = (
-        f"{about['changed']:.1%} of the {about['images']:,} unlabelled images got a new answer."
+        f"{about['changed']:.1%} of the site's {about['images']:,} images got a new prediction."
     )
     if "labels" not in about:
-        unknown = "Without labels, there is no telling whether the new answers are better."
-        return [f"{_BASES[about['class_mix_basis']]} {changed}", unknown]
+        what = "The head was refitted for the class prior that you stated."
+        if about["class_mix_basis"] != "stated":
+            what = (
+                "Without labels or --mix, a shift cannot be told from a commoner class, so only "
+                "what is safe for any class prior was corrected."
+            )
+        return [f"{what} {changed}", "Only labels can tell whether the model is better."]
     what = "The backbone was tuned" if about["tuned"] else "The head was refitted"
-    found = [f"{what} on {sum(about['labels'].values()):,} labels. {changed}"]
-    if about["outcome"] != "unmeasured":
-        scores = about["cross_validation"]
-        before, after = (
-            with_interval(scores[k], scores["interval"][k]) for k in ("before", "after")
-        )
-        found.append(
-            f"Balanced accuracy, cross-validated on {scores['images']:,} labels, with 95% "
-            f"intervals: {before} before, {after} after. The gain is {_gain(scores)}."
-        )
-    found.append(_OUTCOMES[about["outcome"]])
+    found = [f"{what} on {counted(sum(about['labels'].values()), 'label')}. {changed}"]
     if tuning := about["tuning"]:
-        kept = "kept" if about["tuned"] else "not kept"
         found.append(
-            f"Tuning the backbone gained {_gain(tuning)} on the head alone, and was {kept}."
+            f"On {tuning['images']:,} held-out labels, tuning scored {tuning['after']:.1%} and the "
+            f"head alone {tuning['before']:.1%}."
         )
-    return [sentence for sentence in found if sentence]
+    if scores := about["cross_validation"]:
+        ends = scores["interval"]
+        before, after = (with_interval(scores[key], ends[key]) for key in ("before", "after"))
+        found.append(
+            f"Balanced accuracy at the site, with 95% intervals: {before} before, {after} after. "
+            f"The gain is {100 * scores['gain']:+.1f} points ({100 * ends['gain'][0]:+.0f} to "
+            f"{100 * ends['gain'][1]:+.0f})."
+        )
+    return [*found, f"{about['reason']} Advice: {_ADVICE[about['advice']]}."]
 
 
-def promise_sentence(about: Mapping[str, Any]) -> str:
-    """What a decision rule was chosen to keep to."""
+def guarantee_sentence(about: Mapping[str, Any]) -> str:
+    """What a decision rule guarantees, from its `about`."""
+    recalls, alarms = about.get("recall") or {}, about.get("false_alarms") or {}
+    error, given = about.get("max_error"), about.get("given_thresholds") or {}
+    can_review = error or len({*recalls, *alarms, *given}) > 1
     parts = [
-        f"at least {100 * share:g}% of '{name}' is found" for name, share in about["recall"].items()
+        f"at least {100 * rate:g}% of '{name}' is found"
+        + " or marked for review" * bool(can_review)
+        for name, rate in recalls.items()
     ]
-    if len(parts) > 1 or (parts and about["max_error"]):
-        parts[-1] += " or marked for review"
-    if about["max_error"]:
+    parts += [
+        f"at most {100 * rate:g}% of the other classes is taken for '{name}'"
+        for name, rate in alarms.items()
+    ]
+    if error:
         parts.append(
-            f"at most {100 * about['max_error']:g}% of the answers that are not marked for review "
-            "are wrong"
+            f"at most {100 * error:g}% of the predictions that are not marked for review are wrong"
         )
-    return (
-        f"With {100 * about['confidence']:g}% confidence, on images drawn as the labelled ones "
-        f"were, {' and '.join(parts)}."
-    )
+    if not parts:
+        return "Its thresholds were set by hand, so it guarantees nothing."
+    of = "images drawn as the labelled ones were"
+    if about.get("unit") == "groups":
+        of = f"one image from each new group, drawn as the {about['groups']:,} labelled groups were"
+    return f"With {100 * about['confidence']:g}% confidence, on {of}, {' and '.join(parts)}."
 
 
 def cost_rows(about: Mapping[str, Any]) -> list[tuple[str, float | None, float | None]]:
@@ -114,7 +108,7 @@ def cost_rows(about: Mapping[str, Any]) -> list[tuple[str, float | None, float |
     both = about["before"], about["after"]
     rows = [
         (f"{figure} of {name}", *(each["by_class"][name][figure] for each in both))
-        for name in about["recall"]
+        for name in about["thresholds"]
         for figure in ("sensitivity", "specificity", "precision")
     ]
     titles = {"review": "marked for review", "error": "wrong, of the others"}
@@ -124,7 +118,15 @@ def cost_rows(about: Mapping[str, Any]) -> list[tuple[str, float | None, float |
     return rows + [(title, both[0][key], both[1][key]) for key, title in titles.items()]
 
 
-def _gain(scores: Mapping[str, Any]) -> str:
-    ends = scores["interval"]["gain"]
-    between = f" ({100 * ends[0]:+.0f} to {100 * ends[1]:+.0f})" if ends else ""
-    return f"{100 * scores['gain']:+.1f} points{between}"
+def threshold_rows(rows: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """Each threshold with its recall and false alarms."""
+    return [
+        [
+            f"{row['threshold']:.9g}",
+            *(
+                with_interval(x["value"], (x["low"], x["high"]))
+                for x in (row["recall"], row["false_alarms"])
+            ),
+        ]
+        for row in rows
+    ]

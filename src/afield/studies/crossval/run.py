@@ -71,7 +71,7 @@ def crossval(
     if kfold is not None:
         _check_kfold(settings, folds, adapt)
     if adapt:
-        from afield.adaptation.adapt import require_adaptable
+        from afield.studies.crossval.adapted import require_adaptable
 
         require_adaptable(settings.method_class)
     inputs = RunInputs.open(data, settings.data, module)
