@@ -19,10 +19,10 @@ from tempfile import TemporaryDirectory, TemporaryFile
 
 import torch
 import training_speed as speed
+from afield.training.fast.compiling import why_not_compilable
 
 from afield.errors import AfieldError
 from afield.runtime.devices import choose_device, choose_precision
-from afield.training.fast.compiling import why_not_compilable
 
 ROOT = Path(__file__).resolve().parents[1]
 CHECKING_SECONDS, TIMING_SECONDS = 270, 180

@@ -38,7 +38,6 @@ def run(data, holdout, assignments, seed, images):
         "accuracy": accuracy(found),
         "balanced": balanced_accuracy(found),
         "validation_accuracy": fitted.validation.accuracy,
-        "kept_share": fitted.kept_share,
     }
 
 

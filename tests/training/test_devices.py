@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from afield.training.fast import compiling
 from torch.testing import assert_close
 
 import afield
@@ -11,7 +12,6 @@ from afield.models.architectures.alexnet import AlexNet
 from afield.runtime.devices import choose_device, full_float32, repeatable
 from afield.runtime.distributed import backend_for
 from afield.studies.sweep.workers import local_devices
-from afield.training.fast import compiling
 
 CUDA = torch.device("cuda")
 

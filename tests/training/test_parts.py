@@ -6,10 +6,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from afield.data.loading.sampling import Sampler
+from afield.heads import logistic_head
 from afield.metrics.intervals import wilson_interval
 from afield.training.averaging import RunningMean
 from afield.training.batch_norm import estimate_batch_norm
-from afield.training.head import even_sample, logistic_head
+from afield.training.head import even_sample
 from afield.training.optimizers import rate_factor
 from afield.training.schedule import Schedule
 from afield.training.selection import BestCheckpoint, Validation
@@ -98,7 +99,7 @@ def test_the_fitted_head_minimises_its_stated_objective(classes):
     features = 7 * (rng.normal(size=(len(labels), 4)) + np.eye(4)[labels]) + 3
     weight, bias = (
         torch.tensor(each, requires_grad=True)
-        for each in logistic_head(features, labels, classes, 0.01)
+        for each in vars(logistic_head(features, labels, classes, 0.01)).values()
     )
     balance = torch.tensor(1 / np.bincount(labels))
     loss = F.cross_entropy(torch.tensor(features) @ weight.T + bias, torch.tensor(labels), balance)

@@ -4,7 +4,8 @@ from scipy.linalg import fractional_matrix_power
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from support import train_tiny, weights_of
 
-from afield.training.refit import is_clearly_worse, within_class_whitening
+from afield.heads import within_class_whitening
+from afield.training.head import is_clearly_worse
 
 
 @pytest.mark.parametrize("images", [6, 60])
@@ -32,15 +33,11 @@ def test_one_mistake_is_no_reason_to_drop_the_refit():
 def test_the_refit_moves_the_head_alone_unless_validation_objects(
     trained, shapes, tmp_path, monkeypatch
 ):
-    def run(name, **settings):
-        flags = {"weights": trained.path, "steps": 2, "set": {"auto.probe": None, **settings}}
-        return weights_of(train_tiny(shapes, tmp_path / name, **flags).path)
+    def run(name, worse):
+        monkeypatch.setattr("afield.training.loop.is_clearly_worse", lambda *_: worse)
+        return weights_of(train_tiny(shapes, tmp_path / name, weights=trained.path, steps=2).path)
 
     def differing(a, b):
         return {name for name in a if not a[name].equal(b[name])}
 
-    plain = run("plain", **{"head.whiten": 0})
-    monkeypatch.setattr("afield.runs.fit.is_clearly_worse", lambda *_: False)
-    assert differing(plain, run("refit")) == {"head.weight", "head.bias"}
-    monkeypatch.setattr("afield.runs.fit.is_clearly_worse", lambda *_: True)
-    assert not differing(plain, run("refused"))
+    assert differing(run("refused", True), run("refit", False)) == {"head.weight", "head.bias"}

@@ -2,14 +2,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
-from torchvision.transforms import v2
 
-from afield.data.images.preprocess import resize
-from afield.data.loading.augment import AugmentSettings, augment, random_box
 from afield.data.loading.sampling import Sampler
 
 
@@ -44,26 +39,6 @@ def test_a_hundred_sources_take_turns():
     sampler = Sampler(pools(*[5] * 100), "balanced", 2, 10, seed=0)
     turns = Counter(source for step in range(30) for source in sampler.draw(step))
     assert turns == dict.fromkeys(range(100), 3)
-
-
-@pytest.mark.parametrize("size", [(200, 150), (400, 40)])
-def test_crops_are_distributed_as_torchvisions(size):
-    rng = np.random.default_rng(0)
-    boxes = np.array([random_box(*size, 0.7, rng) for _ in range(1500)])
-    ours = np.c_[boxes[:, 1::-1], (boxes[:, 2:] - boxes[:, :2])[:, ::-1]]
-    torch.manual_seed(0)
-    image = Image.new("RGB", size)
-    theirs = [v2.RandomResizedCrop.get_params(image, (0.7, 1), (3 / 4, 4 / 3)) for _ in range(1500)]
-    assert np.allclose(ours.mean(0), np.mean(theirs, 0), atol=1.5)
-    assert np.allclose(ours.std(0), np.std(theirs, 0), atol=1.5)
-
-
-def test_augmentation_switched_off_is_torchvisions_resize():
-    pixels = np.random.default_rng(0).integers(0, 256, (30, 50, 3), dtype=np.uint8)
-    image, off = Image.fromarray(pixels), AugmentSettings(1, 0, 0, 0, 0)
-    expected = np.asarray(v2.Resize((16, 16))(image))
-    assert np.array_equal(resize(image, 16), expected)
-    assert np.array_equal(augment(image, 16, off, np.random.default_rng(0)), expected)
 
 
 def test_rare_classes_are_drawn_as_often_but_no_image_over_ten_times():

@@ -56,7 +56,7 @@ class DataSettings:
         0.2, "Fraction of each source domain used for validation.", at_least=0, below=1
     )
     max_validation: int | None = setting(
-        None, "Max validation images per source in a stratified split.", at_least=1
+        150, "Max validation images per source in a stratified split.", at_least=1
     )
     group_near_duplicates: bool = setting(
         True, "Keep resized, recompressed and cropped copies together in every split and fold."

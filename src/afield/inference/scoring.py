@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from afield.data.images.read import UnreadableImageError
-from afield.data.loading.augment import AugmentSettings
 from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
 from afield.inference.extract import extract, scoring_order
@@ -17,7 +16,6 @@ from afield.metrics.predictions import Predictions
 from afield.models.classifier import ClassifierModule
 from afield.runtime.context import Runtime
 from afield.runtime.devices import batches_ahead
-from afield.seeds import stream
 
 
 @dataclass(frozen=True)
@@ -35,17 +33,10 @@ class Loader:
         return map_batches(or_error(decode), batches, threads, batches_ahead(self.runtime.device))
 
     def pixels(
-        self, batches: Iterable[Sequence[int]], augment: AugmentSettings | None = None
+        self, batches: Iterable[Sequence[int]]
     ) -> Iterator[tuple[list[int], list[np.ndarray]]]:
-        """The readable images of each batch, and their indices. `augment` repeats for an image."""
-
-        def decode(index: int) -> np.ndarray:
-            if augment is None:
-                return self.reader.plain(index)
-            rng = stream("augment", self.reader.catalogue.key(index))
-            return self.reader.augmented(index, augment, rng)
-
-        return self.readable(decode, batches)
+        """The indices of each batch's readable images, and their preprocessed pixels."""
+        return self.readable(self.reader.plain, batches)
 
     def readable(
         self, decode: Callable[[int], Any], batches: Iterable[Sequence[int]]
@@ -70,7 +61,6 @@ def predict_split(
     title: str,
     *,
     features: bool | Callable[[np.ndarray], np.ndarray] = False,
-    augment: AugmentSettings | None = None,
     cached: bool = True,
 ) -> dict[str, Predictions]:
     """By domain, the predictions for its readable images in rising order.
@@ -94,7 +84,7 @@ def predict_split(
         batches += chunks(indices[order].tolist(), size)
     own = []
     with loader.runtime.progress.task(title, sum(map(len, parts.values()))) as advance:
-        pixels = loader.pixels(batches[distributed.rank :: distributed.size], augment)
+        pixels = loader.pixels(batches[distributed.rank :: distributed.size])
         for read, logits, rows in forward(pixels, features=bool(features), cached=cached):
             kept = features(rows) if callable(features) else rows[:, :width].copy()
             own.append(Predictions(np.array(read), loader.labels[read], logits, kept))

@@ -15,7 +15,6 @@ from PIL import Image
 from afield.config.options import build_section
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError
-from afield.data.loading.augment import AugmentSettings, augment
 from afield.data.loading.threads import chunks
 from afield.data.open import open_data
 from afield.data.settings import DataSettings
@@ -32,11 +31,13 @@ from afield.interpret.tokens import TokenReader
 from afield.progress import Progress
 from afield.seeds import stream
 from afield.storage.run_folder import RunFolder
+from afield.training.augmentation.pipeline import augment, draw
+from afield.training.augmentation.settings import AugmentSettings
 
 log = logging.getLogger(__name__)
 
 # Strong colour changes, so that the decoder must read colour from the tokens.
-_VARIED = AugmentSettings(min_area=0.4, hue=0.5)
+_VARIED = AugmentSettings(min_area=0.4, flip=0.5, hue=0.5)
 
 
 @dataclass(frozen=True)
@@ -148,5 +149,6 @@ def _variations(how: Preprocessing, sources: list[Any], count: int) -> Iterator[
     rng = stream("decoder", "augment")
     for place in np.resize(rng.permutation(len(sources)), count):
         with suppress(UnreadableImageError):
-            image = how.read(sources[place])
-            yield np.asarray(augment(image, how.size, _VARIED, rng))
+            pixels = torch.tensor(replace(how, size=2 * how.size)(sources[place]))
+            (view,) = augment(pixels[None], np.ones(1), draw(rng, 1), how.size, _VARIED)
+            yield (255 * view).round().byte().permute(1, 2, 0).numpy()

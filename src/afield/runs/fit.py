@@ -2,8 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
-from copy import deepcopy
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,12 +10,10 @@ import numpy as np
 
 from afield.inference.scoring import predict_split
 from afield.methods.contract import Method
-from afield.metrics.scores import accuracy, log_loss
+from afield.metrics.scores import accuracy
 from afield.runs.prepare import Prepared
-from afield.training.fast.compiling import compiled_blocks
 from afield.training.history import DivergedError
 from afield.training.loop import Callbacks, Trainer, TrainerSettings
-from afield.training.refit import is_clearly_worse, refit_head
 from afield.training.selection import Validation
 
 Records = list[dict[str, Any]]
@@ -29,14 +25,12 @@ class Fitted:
 
     Attributes:
         step: That of the selected checkpoint.
-        kept_share: WiSE-FT's interpolation weight, if it applied.
         earlier_seconds: The time spent before the run was resumed.
     """
 
     method: Method
     step: int
     validation: Validation
-    kept_share: float | None
     records: Records
     earlier_seconds: float
 
@@ -64,15 +58,12 @@ def fit(
     callbacks = Callbacks(tracked if settings.train.track_holdout else dict, on_records)
     prepared.loader.runtime.progress.say(_announcement(prepared))
     try:
-        with compiled_blocks(method) if prepared.compiled else nullcontext():
-            step, validation = trainer.run(callbacks)
+        step, validation = trainer.run(callbacks)
     except DivergedError as error:
         error.last_good_step = trainer.fall_back() if checkpoint and checkpoint.exists() else None
         raise
-    if trainer.fits_head and settings.head.whiten and method.ends_in_head():
-        validation = _refit(prepared, validation)
     records = trainer.history.records
-    return Fitted(method, step, validation, trainer.kept_share, records, began - trainer.began)
+    return Fitted(method, step, validation, records, began - trainer.began)
 
 
 def track(prepared: Prepared, method: Method, parts: dict[str, np.ndarray]) -> dict[str, float]:
@@ -82,30 +73,10 @@ def track(prepared: Prepared, method: Method, parts: dict[str, np.ndarray]) -> d
     return {domain: accuracy(each) for domain, each in found.items()}
 
 
-def _refit(run: Prepared, tuned: Validation) -> Validation:
-    """Refit the head, unless source validation speaks against the new one."""
-    method, loader, split, settings = run.method, run.loader, run.split, run.settings
-    old_head = deepcopy(method.head.state_dict())
-    refit_head(method, loader, split.train, settings.head, settings.augment, settings.train.seed)
-    augment = settings.augment if settings.augment.validation else None
-    found = predict_split(method, loader, split.validation, "Validating", augment=augment)
-    refitted = Validation(
-        {domain: accuracy(each) for domain, each in found.items()},
-        {domain: log_loss(each) for domain, each in found.items()},
-    )
-    new, old = refitted.accuracy, tuned.accuracy
-    images = sum(map(len, split.validation.values()))
-    if new is None or old is None or not is_clearly_worse(new, old, images):
-        return refitted
-    loader.runtime.progress.say(
-        f"The refitted head gets {new:.1%} on source validation against {old:.1%}, so it is unused."
-    )
-    method.head.load_state_dict(old_head)
-    return tuned
-
-
 def _announcement(run: Prepared) -> str:
     spec, sources = run.method.backbone.spec, run.split.train
+    if not run.schedule.steps:
+        return f"Fitting a head on {spec.name} at {spec.image_size} pixels, with no fine-tuning."
     return (
         f"Training {spec.name} at {spec.image_size} pixels with method {run.settings.method_name} "
         f"and stylization {run.stylization}: {run.schedule.steps:,} steps on "

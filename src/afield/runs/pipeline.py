@@ -34,7 +34,6 @@ def run_pipeline(
     settings: Settings,
     folder: RunFolder,
     *,
-    sibling_runs: object = (),
     overwrite: bool = False,
     progress: bool = True,
 ) -> Run:
@@ -58,13 +57,15 @@ def run_pipeline(
 
         if stored:
             require_same(folder, settings, None, input_digests(settings, inputs.module))
-            prepared = prepare(inputs, as_begun(settings, stored), runtime, False)
+            prepared = prepare(inputs, as_begun(settings, stored), runtime)
             config = describe(inputs, settings, prepared, folder)
             config |= {key: stored[key] for key in ("command", "before_choices") if key in stored}
             config["derived"]["choices"] = stored["derived"].get("choices", [])
             config["derived"]["removed_stages"] = stored.get("removed_stages", [])
         else:
-            prepared, choices = choose(inputs, settings, prepare(inputs, settings, runtime))
+            prepared = prepare(inputs, settings, runtime)
+            measured_levels = prepared.metadata.intensity != settings.data.intensity
+            prepared, choices = choose(prepared, measured_levels)
             config = describe(inputs, settings, prepared, folder)
             config["derived"]["choices"] = choices
         with claimed(folder, config, settings, prepared, overwrite) as unfinished:

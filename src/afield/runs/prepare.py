@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from afield.data.checks.screening import Screening
 from afield.data.images.levels import choose_intensity
@@ -23,13 +24,13 @@ from afield.runs.effects import (
     warn_of_ignored,
     warn_of_lost_classes,
 )
-from afield.runs.execution import augmentation_of, compiles, precision_of
 from afield.runs.inputs import RunInputs
 from afield.runs.settings import Settings
 from afield.runtime.context import Runtime
-from afield.runtime.devices import choose_device, repeatable
+from afield.runtime.devices import choose_device, choose_precision, repeatable
 from afield.runtime.distributed import init_distributed
-from afield.training.schedule import Schedule, sampler_for, sized_for
+from afield.training.optimizers import default_rate
+from afield.training.schedule import Schedule, sampler_for
 from afield.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prepared:
-    """A run that is ready to train. In `settings`, what depends on the device is resolved."""
+    """A run that is ready to train. `settings` are the effective ones."""
 
     settings: Settings
     screening: Screening
@@ -48,8 +49,6 @@ class Prepared:
     schedule: Schedule
     stylization: str
     precision: str
-    compiled: bool
-    sized_for_gpu: bool
     ignored: dict[str, str]  # By key, the settings that have no effect, and what happens instead.
 
 
@@ -69,27 +68,19 @@ def prepare(
     inputs: RunInputs,
     settings: Settings,
     runtime: Runtime,
-    sized_for_gpu: bool | None = None,
     *,
     trained: Method | None = None,
 ) -> Prepared:
-    """`sized_for_gpu` overrules the device in the choice of batch size and length.
-
-    With a `trained` method, nothing is built: the data is prepared for scoring it.
-    """
+    """With a `trained` method, nothing is built: the data is prepared for scoring it."""
     device, data = runtime.device, settings.data
-    sized_for_gpu = device.type == "cuda" if sized_for_gpu is None else sized_for_gpu
-    settings = replace(
-        settings,
-        train=sized_for(settings.train, sized_for_gpu),
-        augment=replace(settings.augment, place=augmentation_of(settings, device)),
-    )
     sources, holdout = choose_domains(inputs.catalogue, settings.domains)
     check_batches(settings, len(sources), runtime.distributed.size)
     if trained is None:
         backbone, stylization = build_backbone(settings, inputs.module)
     else:
         backbone, stylization = trained.backbone, "none"
+    if settings.optim.lr is None:
+        settings = settings.with_values({"optim.lr": default_rate(backbone)})
 
     # Up to here no image has been read, so a wrong setting fails at once.
     screening = inputs.screener.screen(data, [*sources, *holdout], runtime.progress.shown)
@@ -136,10 +127,13 @@ def prepare(
         schedule=schedule,
         stylization=stylization,
         precision=precision,
-        compiled=compiles(settings, method, device),
-        sized_for_gpu=sized_for_gpu,
         ignored=ignored,
     )
+
+
+def precision_of(settings: Settings, method: Method, device: torch.device) -> str:
+    plain_loss = method.is_separable() and not method.needs.second_order
+    return choose_precision(settings.train.precision, device, plain_loss)
 
 
 def _with_in_domain_test(split: Split) -> Split:

@@ -22,9 +22,7 @@ from afield.storage.run_folder import RunFolder
 _LIBRARIES = ("torch", "torchvision", "timm", "pillow", "numpy", "scikit-learn")
 
 
-def environment(
-    device: torch.device, precision: str, processes: int, **ways: Any
-) -> dict[str, Any]:
+def environment(device: torch.device, precision: str, processes: int) -> dict[str, Any]:
     """The versions and hardware that can change the last bits of a result."""
     return {
         "python": platform.python_version(),
@@ -33,7 +31,6 @@ def environment(
         "precision": precision,
         "threads": torch.get_num_threads(),
         "processes": processes,
-        **ways,
     }
 
 

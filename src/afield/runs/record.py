@@ -50,7 +50,6 @@ def describe(
     backbone = prepared.method.backbone.parameters()
     again = f"{folder.path.resolve().name}-again"
     requested, used = settings.result_affecting(), prepared.settings.result_affecting()
-    ways = {"compiled": prepared.compiled, "augmentation": prepared.settings.augment.place}
     return {
         "afield_version": __version__,
         "command": repeating_command("train", inputs.data, settings, "--out", again),
@@ -70,13 +69,10 @@ def describe(
             "steps": prepared.schedule.steps,
             "eval_every": prepared.schedule.eval_every,
             "batch_size": prepared.settings.train.batch_size,
-            "sized_for_gpu": prepared.sized_for_gpu,
             "tuned_parameters": sum(each.numel() for each in backbone if each.requires_grad),
             "ignored_settings": prepared.ignored,
         },
-        "environment": environment(
-            runtime.device, prepared.precision, runtime.distributed.size, **ways
-        ),
+        "environment": environment(runtime.device, prepared.precision, runtime.distributed.size),
         "inputs": input_digests(settings, inputs.module),
         "data": {
             "location": location,
@@ -147,7 +143,6 @@ def report(
         "validation_accuracy": fitted.validation.accuracy,
         "source_accuracy": fitted.validation.accuracies,
         "selected_step": fitted.step,
-        "kept_share": fitted.kept_share,
         **{f"holdout_{name}": value for name, value in holdout.items()},
         "holdout_unscored": scores.unscored,
         "training_warnings": training_warnings(fitted.records, validation, model.classes, advice),

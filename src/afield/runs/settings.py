@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 from afield.config.options import Assignments, build_section, is_unset, parse_assignments, setting
 from afield.config.recipes import read_recipe
-from afield.data.loading.augment import PRESETS, AugmentSettings
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, read_text
@@ -22,12 +21,11 @@ from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.storage.migrations.settings import REMOVED, RENAMED
 from afield.storage.run_folder import RunFolder, require_keys
 from afield.styles.settings import StyleSettings
+from afield.training.augmentation.settings import PRESETS, AugmentSettings
 from afield.training.settings import (
-    AutoSettings,
     AverageSettings,
     HeadSettings,
     OptimSettings,
-    RewindSettings,
     TrainSettings,
 )
 
@@ -80,8 +78,6 @@ SECTIONS: dict[str, type] = {
     "optim": OptimSettings,
     "train": TrainSettings,
     "average": AverageSettings,
-    "rewind": RewindSettings,
-    "auto": AutoSettings,
 }
 _FIELDS = {
     f"{title}.{each.name}": each for title, kind in SECTIONS.items() for each in fields(kind)
@@ -116,8 +112,6 @@ class Settings:
     optim: OptimSettings
     train: TrainSettings
     average: AverageSettings
-    rewind: RewindSettings
-    auto: AutoSettings
     method: Any
     method_name: str
     method_class: "type[Method]"
@@ -198,7 +192,7 @@ def resolve_settings(
 
 def recipe_values(name: str) -> dict[str, Any]:
     """The value of every setting under a recipe."""
-    return DEFAULTS | parse_assignments(read_recipe(name))
+    return DEFAULTS | read_recipe(name)
 
 
 def effective_values(config: Mapping[str, Any]) -> dict[str, Any]:

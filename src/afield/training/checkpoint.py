@@ -9,8 +9,7 @@ import torch
 from afield.errors import AfieldError, first_line
 from afield.files import atomic_path
 from afield.runtime.memory import is_out_of_memory
-
-FORMAT_VERSION = 1
+from afield.storage.migrations.checkpoint import FORMAT_VERSION, migrate_checkpoint
 
 
 def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
@@ -39,6 +38,5 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
             f"The checkpoint {path} is damaged ({first_line(error)[:100]}). "
             "Delete it to start this run again."
         ) from error
-    if version > FORMAT_VERSION:
-        raise AfieldError(f"{path} was written by a newer afield. Upgrade to resume the run.")
+    migrate_checkpoint(path, version, state)
     return state

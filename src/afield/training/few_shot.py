@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from afield.data.images.read import UnreadableImageError
-from afield.data.loading.augment import AugmentSettings
 from afield.inference.extract import to_input
 from afield.inference.scoring import Loader
 from afield.methods.contract import Method
 from afield.seeds import stream
+from afield.training.augmentation.settings import AugmentSettings
+from afield.training.loader import AugmentedLoader
 
 _BATCH, _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 8, 5, 30, 300
 _RATE = 2e-5
@@ -44,18 +44,11 @@ def tune_copy(
     labels, steps = loader.labels[indices], steps_for(len(indices))
     odds = 1 / np.bincount(labels)[labels]
     drawn = rng.choice(indices, steps * _BATCH, p=odds / odds.sum())
-    batches = np.c_[drawn, np.arange(len(drawn))].reshape(steps, _BATCH, 2).tolist()
-
-    def view(item: list[int]) -> np.ndarray:
-        return loader.reader.augmented(item[0], _AUGMENT, stream("few shot", item[1]))
-
+    batches = AugmentedLoader.of(loader, _AUGMENT).pixels(drawn.reshape(steps, _BATCH).tolist())
     device = loader.runtime.device
-    for step, (batch, views) in enumerate(loader.decode(view, batches)):
-        for each in views:
-            if isinstance(each, UnreadableImageError):  # It was read a moment ago.
-                raise each
+    for step, (batch, views) in enumerate(batches):
         optimizer.param_groups[0]["lr"] = _RATE * min(1, 10 * (step + 1) / steps)
-        targets = torch.from_numpy(loader.labels[[index for index, _ in batch]]).to(device)
+        targets = torch.from_numpy(loader.labels[batch]).to(device)
         logits = tuned(to_input(views, tuned.backbone.spec, device)) / temperature
         tuned.zero_grad()
         F.cross_entropy(logits, targets).backward()

@@ -1,56 +1,75 @@
-"""Linear probing, the first half of LP-FT: a logistic regression on frozen features.
+"""Fitting the head on frozen features, before fine-tuning (LP-FT) and after it.
 
-A random head would send noise into the pretrained backbone, and a weakly regularised one loses
-several points on new domains while source validation barely shows it.
+A random head would send noise into the pretrained backbone. One fitted to plain images alone is
+confidently wrong on camera views, and the backbone's quickest remedy is to shrink its features.
+So a whitened head also sees augmented views, and leans on the directions that they do not move.
 """
 
-import warnings
+import math
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 
+from afield.heads import logistic_head
 from afield.inference.scoring import Loader, predict_split
 from afield.methods.contract import Method
 from afield.metrics.predictions import Predictions
 from afield.seeds import stream
+from afield.training.augmentation.settings import AugmentSettings
+from afield.training.loader import AugmentedLoader
 from afield.training.settings import HeadSettings
 
 _LEAST_PER_CLASS = 10
+# Whitening magnifies the faint directions, so such a head needs a stronger penalty.
+_WHITENED_PENALTY_FACTOR = 10
+
+Parts = Mapping[str, np.ndarray]
 
 
 def fit_head(
     method: Method,
     loader: Loader,
-    sources: Mapping[str, np.ndarray],
+    sources: Parts,
     settings: HeadSettings,
+    augment: AugmentSettings,
     seed: int,
 ) -> None:
-    """Give the head the weights of a linear probe on a sample of the sources."""
-    sample = head_sample(sources, loader.labels, method.task.num_classes, settings, seed)
-    if not (found := predict_split(method, loader, sample, "Fitting the head", features=True)):
+    """Give the head the weights of a logistic regression on a sample of the sources."""
+    classes = method.task.num_classes
+    plain, viewed = head_samples(sources, loader.labels, classes, settings, seed)
+    found = features_of(method, loader, plain, "Fitting the head")
+    if settings.whiten:
+        found += features_of(
+            method, AugmentedLoader.of(loader, augment), viewed, "Fitting the head"
+        )
+    if not found:
         return
-    seen, classes = Predictions.join(found.values()), method.task.num_classes
-    weight, bias = loader.runtime.distributed.on_main(
-        lambda: logistic_head(seen.features, seen.labels, classes, settings.penalty)
+    seen = Predictions.join(found)
+    penalty = settings.penalty * (_WHITENED_PENALTY_FACTOR if settings.whiten else 1)
+    head = loader.runtime.distributed.on_main(
+        lambda: logistic_head(seen.features, seen.labels, classes, penalty, settings.whiten)
     )
-    set_head(method, weight, bias)
+    method.head.load_state_dict({name: torch.tensor(each) for name, each in vars(head).items()})
 
 
-def set_head(method: Method, weight: np.ndarray, bias: np.ndarray) -> None:
-    method.head.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
+def features_of(method: Method, loader: Loader, parts: Parts, title: str) -> list[Predictions]:
+    return list(predict_split(method, loader, parts, title, features=True).values())
 
 
-def head_sample(
-    sources: Mapping[str, np.ndarray],
-    labels: np.ndarray,
-    num_classes: int,
-    settings: HeadSettings,
-    seed: int,
-) -> dict[str, np.ndarray]:
-    """The images that a head is fitted to."""
+def head_samples(
+    sources: Parts, labels: np.ndarray, num_classes: int, settings: HeadSettings, seed: int
+) -> tuple[Parts, Parts]:
+    """The images that a head is fitted to, and those of them that it also sees augmented."""
     count = max(settings.images, _LEAST_PER_CLASS * num_classes)
-    return even_sample(sources, labels, count, stream(seed, "head"))
+    plain = even_sample(sources, labels, count, stream(seed, "head"))
+    return plain, even_sample(plain, labels, settings.views, stream(seed, "views"))
+
+
+def is_clearly_worse(new: float, old: float, images: int) -> bool:
+    """Whether accuracy fell by two standard errors."""
+    smoothed = (old * images + 1) / (images + 2)
+    return new < old - 2 * math.sqrt(smoothed * (1 - smoothed) / images)
 
 
 def even_sample(
@@ -63,34 +82,6 @@ def even_sample(
     by_cell = np.argsort(_rank_within(labels[images] * len(sources) + domains), kind="stable")
     chosen = by_cell[np.argsort(_rank_within(labels[images][by_cell]), kind="stable")[:count]]
     return {name: np.sort(images[chosen][domains[chosen] == i]) for i, name in enumerate(sources)}
-
-
-def logistic_head(
-    features: np.ndarray, labels: np.ndarray, num_classes: int, penalty: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Weight and bias that minimise class-balanced cross-entropy + penalty / 2 × |weight|².
-
-    The penalty applies to features scaled to a total variance of 1, so it suits any backbone.
-    """
-    from sklearn.linear_model import LogisticRegression
-
-    features = np.nan_to_num(features.astype(np.float64))
-    weight, bias = np.zeros((num_classes, features.shape[1])), np.zeros(num_classes)
-    if len(seen := np.unique(labels)) < 2:
-        return weight, bias
-    mean, scale = features.mean(axis=0), np.sqrt(features.var(axis=0).sum()) or 1.0
-    # For two classes scikit-learn fits one row, the difference of the two here.
-    rows = np.array([[-0.5], [0.5]]) if len(seen) == 2 else np.eye(len(seen))
-    strength = (2 if len(seen) == 2 else 1) / (penalty * len(labels))
-    regression = LogisticRegression(C=strength, class_weight="balanced", max_iter=500, tol=1e-6)
-    with warnings.catch_warnings():
-        # It is only a start, so neither full convergence nor few images per class matter.
-        warnings.simplefilter("ignore", UserWarning)
-        regression.fit((features - mean) / scale, labels)
-    weight[seen] = rows @ regression.coef_ / scale
-    bias[:] = -np.log(len(labels))  # A class with no training image starts as unlikely.
-    bias[seen] = rows @ regression.intercept_ - weight[seen] @ mean
-    return weight, bias
 
 
 def _rank_within(groups: np.ndarray) -> np.ndarray:

@@ -1,14 +1,14 @@
-"""Training batches: sampled, augmented and on the device."""
+"""Augmented batches: for training, and for scoring."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby, tee
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import tee
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from afield.data.images.read import UnreadableImageError
-from afield.data.loading.augment import AugmentSettings
 from afield.data.loading.sampling import Sampler
 from afield.errors import AfieldError
 from afield.inference.extract import normalise
@@ -17,13 +17,9 @@ from afield.methods.contract import Batch
 from afield.models.spec import BackboneSpec
 from afield.runtime.tensors import to_device
 from afield.seeds import stream
-from afield.training.augmenters import (
-    Augmenter,
-    DeviceAugmenter,
-    HostAugmenter,
-    Sample,
-    augments_on_device,
-)
+from afield.training.augmentation.pipeline import augment, draw, stored_size
+from afield.training.augmentation.settings import AugmentSettings
+from afield.training.image_store import ImageStore, Square
 
 _SUBSTITUTES_TRIED = 100
 
@@ -35,65 +31,74 @@ def training_batches(
     steps: Iterable[int],
     settings: AugmentSettings,
 ) -> Iterator[Batch]:
-    """This process's share of each step's images, augmented."""
-
-    def tensor(values: np.ndarray) -> Tensor:
-        return to_device(values.astype(np.int64), loader.runtime.device)
-
-    def samples_of(step: int) -> list[Sample]:
-        drawn = [(s, image) for s, images in sampler.draw(step).items() for image in images]
-        samples = [Sample(step, s, place, int(image)) for place, (s, image) in enumerate(drawn)]
-        return samples[loader.runtime.distributed.rank :: loader.runtime.distributed.size]
-
-    augmenter = _augmenter(loader, sampler, settings)
-    plans, ahead = tee(map(samples_of, steps))
-    lacking = ([sample for sample in samples if not augmenter.holds(sample)] for samples in ahead)
-    for done, planned in zip(loader.decode(augmenter.decode, lacking), plans, strict=True):
-        results = dict(zip(*done, strict=True))
-        filled = [
-            _substitute(loader, sample, result, sampler, augmenter.decode)
-            if isinstance(result := results.get(sample), UnreadableImageError)
-            else (sample, result)
-            for sample in planned
-        ]
-        samples, decoded = zip(*filled, strict=True)
-        sources, step = [sample.source for sample in samples], samples[0].step
-        yield Batch(
-            images=normalise(augmenter.join(samples, decoded), spec),
-            labels=tensor(loader.labels[[sample.image for sample in samples]]),
-            domains=tensor(np.array(sources)),
-            sizes=tuple(len(list(run)) for _, run in groupby(sources)),
-            step=step,
-            rng=stream(sampler.seed, "method", step),
-            sources=tuple(source for source, _ in groupby(sources)),
-            ids=tensor(sampler.ids_of([sample.image for sample in samples])),
-        )
-
-
-def _augmenter(loader: Loader, sampler: Sampler, settings: AugmentSettings) -> Augmenter:
-    reader, device = loader.reader, loader.runtime.device
-    if not augments_on_device(settings, device):
-        return HostAugmenter(reader, settings, sampler.seed, device)
+    """This process's part of each step's images, augmented."""
+    reader, device, distributed = loader.reader, loader.runtime.device, loader.runtime.distributed
+    own = slice(distributed.rank, None, distributed.size)
+    side = stored_size(spec.image_size, settings)
     # A user's data set may give another image each time, so none of it is kept.
-    images = sampler.images if reader.thread_safe else 0
-    return DeviceAugmenter(reader, settings, sampler.seed, device, images, sampler.images_per_step)
+    most_kept = sampler.images if reader.thread_safe else 0
+    store = ImageStore(side, most_kept, sampler.images_per_step, device)
+
+    def plan(step: int) -> tuple[int, np.ndarray, list[int]]:
+        drawn = sampler.draw(step)
+        sources = np.repeat(list(drawn), [len(each) for each in drawn.values()])
+        return step, sources[own], np.concatenate(list(drawn.values()))[own].tolist()
+
+    plans, ahead = tee(map(plan, steps))
+    lacking = ([image for image in images if image not in store] for _, _, images in ahead)
+    decoded = loader.decode(partial(reader.square, side=side), lacking)
+    for done, (step, sources, images) in zip(decoded, plans, strict=True):
+        new = dict(zip(*done, strict=True))
+        for place, image in enumerate(images):
+            if isinstance(error := new.get(image), UnreadableImageError):
+                reader.skip(image, error)
+                rng = stream(sampler.seed, "substitute", step, place * own.step + own.start)
+                others = rng.choice(sampler.pools[sources[place]], _SUBSTITUTES_TRIED).tolist()
+                images[place], square = _first_readable(loader, others, side, error)
+                new[images[place]] = square
+        draws = draw(stream(sampler.seed, "augment", step), sampler.images_per_step)[own]
+        views = augment(*store.gather(images, new), draws, spec.image_size, settings)
+        columns = np.array([loader.labels[images], sources, sampler.ids_of(images)], np.int64)
+        labels, domains, ids = to_device(columns, device)
+        present, sizes = (tuple(x.tolist()) for x in np.unique(sources, return_counts=True))
+        rng = stream(sampler.seed, "method", step)
+        yield Batch(normalise(views, spec), labels, domains, sizes, step, rng, present, ids)
 
 
-def _substitute(
-    loader: Loader,
-    sample: Sample,
-    error: UnreadableImageError,
-    sampler: Sampler,
-    decode: Callable[[Sample], Any],
-) -> tuple[Sample, Any]:
-    """Another image of the same source, so that the batch stays balanced."""
-    loader.reader.skip(sample.image, error)
-    rng = stream(sampler.seed, "substitute", sample.step, sample.place)
-    for image in rng.choice(sampler.pools[sample.source], _SUBSTITUTES_TRIED).tolist():
-        other = sample._replace(image=image)
+def _first_readable(
+    loader: Loader, images: Sequence[int], side: int, cause: UnreadableImageError
+) -> tuple[int, Square]:
+    """A substitute from the same source, so that the batch stays balanced."""
+    for image in images:
         try:
-            return other, decode(other)
-        except UnreadableImageError as other_error:
-            loader.reader.skip(image, other_error)
-    domain = loader.reader.catalogue.domain(sample.image)
-    raise AfieldError(f"No training image of domain '{domain}' can be read. {error}")
+            return image, loader.reader.square(image, side)
+        except UnreadableImageError as error:
+            loader.reader.skip(image, error)
+    domain = loader.reader.catalogue.domain(images[0])
+    raise AfieldError(f"No training image of domain '{domain}' can be read. {cause}")
+
+
+@dataclass(frozen=True)
+class AugmentedLoader(Loader):
+    """Gives an augmented view in place of each image, and the same one each time."""
+
+    settings: AugmentSettings
+
+    @classmethod
+    def of(cls, loader: Loader, settings: AugmentSettings) -> "AugmentedLoader":
+        return cls(loader.reader, loader.labels, loader.runtime, settings)
+
+    def pixels(
+        self, batches: Iterable[Sequence[int]]
+    ) -> Iterator[tuple[list[int], list[np.ndarray]]]:
+        size, key = self.reader.preprocessing.size, self.reader.catalogue.key
+        decode = partial(self.reader.square, side=stored_size(size, self.settings))
+        for indices, squares in self.readable(decode, batches):
+            pixels, aspects = map(np.array, zip(*squares, strict=True))
+            draws = np.concatenate([draw(stream("view", key(index)), 1) for index in indices])
+            batch = to_device(pixels, self.runtime.device)
+            views = augment(batch, aspects, draws, size, self.settings).mul_(255).round_()
+            yield (
+                indices,
+                list(views.to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()),
+            )

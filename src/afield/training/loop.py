@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,30 +11,26 @@ from typing import Any
 import numpy as np
 import torch
 
-from afield.data.loading.augment import AugmentSettings
-from afield.inference.scoring import Loader, predict_split
+from afield.inference.scoring import Loader
 from afield.methods.contract import Batch, Method
 from afield.methods.milestones import warn_of_unreached
-from afield.metrics.scores import accuracy, log_loss
 from afield.seeds import derive_seed
-from afield.training.averaging import changing, snapshot
+from afield.training.augmentation.settings import AugmentSettings
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.checkpoint import load_checkpoint, save_checkpoint
 from afield.training.collapse import require_no_collapse
-from afield.training.fast.micro_batches import micro_batch_updates
+from afield.training.head import fit_head, is_clearly_worse
 from afield.training.history import DivergedError, History
 from afield.training.loader import training_batches
+from afield.training.micro_batches import micro_batch_updates
 from afield.training.optimizers import Optimizers, attention_for, fresh_parameters
 from afield.training.phases import Phases
-from afield.training.refit import start_head
-from afield.training.rewind import Start, interpolate, kept_share
 from afield.training.schedule import Schedule, sampler_for
-from afield.training.selection import BestCheckpoint, Selection, Validation
+from afield.training.selection import BestCheckpoint, Selection, Validation, validate
 from afield.training.settings import (
     AverageSettings,
     HeadSettings,
     OptimSettings,
-    RewindSettings,
     TrainSettings,
 )
 from afield.training.source_images import SourceImages
@@ -52,7 +49,6 @@ class TrainerSettings:
     average: AverageSettings
     head: HeadSettings
     augment: AugmentSettings
-    rewind: RewindSettings
 
 
 @dataclass(frozen=True)
@@ -107,8 +103,7 @@ class Trainer:
             )
         )
         self.history = History(stretch=self.schedule.curve_stretch)
-        self.start: Start | None = None  # Kept only if the run may use WiSE-FT.
-        self.kept_share: float | None = None
+        self.probe_accuracy: float | None = None  # On validation, before the first step.
         self.done = 0
         self.began = self._saved_at = time.monotonic()
 
@@ -134,7 +129,16 @@ class Trainer:
         if not self.history.records:
             self._evaluate(callbacks)
         step, validation = self._load_selected()
-        return step, self._rewind(validation)
+        if self.probe_accuracy is not None and validation.accuracy is not None:
+            accuracies, classes = (
+                (self.probe_accuracy, validation.accuracy),
+                self.method.task.num_classes,
+            )
+            require_no_collapse(*accuracies, self._validation_images, classes)
+        refits = steps and self.fits_head and self.settings.head.whiten
+        return step, self._refit(
+            validation
+        ) if refits and self.method.ends_in_head() else validation
 
     def fall_back(self) -> int:
         """After a divergence, give the method the best weights so far, and return their step."""
@@ -152,12 +156,9 @@ class Trainer:
         if self.settings.head.fit and not has_linear_head(self.method):
             self.progress.say("The method's head is no linear layer with a bias: it is not fitted.")
         if self.fits_head:
-            seed = self.settings.train.seed
-            head, augment = self.settings.head, self.settings.augment
-            start_head(self.method, self.loader, self.training, head, augment, seed)
-            rewinds = self.schedule.steps and self.settings.rewind.least_kept < 1
-            if rewinds and (before := self._validate(cached=True).accuracy) is not None:
-                self.start = Start(snapshot(changing(self.method)), before)
+            self._fit_head()
+            if self.schedule.steps:
+                self.probe_accuracy = self._validate(cached=True).accuracy
         self._save()
 
     def _batches(self, steps: range) -> Iterator[Batch]:
@@ -189,18 +190,13 @@ class Trainer:
             self.history.record(self.done, validation, callbacks.measure())
         self._save()
         callbacks.recorded(self.history.records)
-        self.progress.say(f"Step {self.done}/{self.schedule.steps}: {self.history.describe()}")
+        if self.schedule.steps:
+            self.progress.say(f"Step {self.done}/{self.schedule.steps}: {self.history.describe()}")
 
     def _validate(self, cached: bool = False) -> Validation:
         """`cached` is for weights that are scored again: the first and the last."""
-        augment = self.settings.augment if self.settings.augment.validation else None
-        found = predict_split(
-            self.method, self.loader, self.validation, "Validating", augment=augment, cached=cached
-        )
-        validation = Validation(
-            {domain: accuracy(each) for domain, each in found.items()},
-            {domain: log_loss(each) for domain, each in found.items()},
-        )
+        augment = self.settings.augment
+        validation = validate(self.method, self.loader, self.validation, augment, cached)
         if not math.isfinite(validation.loss or 0):
             raise DivergedError(
                 f"The validation loss became {validation.loss} at step {self.done}."
@@ -221,22 +217,27 @@ class Trainer:
             validation = self._validate()
         return step, validation
 
-    def _rewind(self, validation: Validation) -> Validation:
-        if self.start is None or validation.accuracy is None:
-            return validation
-        before, after = self.start.accuracy, validation.accuracy
-        images = sum(map(len, self.validation.values()))
-        require_no_collapse(before, after, images, self.method.task.num_classes)
-        self.kept_share = kept_share(self.settings.rewind, before, after, images)
-        self.progress.say(
-            f"Validation on {images:,} images was {before:.1%} before training and {after:.1%} "
-            f"after. WiSE-FT keeps {self.kept_share:.0%} of the change to the weights."
-        )
-        if self.kept_share == 1:
-            return validation
-        weights = interpolate(self.start.weights, changing(self.method), self.kept_share)
-        self.method.load_state_dict(weights, strict=False)
-        return self._validate(cached=True)
+    @property
+    def _validation_images(self) -> int:
+        return sum(map(len, self.validation.values()))
+
+    def _fit_head(self) -> None:
+        settings, seed = self.settings, self.settings.train.seed
+        fit_head(self.method, self.loader, self.training, settings.head, settings.augment, seed)
+
+    def _refit(self, tuned: Validation) -> Validation:
+        """Fit the head again, unless source validation speaks against the new one."""
+        tuned_head = deepcopy(self.method.head.state_dict())
+        self._fit_head()
+        refitted = self._validate(cached=True)
+        new, old = refitted.accuracy, tuned.accuracy
+        if new is None or old is None:
+            return refitted
+        if worse := is_clearly_worse(new, old, self._validation_images):
+            self.method.head.load_state_dict(tuned_head)
+        outcome = ", so the fine-tuned head is kept" if worse else ""
+        self.progress.say(f"With the head fitted again, validation is {new:.1%}{outcome}.")
+        return tuned if worse else refitted
 
     def _checkpoint_is_due(self) -> bool:
         due = time.monotonic() - self._saved_at >= self.settings.train.checkpoint_seconds
@@ -258,7 +259,7 @@ class Trainer:
             "optimizers": self.optimizers.state_dict(),
             "loss_scale": self.optimizers.loss_scale,
             "selection": self.selection.state_dict(),
-            "start": self.start and vars(self.start),
+            "probe_accuracy": self.probe_accuracy,
             "history": asdict(self.history),
             "unreadable": sorted(
                 set().union(*self.distributed.gather(self.loader.reader.unreadable))
@@ -274,9 +275,9 @@ class Trainer:
         self.done = state["done"]
         self.method.load_state_dict(state["method"])
         self.optimizers.load_state_dict(state["optimizers"])
-        self.optimizers.loss_scale = state.get("loss_scale", {})
+        self.optimizers.loss_scale = state["loss_scale"]
         self.selection.load_state_dict(state["selection"])
-        self.start = Start(**state["start"]) if state.get("start") else None
+        self.probe_accuracy = state["probe_accuracy"]
         self.history = History(**state["history"])
         self.loader.reader.unreadable.update(state["unreadable"])
         return state["seconds"]

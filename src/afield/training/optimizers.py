@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from statistics import median
 from typing import Any
 
 import torch
@@ -16,9 +17,25 @@ from afield.models.backbone import Backbone
 from afield.runtime.distributed import Distributed
 from afield.training.settings import OptimSettings
 
+_RELATIVE_RATE, _RATE_FROM_SCRATCH = 2e-3, 5e-5
+
+
+def default_rate(backbone: Backbone) -> float:
+    """A learning rate in proportion to the pretrained weights that train, to one digit.
+
+    Adam moves each weight by about the rate, and pretrained weights differ tenfold in size: 4e-5
+    fine-tunes DINOv2, and hardly changes a ResNet.
+    """
+    sizes = [
+        each.detach().square().mean().sqrt().item()
+        for name, each in backbone.network.named_parameters()
+        if each.requires_grad and each.squeeze().ndim > 1 and name not in backbone.fresh
+    ]
+    return float(f"{_RELATIVE_RATE * median(sizes):.0e}") if any(sizes) else _RATE_FROM_SCRATCH
+
 
 def rate_factor(settings: OptimSettings, step: int, steps: int) -> float:
-    """The share of the learning rate that applies at `step`, counted from 0."""
+    """The fraction of the learning rate that applies at `step`, counted from 0."""
     warmup = math.ceil(settings.warmup * steps)
     if step < warmup:
         return (step + 1) / warmup

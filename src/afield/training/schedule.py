@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,8 +24,8 @@ class Schedule:
 
     @classmethod
     def of(cls, train: TrainSettings, average: AverageSettings, sampler: Sampler) -> "Schedule":
-        steps = _length(train, sampler) if train.steps is None else train.steps
-        every = math.ceil(steps / train.evaluations)
+        steps = sampler.steps_for(train.epochs or 1) if train.steps is None else train.steps
+        every = math.ceil(steps / (train.evaluations or 1))
         if average.kind == "swad":
             every = min(every, _SWAD_MOST_STEPS, steps // _SWAD_LEAST_EVALUATIONS)
         return cls(steps, train.eval_every or max(every, 1), train.eval_first)
@@ -45,18 +45,3 @@ def sampler_for(
 ) -> Sampler:
     pools, evened = list(training.values()), labels if train.balance_classes else None
     return Sampler(pools, train.sampling, train.batch_size, train.max_domains, train.seed, evened)
-
-
-def sized_for(train: TrainSettings, gpu: bool) -> TrainSettings:
-    """The settings with their GPU sizes applied, or dropped."""
-    if not gpu:
-        return replace(train, gpu_stretch=None)
-    batch_size = train.gpu_batch_size or train.batch_size
-    # A stretch is counted from a CPU's steps, which the larger batches must not shorten.
-    growth = batch_size / train.batch_size if train.gpu_stretch else 1
-    return replace(train, batch_size=batch_size, epochs=train.epochs * growth)
-
-
-def _length(train: TrainSettings, sampler: Sampler) -> int:
-    steps = max(sampler.steps_for(train.epochs), train.min_steps or 0)
-    return math.ceil(min(steps, train.max_steps or steps) * (train.gpu_stretch or 1))

@@ -1,14 +1,20 @@
 """Choosing the weights that a run ends with. Only source validation ever reaches this module."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Protocol
 
+import numpy as np
 from torch import nn
 
+from afield.inference.scoring import Loader, predict_split
+from afield.metrics.scores import accuracy, log_loss
+from afield.models.classifier import ClassifierModule
+from afield.training.augmentation.settings import AugmentSettings
 from afield.training.averaging import RunningMean, Tensors, changing, snapshot, swapped_in
+from afield.training.loader import AugmentedLoader
 from afield.training.settings import AverageSettings
 
 
@@ -26,6 +32,22 @@ class Validation:
     @property
     def loss(self) -> float | None:
         return fmean(self.losses.values()) if self.losses else None
+
+
+def validate(
+    model: ClassifierModule,
+    loader: Loader,
+    parts: Mapping[str, np.ndarray],
+    augment: AugmentSettings,
+    cached: bool = False,
+) -> Validation:
+    """`cached` is for weights that are scored again."""
+    loader = AugmentedLoader.of(loader, augment) if augment.validation else loader
+    found = predict_split(model, loader, parts, "Validating", cached=cached)
+    return Validation(
+        {domain: accuracy(each) for domain, each in found.items()},
+        {domain: log_loss(each) for domain, each in found.items()},
+    )
 
 
 class Selection(Protocol):
@@ -60,7 +82,7 @@ class BestCheckpoint:
     def __init__(
         self, model: nn.Module, rule: str, average: AverageSettings, steps: int, first: int = 0
     ) -> None:
-        """`average.start` is a share of the steps from `first` to `steps`."""
+        """`average.start` is a fraction of the steps from `first` to `steps`."""
         self.model, self.rule = model, rule
         left_out = first + int(average.start * (steps - first))
         self.averages_after = steps if average.kind == "none" else left_out

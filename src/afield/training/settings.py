@@ -1,4 +1,4 @@
-"""The `train`, `optim`, `average`, `head`, `rewind` and `auto` sections of the settings."""
+"""The `train`, `optim`, `average` and `head` sections of the settings."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,17 +13,11 @@ class TrainSettings:
 
     seed: int = setting(0, "Random seed, also of the data split", at_least=0, below=2**32)
     steps: int | None = setting(None, "Length of the run; overrides epochs", at_least=0)
-    epochs: float = setting(1.0, "Length in passes over the sources, if steps is unset", above=0)
-    min_steps: int | None = setting(None, "The epochs make at least this many steps", at_least=1)
-    max_steps: int | None = setting(None, "The epochs make at most this many steps", at_least=1)
-    gpu_stretch: float | None = setting(
-        None, "On CUDA, take this many times the steps of a CPU", above=0, at_most=1000
+    epochs: float | None = setting(
+        None, "Length in passes over the sources, in place of steps; with neither, 1", above=0
     )
     batch_size: int = setting(
         32, "Images per source and step (per step when pooled)", at_least=1, at_most=65536
-    )
-    gpu_batch_size: int | None = setting(
-        None, "On CUDA, this replaces batch_size", at_least=1, at_most=65536
     )
     sampling: Sampling = setting(
         "balanced", "Passes over each source, draws with replacement, or passes over all pooled"
@@ -36,7 +30,9 @@ class TrainSettings:
         None, "Micro-batch size for gradient accumulation (ERM on a CPU)", at_least=3
     )
     eval_every: int | None = setting(None, "Steps between validations", at_least=1)
-    evaluations: int = setting(10, "Number of validations, if eval_every is unset", at_least=1)
+    evaluations: int | None = setting(
+        None, "Number of validations, in place of eval_every; with neither, 1", at_least=1
+    )
     eval_first: bool = setting(False, "Validate after step 1 and count on from it, like DomainBed")
     select: Literal["accuracy", "loss", "last"] = setting(
         "accuracy", "Which validation figure chooses the checkpoint"
@@ -46,9 +42,6 @@ class TrainSettings:
     )
     precision: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "auto is bfloat16 where the hardware has it, and else float16 for ERM on CUDA"
-    )
-    compile: Literal["auto", "on", "off"] = setting(
-        "auto", "Compile transformer blocks; auto does not, as that is untried on a GPU"
     )
     threads: int | None = setting(
         None, "PyTorch's CPU threads, on which the last digits depend", at_least=1, at_most=1024
@@ -69,7 +62,11 @@ class OptimSettings:
     """The optimizer and its schedule."""
 
     name: Literal["adamw", "adam", "sgd"] = setting("adamw", "adam and sgd couple the decay")
-    lr: float = setting(5e-5, "Learning rate", at_least=0)
+    lr: float | None = setting(
+        None,
+        "Learning rate; unset, 0.002 of the typical size of the pretrained weights",
+        at_least=0,
+    )
     fresh_lr: float | None = setting(
         None, "Learning rate of randomly initialised layers; unset, lr", at_least=0
     )
@@ -79,7 +76,7 @@ class OptimSettings:
     schedule: Literal["constant", "cosine", "step"] = setting(
         "constant", "step cuts the rate tenfold at 80% of the run"
     )
-    warmup: float = setting(0.0, "Share of the run for linear warmup", at_least=0, below=1)
+    warmup: float = setting(0.0, "Fraction of the run for linear warmup", at_least=0, below=1)
     clip: float | None = setting(None, "Max gradient norm", above=0)
 
 
@@ -88,7 +85,7 @@ class AverageSettings:
     """Weight averaging."""
 
     kind: Literal["none", "uniform", "ema", "swad"] = setting("none", "How weights are averaged")
-    start: float = setting(0.25, "uniform, ema: share of the run left out", at_least=0, below=1)
+    start: float = setting(0.25, "uniform, ema: fraction of the run left out", at_least=0, below=1)
     decay: float = setting(0.99, "ema: decay", at_least=0, below=1)
     optimum_patience: int = setting(3, "swad: validations that confirm the start (Ns)", at_least=1)
     overfit_patience: int = setting(6, "swad: bad validations that end the run (Ne)", at_least=1)
@@ -103,51 +100,11 @@ class HeadSettings:
     """Linear probing before fine-tuning (LP-FT), and refitting the head after it."""
 
     fit: bool = setting(False, "LP-FT: fit the head on frozen features before the first step")
-    images: int = setting(1000, "Images for that fit; at least ten per class are used", at_least=1)
+    images: int = setting(500, "Images for that fit; at least ten per class are used", at_least=1)
     penalty: float = setting(1e-3, "Its L2 penalty, on features of total variance 1", above=0)
     whiten: float = setting(
-        0.0, "Refit it at the end, whitening within-class scatter this much; 0 does not", at_least=0
+        0.0,
+        "Strength of within-class whitening; above 0, also refit at the end",
+        at_least=0,
     )
-    views: int = setting(0, "Images of which that refit also sees a camera view", at_least=0)
-
-
-@dataclass(frozen=True)
-class RewindSettings:
-    """WiSE-FT: interpolation between the weights before and after fine-tuning."""
-
-    least_kept: float = setting(
-        1.0, "WiSE-FT: least share of the tuned weights; 1 turns it off", at_least=0, at_most=1
-    )
-    full_gain: float = setting(
-        0.1, "WiSE-FT: validation gain at which the share is 1", above=0, at_most=1
-    )
-    few_images: int = setting(
-        0, "WiSE-FT: with n validation images, the share is at least this over n", at_least=0
-    )
-
-
-@dataclass(frozen=True)
-class AutoSettings:
-    """What a run chooses for itself from its sources."""
-
-    symmetry: bool = setting(False, "Find from the images whether to mirror and rotate them")
-    probe: float | None = setting(
-        None,
-        "Unless a linear probe's accuracy is surely above this, the next settings apply",
-        above=0,
-        at_most=1,
-    )
-    lr: float | None = setting(None, "Then this replaces optim.lr", above=0)
-    steps: int | None = setting(
-        None, "Then take at least this many steps; fewer above 112 pixels, by area", at_least=1
-    )
-    stretch: int = setting(
-        1, "Then take this many times those steps if the input size is quartered", at_least=1
-    )
-    camera: bool = setting(False, "Then use camera augmentation")
-    detail: float | None = setting(
-        None,
-        "Then halve the input size if that loses at most this share of an image's variance",
-        above=0,
-        below=1,
-    )
+    views: int = setting(250, "Augmented images added when fitting a whitened head", at_least=0)

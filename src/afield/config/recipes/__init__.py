@@ -5,6 +5,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+from afield.config.options import parse_assignments
 from afield.errors import unknown_name
 
 
@@ -21,6 +22,8 @@ def recipes() -> dict[str, str]:
 
 @cache
 def read_recipe(name: str) -> dict[str, Any]:
+    """Its values by their dotted keys, over those of the recipe that it extends."""
     if name not in recipes():
         raise unknown_name("recipe", name, recipes())
-    return tomllib.loads((files(__name__) / f"{name}.toml").read_text("utf-8"))
+    values = parse_assignments(tomllib.loads((files(__name__) / f"{name}.toml").read_text("utf-8")))
+    return read_recipe(values.pop("extends")) | values if "extends" in values else values

@@ -9,7 +9,6 @@ from afield.data.catalogue import Catalogue
 from afield.data.images.cache import DecodedImages
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError
-from afield.data.loading.augment import AugmentSettings, augment, reachable_box
 from afield.data.stores import FileStore
 from afield.errors import AfieldError
 
@@ -40,18 +39,10 @@ class CatalogueReader:
     def plain(self, index: int) -> np.ndarray:
         return np.asarray(resize(self._read(index), self.preprocessing.size))
 
-    def augmented(
-        self, index: int, settings: AugmentSettings, rng: np.random.Generator
-    ) -> np.ndarray:
-        return np.asarray(augment(self._read(index), self.preprocessing.size, settings, rng))
-
-    def squeezed(
-        self, index: int, side: int, min_area: float
-    ) -> tuple[np.ndarray, tuple[int, int]]:
-        """The part of the image that crops come from, as a square, and the image's decoded size."""
+    def square(self, index: int, side: int) -> tuple[np.ndarray, float]:
+        """The image resized to side × side, and its width over its height before."""
         image = self._read(index)
-        part = image.crop(reachable_box(*image.size, min_area))
-        return np.asarray(resize(part, side)), image.size
+        return np.asarray(resize(image, side)), image.width / image.height
 
     def skip(self, index: int, error: UnreadableImageError) -> None:
         """Name an unreadable image once, and stop if there are too many."""

@@ -4,10 +4,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 # Old key: new key.
-RENAMED: dict[str, str] = {}
+RENAMED: dict[str, str] = {"auto.symmetry": "augment.check"}
 # Key: its value when it did nothing, and the stage that it otherwise switched on. A run that goes
 # on without that stage says so in its summary. With no stage, results never depended on it.
-REMOVED: dict[str, tuple[Any, str | None]] = {}
+REMOVED: dict[str, tuple[Any, str | None]] = {
+    "augment.trivial": (None, "TrivialAugment"),
+    "rewind.least_kept": (1.0, "WiSE-FT"),
+    # Whatever these chose, a run has stored.
+    **{f"auto.{x}": (None, None) for x in ("probe", "lr", "steps", "stretch", "camera", "detail")},
+    **dict.fromkeys(("train.gpu_stretch", "train.gpu_batch_size", "train.compile"), (None, None)),
+    **dict.fromkeys(("augment.place", "rewind.full_gain", "rewind.few_images"), (None, None)),
+}
 # New key: the value that does what earlier releases did, where that is not the default.
 ADDED: dict[str, Any] = {
     "data.group_near_duplicates": False,

@@ -65,10 +65,7 @@ def run_kfold(
     def train(title: str, path: Path) -> Run:
         if progress:
             print(f"{title}, in {path}.", file=sys.stderr)
-        siblings = list(planned)
-        return run_pipeline(
-            *planned[path], RunFolder(path), sibling_runs=siblings, progress=progress
-        )
+        return run_pipeline(*planned[path], RunFolder(path), progress=progress)
 
     predictions: dict[str, Predictions] = {}
     corrupted, runs = [], {}

@@ -12,9 +12,7 @@ from afield.data.open import DataSource
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.model_file import load_model
-from afield.inference.scoring import predict_split
 from afield.methods.contract import Method
-from afield.metrics.scores import accuracy, log_loss
 from afield.runs import pipeline
 from afield.runs.fit import Fitted
 from afield.runs.inputs import RunInputs
@@ -27,7 +25,7 @@ from afield.storage.run_folder import RunFolder, folder_kind, locked
 from afield.studies.soup.ingredients import Ingredient, find_ingredients, varied_settings
 from afield.training.averaging import RunningMean, Tensors, snapshot
 from afield.training.history import History
-from afield.training.selection import Validation
+from afield.training.selection import Validation, validate
 from afield.version import __version__
 
 _OF_THE_DATA = ("data.", "domains.", "augment.", "train.seed", "train.track_holdout")
@@ -125,13 +123,7 @@ def _average(
 
 
 def _validate(run: Prepared) -> Validation:
-    augment = run.settings.augment if run.settings.augment.validation else None
-    parts = run.split.validation
-    found = predict_split(run.method, run.loader, parts, "Validating", augment=augment)
-    return Validation(
-        {domain: accuracy(each) for domain, each in found.items()},
-        {domain: log_loss(each) for domain, each in found.items()},
-    )
+    return validate(run.method, run.loader, run.split.validation, run.settings.augment, True)
 
 
 def _open_data(

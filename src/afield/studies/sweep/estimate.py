@@ -13,13 +13,13 @@ from afield.inference.extract import evaluating
 from afield.methods.contract import Batch
 from afield.models.backbone import set_precision
 from afield.runs.build import build_backbone, build_method
-from afield.runs.execution import precision_of
+from afield.runs.prepare import precision_of
 from afield.runs.settings import Settings
 from afield.runtime.devices import choose_device, repeatable
 from afield.studies.sweep.expansion import PlannedRun
 from afield.studies.sweep.preflight import DatasetInfo, quiet, sources_of, without_download
 from afield.training.optimizers import attention_for
-from afield.training.schedule import Schedule, sized_for
+from afield.training.schedule import Schedule
 
 _BYTES_BESIDE_THE_MODEL = 100_000
 
@@ -51,8 +51,6 @@ def estimate(
         key = model.backbone, model.image_size, settings.convtran, settings.method_name
         if key not in costs:
             costs[key] = _measure(settings)
-        gpu = choose_device(settings.train.device).type == "cuda"
-        settings = replace(settings, train=sized_for(settings.train, gpu))
         trained, scored = _images(settings, datasets[run.dataset])
         seconds += trained * costs[key].training + scored * costs[key].scoring
         model_bytes += costs[key].model_bytes
@@ -68,7 +66,7 @@ def _images(settings: Settings, found: DatasetInfo) -> tuple[float, float]:
     sampler = Sampler(pools, train.sampling, train.batch_size, train.max_domains, seed=0)
     schedule = Schedule.of(train, settings.average, sampler)
     evaluations = math.ceil(schedule.steps / schedule.eval_every) + schedule.eval_first
-    evaluations += 2 * (settings.head.fit and settings.rewind.least_kept < 1)
+    evaluations += settings.head.fit and bool(schedule.steps)  # The probe is validated too.
     held_out = sum(found.sizes[name] for name in settings.domains.holdout)
     scored = evaluations * (sum(validation) + held_out * train.track_holdout) + held_out
     head = settings.head

@@ -1,1 +1,0 @@
-"""Optional speed-ups of training."""
