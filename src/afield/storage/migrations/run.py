@@ -40,6 +40,9 @@ def _to_2(config: dict[str, Any], folder: Path) -> None:
     for choice in derived.get("choices", ()):
         used |= choice["settings"]
     used |= {f"train.{key}": derived[key] for key in ("steps", "eval_every") if key in derived}
+    if requested["train.min_steps"] or requested["train.max_steps"]:
+        # Without those limits, the epochs would give a study's remaining runs another length.
+        config["for_later_runs"] = {"train.steps": used["train.steps"]}
     config["removed_settings"] = {key: requested[key] for key in REMOVED if key in requested}
     before = migrate_settings(requested)[0]
     used, config["removed_stages"] = migrate_settings(used)

@@ -11,6 +11,9 @@ def _to_4(index: dict[str, Any]) -> None:
     """The recipes' values replace their edition. Version 1 states none, and had the first."""
     index.pop("plan_folder", None)
     recipes = old_recipes(index.pop("edition", 1))
+    for values in recipes.values():
+        # The limits on the steps are gone, and the epochs alone would make short runs.
+        values["train.steps"] = values["train.min_steps"] or values["train.steps"]
     index["recipes"] = {name: migrate_settings(values)[0] for name, values in recipes.items()}
 
 
