@@ -7,9 +7,18 @@ import typer
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import JsonFlag, SetOption, percent, print_json, printable, quoted
+from afield.cli.output import (
+    JsonFlag,
+    SetOption,
+    percent,
+    print_json,
+    print_table,
+    printable,
+    quoted,
+)
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
-from afield.errors import listing
+from afield.metrics.criteria import FAIL, TOO_FEW
+from afield.views.comparison import comparison_rows, comparison_sentence
 from afield.views.outcomes import with_interval
 
 if TYPE_CHECKING:
@@ -17,59 +26,123 @@ if TYPE_CHECKING:
 
 _MOST_DOMAINS_BY_CLASS = 4
 _POOR = 0.8  # A balanced accuracy below which adapting is the better advice.
+_EXIT_STATUS = {FAIL: 1, TOO_FEW: 3}
 
 Domain = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only these domains.")]
+Require = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CRITERION", help='Such as "recall:crack>=0.95". Repeatable.'),
+]
 
 
 def evaluate(
-    run: flags.RunFolder,
+    run: flags.Model,
     data: flags.Data,
+    more: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     domain: Domain = None,
     out: Path | None = option("DIR", "Write a report and per-image results."),
+    require: Require = None,
+    compare: list[str] | None = option("RUN2", "A baseline to compare with. Repeatable."),
+    note: list[str] | None = option("TEXT", "A sentence for the report. Repeatable."),
     robustness: bool = switch("--robustness", "Also score under blur, noise, colour and scale."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     set: SetOption = None,
+    overwrite: flags.Overwrite = False,
     json: JsonFlag = False,
 ) -> None:
-    """Test a model on labelled images, by domain and class, with intervals."""
-    from afield.evaluation.evaluate import evaluate
-    from afield.inference.open import load
+    """Test a model on labelled images, against criteria or other models.
 
-    model = load(run, device=device or "auto", method=method)
-    scores = evaluate(model, data, domain=domain, out=out, robustness=robustness, set=set)
+    Baselines may also be given between RUN and DATA.
+
+    With --require, the exit status is 0 if every criterion passes, 1 if one fails, and 3 if the
+    images are too few to decide.
+    """
+    from afield.evaluation.evaluate import evaluate
+
+    *baselines, data = data, *(more or ())
+    scores = evaluate(
+        [run, *baselines, *(compare or ())],
+        data,
+        domain=domain,
+        out=out,
+        require=require,
+        notes=note,
+        robustness=robustness,
+        set=set,
+        overwrite=overwrite,
+        device=device or "auto",
+        method=method,
+    )
+    advice = None if require or scores.seen else _next_command(scores, quoted(run))
+    finish_evaluation(scores, out, json, advice)
+
+
+def finish_evaluation(
+    scores: "Evaluation", out: Path | None, json: bool, next_command: str | None = None
+) -> None:
+    """Print the result, and exit with the status of its verdict."""
     if json:
-        print_json(scores.to_json() | {"adapted": model.adapted})
-        return
+        print_json(scores.to_json())
+    else:
+        _print_evaluation(scores)
+        if out:
+            print(f"Report: {printable(out / 'report.html')}")
+        if next_command:
+            print(f"Next: {next_command}")
+    raise typer.Exit(_EXIT_STATUS.get(scores.verdict or "", 0))
+
+
+def _print_evaluation(scores: "Evaluation") -> None:
+    adapted = ", adapted to a new site" * bool(scores.adapted)
+    print(f"Model {scores.model_id} ({scores.precision}{adapted}), data {scores.data_fingerprint}.")
     errors = {name: percent(each) for name, each in scores.calibration_error.items()}
     print_scores(scores.to_json(), "domain", {"calibration error": errors})
-    if trained := [name for name in scores.accuracy if name in model.sources]:
-        print(printable(f"The model was trained on {listing(trained)}."))
-    if model.adapted:
-        print("These figures are of an adapted model, which has seen images of a new domain.")
     print_review(scores)
-    if len(scores.by_class) > _MOST_DOMAINS_BY_CLASS:
+    is_brief = len(scores.by_class) > _MOST_DOMAINS_BY_CLASS
+    if is_brief:
         print("For the figures by class, use --domain, --out or --json.")
     else:
         for name, classes in scores.by_class.items():
             print_classes(name, classes)
     print_robustness(scores.robustness)
+    for baseline in scores.comparison or ():
+        print(f"\nCompared with {printable(baseline['name'])} ({baseline['model_id']}):")
+        if not baseline["domains"]:
+            print("They cannot be compared, because one of them has seen each of these images.")
+        for name, found in baseline["domains"].items():
+            print(printable(comparison_sentence(found, name)))
+            if not is_brief:
+                print_table(("", "baseline", "model", "gain", "interval"), comparison_rows(found))
     print_warnings(scores.warnings or ())
-    if out:
-        print(f"Report: {printable(out / 'report.html')}")
-    if model.rule:
-        print(f"Next: afield predict {quoted(run)} IMAGES... --output predictions.csv")
-    elif min(scores.balanced_accuracy.values()) < _POOR:
-        print(f"Next: afield adapt {quoted(run)} IMAGES... --labels DATA --out RUN2")
-    else:
-        print(f"Next: afield calibrate {quoted(run)} DATA --max-error 0.05 --out RUN2")
+    if scores.criteria:
+        rows = [
+            (x["criterion"], x["domain"], x["images"], _measured(x), x["verdict"])
+            for x in scores.criteria
+        ]
+        print()
+        print_table(("criterion", "domain", "images", "measured", "result"), rows, left=2)
+        print(f"Result: {scores.verdict}.")
+
+
+def _measured(row: dict) -> str:
+    ends = row["interval"]
+    return percent(row["value"]) + (f" ({percent(ends[0])} to {percent(ends[1])})" if ends else "")
+
+
+def _next_command(scores: "Evaluation", run: str) -> str:
+    if scores.rows and "review" in scores.rows[0]:  # It has a decision rule.
+        return f"afield predict {run} IMAGES... --output predictions.csv"
+    if min(scores.balanced_accuracy.values()) < _POOR:
+        return f"afield adapt {run} IMAGES... --labels DATA --out RUN2"
+    return f"afield calibrate {run} DATA --max-error 0.05 --out RUN2"
 
 
 def print_review(scores: "Evaluation") -> None:
     for name, review in scores.review.items():
         if review:
-            share, error = (
+            fraction, error = (
                 with_interval(review[k], review["interval"][k]) for k in ("share", "error")
             )
             rest = "" if review["error"] is None else f", and {error} of the others are wrong"
-            print(printable(f"On {name}, {share} are marked for review{rest}."))
+            print(printable(f"On {name}, {fraction} are marked for review{rest}."))

@@ -21,12 +21,10 @@ from afield.views.outcomes import HEADLINE, score_cells
 if TYPE_CHECKING:
     import pandas
 
-_NOT_BY_DOMAIN = ("warnings", "robustness", "rows")
-
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A model's scores on labelled images. All but the last three fields are by domain.
+    """A model's scores on labelled images. The fields up to `review` are by domain.
 
     Attributes:
         balanced_accuracy: The mean of the classes' accuracies.
@@ -44,6 +42,14 @@ class Evaluation:
         warnings: Reasons not to take the figures at face value.
         robustness: If it was asked for, the balanced accuracy under each kind of corruption.
         rows: For each image, its `path`, `domain`, `truth`, `label`, `confidence` and `correct`.
+        precision: The model's: "float32" or "int8".
+        data_fingerprint: A hash of the images and their labels, whatever their names and order.
+        seen: By domain, how many `images` the model has seen, or others of their group, and the
+            `accuracy` on the rest.
+        criteria: For each `criterion` and `domain`, the `value`, `interval`, `images` and
+            `verdict`. Seen images are left out.
+        verdict: "fail" if a criterion fails, "pass" if all pass, or else "too few images".
+        comparison: For each baseline, its `name` and `model_id`, and in `domains` the paired gains.
     """
 
     accuracy: dict[str, float]
@@ -63,6 +69,15 @@ class Evaluation:
     warnings: list[str] | None = None
     robustness: dict[str, Any] | None = None
     rows: list[dict[str, Any]] | None = field(default=None, repr=False)
+    model_id: str | None = None
+    precision: str | None = None
+    adapted: bool | None = None
+    date: str | None = None
+    data_fingerprint: str | None = None
+    seen: dict[str, dict[str, Any]] | None = None
+    criteria: list[dict[str, Any]] | None = None
+    verdict: str | None = None
+    comparison: list[dict[str, Any]] | None = field(default=None, repr=False)
 
     @classmethod
     def of(
@@ -83,11 +98,10 @@ class Evaluation:
         for name, each in predictions.items():
             groups = catalogue.groups[each.indices]
             if fingerprints:
-                linked = independent_groups(fingerprints[name], groups, each.labels)
-                groups = np.where((groups != 0) | (np.bincount(linked)[linked] > 1), linked + 1, 0)
+                groups = with_near_duplicates(groups, fingerprints[name], each.labels)
             factor = (inflation or {}).get(name, 1.0)
             rows[name] = _scores(each, catalogue, classes, rule, groups, factor)
-        names = [each.name for each in fields(cls) if each.name not in _NOT_BY_DOMAIN]
+        names = [each.name for each in fields(cls) if each.default is not None]
         by_field: dict[str, Any] = {
             name: {domain: row[name] for domain, row in rows.items()} for name in names
         }
@@ -120,7 +134,9 @@ class Evaluation:
 
     def _repr_html_(self) -> str:
         header, rows = ("domain", "images", *HEADLINE.values()), score_cells(self.to_json())
-        return html_table("Evaluation, with 95% intervals", header, rows, self.warnings or ())
+        notes = [f"{x['criterion']} on {x['domain']}: {x['verdict']}" for x in self.criteria or ()]
+        caption = f"Evaluation of model {self.model_id}, with 95% intervals"
+        return html_table(caption, header, rows, [*notes, *(self.warnings or ())])
 
     def _by_domain(self) -> list[dict[str, Any]]:
         names = ("images", *HEADLINE, "calibration_error")
@@ -128,6 +144,14 @@ class Evaluation:
             {"domain": domain} | {name: getattr(self, name).get(domain) for name in names}
             for domain in self.accuracy
         ]
+
+
+def with_near_duplicates(
+    groups: np.ndarray, fingerprints: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """Groups in which near-duplicates are joined too. An image that is alone has 0."""
+    linked = independent_groups(fingerprints, groups, labels)
+    return np.where((groups != 0) | (np.bincount(linked)[linked] > 1), linked + 1, 0)
 
 
 def image_rows(

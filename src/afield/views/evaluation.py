@@ -1,36 +1,76 @@
-"""The page of `afield evaluate`, with ROC curves and error against coverage."""
+"""The page of `afield evaluate`, with its curves and the pictures of its mistakes."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from afield.errors import AfieldError
+from afield.inference.features import FeatureTable
+from afield.inference.locate import model_name
+from afield.inference.predictor import Predictor
 from afield.metrics.decision import DecisionRule
 from afield.metrics.predictions import Predictions
 from afield.targets import Target
 from afield.views.charts import PALETTE, confusion_chart
-from afield.views.pages import render_page
+from afield.views.pages import render_page, thumbnail_url
 
 _MOST_DOMAINS_IN_FULL, _MOST_CURVES, _MOST_POINTS = 8, 8, 200
+_MOST_PICTURES, _MOST_PICTURES_IN_A_CELL, _PICTURE_SIDE = 300, 12, 320
 
 
 def evaluation_page(
-    name: str,
     scores: Mapping[str, Any],
-    predictions: Mapping[str, Predictions],
-    classes: Sequence[str],
-    sources: Sequence[str],
-    rule: DecisionRule | None,
+    rows: Sequence[Mapping[str, Any]],
+    model: Predictor,
+    table: FeatureTable,
+    private: np.ndarray,
 ) -> str:
-    """`scores` is an `Evaluation` as JSON. The hardest domains are shown in full."""
-    hardest = sorted(predictions, key=scores["balanced_accuracy"].get)[:_MOST_DOMAINS_IN_FULL]
-    details = {
-        domain: domain_charts(scores, domain, predictions[domain], classes, rule)
-        for domain in hardest
-    }
-    return render_page(
-        "evaluation.html", name=name, scores=scores, details=details, sources=sources, rule=rule
-    )
+    """`scores` and `rows` are an `Evaluation`'s, and the `private` rows of `table` get no picture.
+
+    The hardest domains are shown in full.
+    """
+    how, parts = replace(model.preprocessing, size=_PICTURE_SIDE), table.by_domain()
+    hardest = sorted(parts, key=scores["balanced_accuracy"].get)[:_MOST_DOMAINS_IN_FULL]
+
+    def pictured(place: int) -> list[dict[str, Any]]:
+        with suppress(AfieldError):  # The file may have gone since it was scored.
+            image = how.read(table.catalogue.source(int(table.ids[place])))
+            name = Path(rows[place]["path"]).name
+            return [{**rows[place], "name": name, "picture": thumbnail_url(image, _PICTURE_SIDE)}]
+        return []
+
+    details = {}
+    for number, domain in enumerate(hardest):
+        predictions, cells = parts[domain].predictions(), _mistakes(rows, domain)
+        budget = _MOST_PICTURES // len(hardest)
+        each = min(max(budget // max(len(cells), 1), 1), _MOST_PICTURES_IN_A_CELL)
+        mistakes = {
+            pair: {
+                "anchor": f"mistakes-{number}-{rank}",
+                "count": len(places),
+                "hidden": private[places].any(),
+                "shown": [row for x in places[~private[places]][:each] for row in pictured(x)],
+            }
+            for rank, (pair, places) in enumerate(cells[:budget])
+        }
+        charts = domain_charts(scores, domain, predictions, model.classes, model.rule)
+        details[domain] = charts | {"mistakes": mistakes}
+    name = model_name(model.path)
+    return render_page("acceptance.html", name=name, model=model, scores=scores, details=details)
+
+
+def _mistakes(rows: Sequence[Mapping[str, Any]], domain: str) -> list[tuple[Any, np.ndarray]]:
+    """Each pair of a true and a wrong class, largest first, with its rows, most confident first."""
+    wrong = (i for i, row in enumerate(rows) if row["domain"] == domain and not row["correct"])
+    cells = defaultdict(list)
+    for place in sorted(wrong, key=lambda place: -rows[place]["confidence"]):
+        cells[rows[place]["truth"], rows[place]["label"]].append(place)
+    return sorted(((pair, np.array(x)) for pair, x in cells.items()), key=lambda x: -len(x[1]))
 
 
 def domain_charts(

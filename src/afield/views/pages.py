@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from afield.views import outcomes
+from afield.version import __version__
+from afield.views import comparison, outcomes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,5 +58,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters["percent"] = lambda value: "–" if value is None else f"{value:.1%}"
     templates.filters["count"] = "{:,}".format
-    templates.filters.update(inspect.getmembers(outcomes, inspect.isfunction))
+    for module in (comparison, outcomes):
+        templates.filters.update(inspect.getmembers(module, inspect.isfunction))
+    templates.globals["version"] = __version__
     return templates
