@@ -110,6 +110,21 @@ def test_a_file_of_the_last_release_takes_a_new_head(name, shapes, tmp_path):
     assert found.rule == model.rule and found.metadata.parent == model.model_id
 
 
+def test_int8_states_no_guarantee_that_was_measured_in_float32(shapes, tmp_path, caplog):
+    calibrated = afield.load(RELEASES / "e08a909/calibrated")
+    afield.export(calibrated.path, tmp_path / "new.onnx", int8=True, images=shapes)
+    new = afield.load(tmp_path / "new.onnx")
+    assert new.rule is None and "afield calibrate" in caplog.text
+    assert new.metadata.parent == calibrated.model_id
+
+    old = onnx.load(RELEASES / "e08a909/calibrated.onnx")
+    next(each for each in old.metadata_props if each.key == "precision").value = "int8"
+    onnx.save(old, tmp_path / "old.onnx")
+    rule = afield.load(tmp_path / "old.onnx").rule
+    assert rule.thresholds == calibrated.rule.thresholds
+    assert "confidence" in calibrated.rule.about and "confidence" not in rule.about
+
+
 def test_a_stored_shift_of_the_bias_becomes_the_head_from_before():
     adapted = afield.load(RELEASES / "4fbd2a4/adapted")
     with safetensors.safe_open(adapted.path, "np") as file:

@@ -142,8 +142,8 @@ def test_the_stored_rule_decides(cli, trained, shapes, tmp_path):
     model, path = afield.load(trained), tmp_path / "model.safetensors"
     head = np.arange(6, dtype=np.float32).reshape(3, 2)
     rule = DecisionRule({"dot": 0.0}, min_confidence=0.5)
-    save_model(path, model.module, replace(model.card, rule=rule, source_head=head))
-    assert (afield.load(path).card.source_head == head).all()
+    save_model(path, model.module, replace(model.metadata, rule=rule, source_head=head))
+    assert (afield.load(path).metadata.source_head == head).all()
     rows = list(csv.DictReader(io.StringIO(cli("predict", path, shapes / "red", "--top", 2).out)))
     assert {row["label"] for row in rows} == {"dot"}
     assert [row["review"] for row in rows] == ["true"] * 20 + ["false"] * 10

@@ -62,7 +62,11 @@ def predict_corrupted(
     order = np.argsort(labels, kind="stable")
     ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
     drawn = known[np.sort(order[np.argsort(ranks, kind="stable")[:count]])].tolist()
-    read = or_error(lambda row: model.preprocessing(images.catalogue.source(images.ids[row])))
+
+    @or_error
+    def read(row: int) -> np.ndarray:
+        return model.preprocessing(images.catalogue.source(images.ids[row]))
+
     rows = [np.zeros((0, 2 + len(_CASES)), int)]
     with Progress(progress).task("Testing robustness", len(drawn)) as advance:
         for batch in chunks(drawn, model.scoring_order(len(drawn))[1]):

@@ -91,14 +91,16 @@ def _export_onnx(model: Classifier, file: OutputFile, int8: bool, images: Any) -
 
     require_exportable(model)
     sample = sample_images(model, images) if int8 else []
-    content = to_onnx(model, int8, sample[::3])
+    parent = model.model_id
+    if int8 and model.rule is not None:
+        log.warning(
+            "The int8 file has no decision rule, because a guarantee that was measured in float32 "
+            f"does not hold in int8. Give it one with `afield calibrate {file.path} DATA`."
+        )
+        model = model.derive(rule=None, seen=model.metadata.seen.without("calibration"))
+    content = to_onnx(model, int8, sample[::3], parent)
     unseen = sample[1::3] + sample[2::3] or sample
     exported = OnnxClassifier(content)
     agreement = check_int8(exported, model, unseen) if int8 else check_float(exported, model)
     file.write(content)
-    if int8 and model.rule is not None:
-        log.warning(
-            "The decision rule was chosen for the float32 model, so its bound may not hold in "
-            "int8. Check the file with `afield evaluate`."
-        )
     return Export(str(file.path), "onnx", *agreement, exported.precision, exported.model_id)

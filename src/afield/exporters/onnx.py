@@ -19,8 +19,13 @@ _RESIZED = "resized"
 _PRECISION = {False: "float32", True: "int8"}
 
 
-def to_onnx(model: Classifier, int8: bool = False, images: Sequence[np.ndarray] = ()) -> bytes:
-    """The file's content. For int8 it is calibrated on the preprocessed `images`."""
+def to_onnx(
+    model: Classifier,
+    int8: bool = False,
+    images: Sequence[np.ndarray] = (),
+    parent: str | None = None,
+) -> bytes:
+    """The file's content. int8 needs preprocessed `images` to calibrate on, and a `parent` id."""
     op = Graph()
     _resize(op, model.preprocessing.size)
     if is_plain_vit(model.module):
@@ -28,7 +33,7 @@ def to_onnx(model: Classifier, int8: bool = False, images: Sequence[np.ndarray] 
     else:
         traced = trace(model.module, _RESIZED)
         _append(op.model, quantize(traced, images) if int8 else traced)
-    metadata = replace(model.metadata, parent=model.model_id) if int8 else model.metadata
+    metadata = replace(model.metadata, parent=parent) if int8 else model.metadata
     about = Description(metadata, model.preprocessing.size, model.num_features, _PRECISION[int8])
     if int8 and len(images):
         _correct_bias(op, model, OnnxClassifier(serialize(op.model, about)), images)

@@ -22,7 +22,6 @@ class ModelMetadata:
     Attributes:
         temperature: What the logits are divided by.
         reference: The statistics of the sources' features.
-        logit_shift: What `adapt` has taken from the head's bias, if the model is adapted.
         rule: The decision rule that `calibrate` chose. Without one, the likeliest class wins.
         appearance: Quantiles of the source images' brightness, colour, sharpness and size.
         adaptation: What `adapt` did.
@@ -39,7 +38,6 @@ class ModelMetadata:
     intensity: str
     temperature: float = 1.0
     reference: FeatureStatistics | None = None
-    logit_shift: tuple[float, ...] | None = None
     rule: DecisionRule | None = None
     appearance: dict[str, Any] | None = None
     adaptation: dict[str, Any] | None = None
@@ -51,12 +49,8 @@ class ModelMetadata:
     seen: SeenImages = field(default_factory=SeenImages)
 
     @property
-    def class_mix(self) -> tuple[float, ...] | None:
-        return self.class_prior
-
-    @property
     def adapted(self) -> bool:
-        return self.logit_shift is not None or self.adaptation is not None
+        return self.adaptation is not None
 
     def preprocessing(self, image_size: int) -> Preprocessing:
         return Preprocessing(image_size, self.intensity, self.channels)

@@ -17,7 +17,7 @@ from afield.config.options import build_section
 from afield.errors import AfieldError, first_line, listing, require_known_format
 from afield.files import PathLike, atomic_path
 from afield.inference.locate import find_model_file, is_onnx
-from afield.inference.metadata import ModelMetadata as ModelMetadata
+from afield.inference.metadata import ModelMetadata
 from afield.methods.built_in import BUILT_IN
 from afield.methods.contract import Method, Task
 from afield.methods.registry import built_in_method, built_in_name, find_method

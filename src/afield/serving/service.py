@@ -34,7 +34,7 @@ class Service:
                 "train with another --method."
             )
         self.model, self.limits = model, limits
-        self.traffic = RecentTraffic(model.card)
+        self.traffic = RecentTraffic(model.metadata)
         self.metrics = Metrics(self.traffic, model)
         self._in_flight = 0
         self.metrics.in_flight.set_function(lambda: self._in_flight)

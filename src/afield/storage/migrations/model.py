@@ -14,11 +14,10 @@ def _to_3(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
     description.setdefault("channels", [])
     description["class_prior"] = description.pop("class_mix", None)
     # `adapt` stored what it had taken from the bias, where it changed nothing else.
-    if (shift := description.get("logit_shift")) is not None:
+    if (shift := description.pop("logit_shift", None)) is not None:
         description["adaptation"] = description["adaptation"] or {}
         if (head := arrays.get("source_head", arrays.get("head"))) is not None:
             arrays["source_head"] = np.c_[head[:, :-1], head[:, -1] + shift]
-    description["logit_shift"] = None
     # Labelled images were known by 6 bytes of their file's hash, which now start a fingerprint.
     rule = description["rule"] or {}
     records = {"adapting": description["adaptation"], "calibration": rule.get("about")}

@@ -47,6 +47,12 @@ def _to_2(model: onnx.ModelProto) -> None:
 
 def _to_3(model: onnx.ModelProto) -> None:
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("logits", "features"))
+    # An int8 file kept the guarantee of a rule that was chosen in float32, where it may not hold.
+    stored = {each.key: each for each in model.metadata_props}
+    description = json.loads(stored["model"].value)
+    if stored["precision"].value == "int8" and (rule := description.get("rule")):
+        rule["about"] = {"labelled": rule["about"].get("labelled")}
+        stored["model"].value = json.dumps(description)
 
 
 _STEPS: Steps = {2: _to_2, 3: _to_3}
