@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from afield.data.images.video import FRAME_COLUMNS, is_video
 from afield.data.readers.listing import Listing
 from afield.data.readers.unlabelled import list_images
 from afield.data.readers.unlabelled import read_tables as read_manifests
@@ -16,6 +17,7 @@ def expand_images(images: Any) -> Iterator[Any]:
 
 
 def carried_columns(images: Iterable[Any]) -> list[str]:
-    """The columns of all the manifests that `read_manifests` has read."""
-    rows = (each.entries[0].row or () for each in images if isinstance(each, Listing))
+    """The columns of the videos, and of all the manifests that `read_manifests` has read."""
+    rows = [each.entries[0].row or () for each in images if isinstance(each, Listing)]
+    rows += [FRAME_COLUMNS for each in images if is_video(each)]
     return list(dict.fromkeys(name for row in rows for name in row))

@@ -14,9 +14,11 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 
 from afield.config.options import Assignments, parse_assignments
+from afield.data.catalogue import Columns
 from afield.data.images.read import UnreadableImageError
+from afield.data.images.video import is_video, read_frames
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
-from afield.data.readers.unlabelled import list_images
+from afield.data.readers.unlabelled import Listed, list_images
 from afield.data.settings import data_settings
 from afield.errors import AfieldError
 from afield.heads import Head
@@ -41,6 +43,13 @@ class Output(NamedTuple):
     path: str | None
     logits: np.ndarray
     features: np.ndarray
+
+
+class _Frame(NamedTuple):
+    """A video's frame, preprocessed at once so that a batch does not hold whole frames."""
+
+    pixels: np.ndarray
+    path: str
 
 
 _Outcome = Output | UnreadableImageError
@@ -143,6 +152,8 @@ class Predictor(ABC):
     def predict(self, images: Any) -> PredictionList:
         """One prediction for each file, PIL image or array, and each image in a folder or table.
 
+        A video gives one for each frame, with `frame` and `seconds` in its `columns`.
+
         An unreadable image is an error here, so that results never slip out of line with inputs.
         """
         return PredictionList(self.stream(images, on_unreadable=_raise))
@@ -151,7 +162,7 @@ class Predictor(ABC):
         self, images: Any, on_unreadable: OnUnreadable | None = None, *, novelty: bool = True
     ) -> Iterator[Prediction]:
         """Like `predict`, but lazy. An unreadable image is logged, or handed over, and left out."""
-        listed, ahead = tee(list_images(images))
+        listed, ahead = tee(self._with_frames(list_images(images)))
         outcomes = self._outcomes((each.image for each in ahead), features=novelty)
         for outcome, source in zip(outcomes, listed, strict=True):
             if isinstance(outcome, UnreadableImageError):
@@ -227,10 +238,27 @@ class Predictor(ABC):
             rows = zip(logits, features, strict=True)
             yield from ((*next(rows), *each) if isinstance(each, tuple) else each for each in tags)
 
+    def _with_frames(self, listed: Iterable[Listed]) -> Iterator[Listed]:
+        """With each video replaced by its frames, and by an error where it is damaged."""
+        for each in listed:
+            if not is_video(each.image):
+                yield each
+                continue
+            try:
+                for number, seconds, pixels in read_frames(each.image):
+                    row = Columns(each.columns or {}, frame=number, seconds=seconds)
+                    yield Listed(_Frame(self.preprocessing(pixels), os.fspath(each.image)), row)
+            except UnreadableImageError as error:
+                yield Listed(error, each.columns)
+
     def _outcomes(self, sources: Iterable[Any], **how: bool) -> Iterator[_Outcome]:
         in_memory = threading.Lock()
 
         def decode(source: Any) -> Decoded:
+            if isinstance(source, UnreadableImageError):
+                raise source
+            if isinstance(source, _Frame):
+                return source
             if isinstance(source, Path):
                 return self.preprocessing(source), os.fspath(source)
             with in_memory:  # A PIL image reads its file lazily, and may be listed twice.
