@@ -15,7 +15,8 @@ import torch
 import afield
 from afield.models import published
 from afield.models.create import create_backbone
-from afield.models.settings import ModelSettings
+from afield.models.pretrained_spec import find_pretrained_spec
+from afield.models.settings import ConvTranSettings, ModelSettings
 
 
 @pytest.fixture(scope="module")
@@ -193,3 +194,16 @@ def test_a_wrong_hash_is_refused_with_the_cure(publish, state, tmp_path):
 def test_there_is_no_silent_random_start(name, cure, hub_is_down):
     with pytest.raises(afield.AfieldError, match=cure):
         afield.create_model(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "warns"),
+    [
+        *[("vit_base_patch16_siglip_224", 112, True), ("vit_base_patch16_siglip_224", 256, False)],
+        *[("vit_small_patch14_dinov2", 112, False), ("vit_small_patch14_dinov2", 28, True)],
+        *[("resnet18", 112, False), ("resnet18", 64, True), ("resnet18", 512, True)],
+    ],
+)
+def test_a_size_far_from_the_backbones_own_gets_a_warning(caplog, name, size, warns):
+    find_pretrained_spec(name, ConvTranSettings()).warn_of_size(size)
+    assert ("much less accurate" in caplog.text) == warns

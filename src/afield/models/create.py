@@ -133,6 +133,7 @@ def _start_named(
         return _from_file(start, settings.weights)
     if settings.pretrained and found.published:
         filled = load_weights(network, found.published(spec.image_size), f"of {spec.name}")
+        found.warn_of_size(spec.image_size)
         return replace(start, spec=spec, pretrained=filled)
     return start
 

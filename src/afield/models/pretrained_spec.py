@@ -32,6 +32,7 @@ from afield.runtime.memory import is_out_of_memory
 
 log = logging.getLogger(__name__)
 
+_DINO_SIZES = 96, 518  # Every DINO is trained on small crops beside the large ones.
 _SOURCE = r"^(hf[-_]hub|local-dir):"
 
 
@@ -58,6 +59,18 @@ class PretrainedSpec:
         if whole != size:
             log.warning(f"Using {whole} pixels, not {size}: the patches are {patch} pixels wide.")
         return whole
+
+    def warn_of_size(self, size: int) -> None:
+        """Say so if the published weights were trained at a very different input size."""
+        own, described = self.spec.image_size, f"{self.spec.name} {self.spec.architecture}".lower()
+        # Position embeddings suffer sooner than convolutions do.
+        factor = 1.5 if self.patch_size or "patch" in described else 2
+        smallest, largest = _DINO_SIZES if re.search(r"(?<![a-z])dino", described) else (own, own)
+        if not smallest / factor <= size <= largest * factor:
+            log.warning(
+                f"{self.spec.name} was trained on images of {own} pixels, and may be much less "
+                f"accurate at {size}. Compare it with a run at --image-size {own}."
+            )
 
 
 def find_pretrained_spec(name: str, convtran: ConvTranSettings) -> PretrainedSpec:
