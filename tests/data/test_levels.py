@@ -129,6 +129,11 @@ def test_a_new_bit_depth_is_converted_with_one_warning(tmp_path, caplog, trained
     assert "data.intensity=LOW:HIGH" in record.message
 
 
+def test_16_bits_are_divided_by_16_where_a_smaller_step_would_fit_too():
+    dim = png(scene(100, 1100) * 16)
+    assert brightest(dim, "measured 100:3100:1100") == pytest.approx(85, abs=2)
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [

@@ -11,7 +11,7 @@ DEFAULT_INTENSITY = "auto"
 Window = tuple[float, float]
 
 # Values this many times above or below those of training come from another bit depth or gain.
-OTHER_SCALE = 3
+OTHER_SCALE, _NEAR = 3, 1.5
 _RULES = ("auto", "full", "stretch")
 _MEASURED = "measured "
 # Ignoring a thousandth of the pixels at each end keeps a hot pixel from setting the scale.
@@ -169,11 +169,13 @@ def _shared_window(
     is_positive = min(dimmest, levels.high) > 0
     is_off_scale = is_positive and not dimmest / OTHER_SCALE <= levels.high <= high * OTHER_SCALE
     if is_off_scale and not calibrated:
-        # The least change of bit depth that brings it near, so an extreme image stays at its end.
-        if levels.high > high:
-            gain = 2.0 ** math.ceil(math.log2(levels.high / (1.5 * high)))
-        else:
-            gain = 2.0 ** -math.ceil(math.log2(dimmest / (1.5 * levels.high)))
+        # From 12 bits to 16 or back if that fits, or else the least change that brings it near.
+        gain = 16.0 if levels.high > high else 1 / 16
+        if not dimmest / _NEAR <= levels.high / gain <= high * _NEAR:
+            if levels.high > high:
+                gain = 2.0 ** math.ceil(math.log2(levels.high / (high * _NEAR)))
+            else:
+                gain = 2.0 ** math.floor(math.log2(levels.high / (dimmest / _NEAR)))
         change = f"divided by {gain:g}" if gain > 1 else f"multiplied by {1 / gain:g}"
         return (low * gain, high * gain), f"{found} Its values are {change}, as a guess. {cure}"
     margin = _MARGIN * (high - low)
