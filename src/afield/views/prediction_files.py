@@ -61,7 +61,7 @@ def write_csv(
     file: IO[str], predictions: Predictions, how: RowFormat, separator: str = ","
 ) -> None:
     def cell(name: str, value: Any) -> str:
-        if isinstance(value, bool):
+        if isinstance(value, int):  # Or a bool.
             return str(value).lower()
         if isinstance(value, float):
             return f"{value:.4f}" if name == "novelty" else f"{value:.6f}"
@@ -127,7 +127,7 @@ def _write_parquet(file: IO[bytes], rows: Iterator[dict[str, Any]]) -> None:
     import pyarrow.parquet
 
     first = next(rows)
-    kinds = {float: pyarrow.float64(), bool: pyarrow.bool_()}
+    kinds = {float: pyarrow.float64(), bool: pyarrow.bool_(), int: pyarrow.int64()}
     schema = pyarrow.schema(
         (_valid(name), kinds.get(float if name == "novelty" else type(value), pyarrow.string()))
         for name, value in first.items()
@@ -135,7 +135,9 @@ def _write_parquet(file: IO[bytes], rows: Iterator[dict[str, Any]]) -> None:
     with pyarrow.parquet.ParquetWriter(file, schema) as writer:
         for group in chunks(chain([first], rows), _ROW_GROUP_CELLS // len(first) + 1):
             columns = zip(*(map(_valid, row.values()) for row in group), strict=True)
-            writer.write_table(pyarrow.table(list(map(list, columns)), schema=schema))
+            # A column that the first row leaves empty is text.
+            arrays = [pyarrow.array(list(each)) for each in columns]
+            writer.write_table(pyarrow.table(arrays, schema.names).cast(schema))
 
 
 def _valid(value: Any) -> Any:
