@@ -9,6 +9,7 @@ from afield.cli import flags
 from afield.cli.flags import option, switch
 from afield.cli.output import JsonFlag, SetOption, percent, print_json, printable, quoted
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
+from afield.views.chance import verdict
 from afield.views.outcomes import with_interval
 
 
@@ -68,7 +69,9 @@ def crossval(
     print_warnings(result.warnings)
     print(printable(f"Backbone {result.backbone}; pretraining: {result.pretraining}."))
     print(f"Report: {printable(out / 'report.html')}")
-    if result.model:
+    if result.at_chance:
+        print(printable(verdict(result.at_chance)))
+    elif result.model:
         print(f"Next: afield assess {quoted(result.model)} NEW-IMAGES... --out DIR")
     else:
         print("Next: the same command without --no-final trains a model on all the data.")

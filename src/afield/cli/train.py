@@ -16,7 +16,8 @@ from afield.cli.output import (
 )
 from afield.cli.scores import print_scores, print_warnings
 from afield.storage.run_folder import RunFolder
-from afield.views.warnings import holdout_scores, holdout_warnings
+from afield.views.chance import verdict
+from afield.views.warnings import chance_warnings, holdout_scores, holdout_warnings
 
 if TYPE_CHECKING:
     from afield.runs.result import Run
@@ -77,4 +78,5 @@ def print_run(run: "Run", as_json: bool, next_command: str) -> None:
     if summary["steps"]:
         print(f"Kept the weights from step {summary['selected_step']} of {summary['steps']}.")
     print(f"Finished in {run.seconds:,.0f} s. Report: {printable(run.path / 'report.html')}")
-    print(f"Next: {next_command}")
+    guessing = chance_warnings(summary)
+    print(printable(verdict(guessing)) if guessing else f"Next: {next_command}")

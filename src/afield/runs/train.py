@@ -1,5 +1,6 @@
 """`afield.train` and `afield.pretrain`."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -16,11 +17,14 @@ from afield.runs.result import Run
 from afield.runs.resume import first_config, with_stored
 from afield.runs.settings import Settings, resolve_settings
 from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, MODEL_NAME, RunFolder
+from afield.views.warnings import chance_warnings
 
 if TYPE_CHECKING:
     from torch import nn
 
     from afield.methods.contract import Method
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -84,7 +88,10 @@ def train(
     require_weights_outside(settings, folder.path)
     from afield.runs.pipeline import run_pipeline  # The checks above need not wait for torch.
 
-    return run_pipeline(inputs, settings, folder, overwrite=overwrite, progress=progress)
+    run = run_pipeline(inputs, settings, folder, overwrite=overwrite, progress=progress)
+    for warning in chance_warnings(run.summary).values():
+        log.warning("%s", warning)
+    return run
 
 
 def pretrain(data: DataSource, out: PathLike, **options: Any) -> Run:

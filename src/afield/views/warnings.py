@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from afield.metrics.intervals import wilson_interval
+from afield.views.chance import at_chance
 
 # Predictions have collapsed when this fraction of the other classes' images get one label.
 _COLLAPSED = 2 / 3
@@ -32,13 +33,22 @@ def _accuracy_interval(scores: Mapping[str, Any], domain: str) -> tuple[float, f
 
 
 def holdout_warnings(summary: Mapping[str, Any]) -> list[str]:
-    """Warnings about a run's training, and about each of its held-out domains."""
-    return [*summary.get("training_warnings", ()), *score_warnings(holdout_scores(summary))]
+    """Warnings about a run's training, its validation, and each of its held-out domains."""
+    return [
+        *summary.get("training_warnings", ()),
+        *at_chance(summary.get("validation_scores", {})).values(),
+        *score_warnings(holdout_scores(summary)),
+    ]
+
+
+def chance_warnings(summary: Mapping[str, Any]) -> dict[str, str]:
+    """Where a run is at chance, among its validation images and held-out domains."""
+    return at_chance(summary.get("validation_scores", {})) | at_chance(holdout_scores(summary))
 
 
 def score_warnings(scores: Mapping[str, Any]) -> list[str]:
     """Warnings about each domain, from the fields of `Evaluation` and the `unscored` images."""
-    found = []
+    found, guessing = [], at_chance(scores)
     for domain, accuracy in scores["accuracy"].items():
         truth, top = scores["commonest_class"][domain], scores["commonest_answer"][domain]
         images = scores["images"][domain]
@@ -47,7 +57,9 @@ def score_warnings(scores: Mapping[str, Any]) -> list[str]:
                 f"On {domain} only {images:,} of {images + unscored:,} images were scored: the "
                 "others could not be read."
             )
-        if _accuracy_interval(scores, domain)[0] <= truth["share"] < 1:
+        if domain in guessing:
+            found.append(guessing[domain])
+        elif _accuracy_interval(scores, domain)[0] <= truth["share"] < 1:
             how = "no better" if accuracy <= truth["share"] else "not clearly better"
             found.append(
                 f"On {domain} the model is {how} than always guessing '{truth['label']}', "

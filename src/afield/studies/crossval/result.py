@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from afield.runs.result import Run
+from afield.views.chance import at_chance
 from afield.views.notebook import data_frame, html_table
 from afield.views.outcomes import HEADLINE, score_cells
 
@@ -47,8 +48,13 @@ class CrossValidation:
     robustness: dict[str, Any] | None = None
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def at_chance(self) -> list[str]:
+        """The held-out domains, or "all folds", where the model is not clearly above chance."""
+        return [name for name in at_chance(self.scores) if not self.kfold or name == ALL_FOLDS]
+
     def to_json(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {"format_version": FORMAT_VERSION, **asdict(self), "at_chance": self.at_chance}
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A DataFrame with a row for each domain or fold that was held out."""
