@@ -9,6 +9,7 @@ from data.making import dicom, encoded, write
 from sklearn.metrics import roc_auc_score
 
 import afield
+from afield.data.images import read
 from afield.data.images.intensity import keeps_level
 from afield.data.images.levels import choose_intensity, tells_classes_apart
 from afield.data.images.read import read_image
@@ -16,6 +17,11 @@ from afield.data.open import open_data
 from afield.data.settings import DataSettings
 
 RNG = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def nothing_reported(monkeypatch):
+    monkeypatch.setattr(read, "_reported_levels", {})
 
 
 def scene(low, high):
@@ -145,8 +151,8 @@ def test_16_bits_are_divided_by_16_where_a_smaller_step_would_fit_too():
     ids=["hotter", "other unit", "8 bits", "read before"],
 )
 def test_no_image_loses_its_level_in_silence(caplog, source, words):
-    read_image(source, intensity="measured 30700:34800:31100", name=f"{words}/a.png")
-    assert words in caplog.text.replace(f"{words}/", "")
+    read_image(source, intensity="measured 30700:34800:31100")
+    assert words in caplog.text
 
 
 def test_the_rank_test_follows_the_auroc_and_seldom_fires_by_chance():

@@ -17,15 +17,19 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.exceptions import HTTPException
 from support import start_afield, train_tiny
 
 import afield
+from afield.data.images.preprocess import Preprocessing
 from afield.metrics.decision import DecisionRule
 from afield.serving.app import create_app
 from afield.serving.connections import http_server
 from afield.serving.settings import Limits
+from afield.serving.uploads import Upload, decode
 
 FORM = {"Content-Type": "multipart/form-data; boundary=cut"}
 
@@ -351,3 +355,12 @@ def test_the_page_in_a_browser(trained, shapes):
         page.context.set_offline(True)
         page.set_input_files("#files", shapes / "red/box/0.png")
         expect(newest).to_contain_text("cannot be reached")
+
+
+def test_the_pixel_limit_counts_bands():
+    bands, file = np.zeros((60, 300, 300), np.uint8), io.BytesIO()
+    tifffile.imwrite(file, bands, planarconfig="separate", photometric="minisblack")
+    upload = Upload("cube.tif", file.getvalue())
+    assert decode(upload, Preprocessing(8), Limits(max_megapixels=2)).shape == (8, 8, 3)
+    with pytest.raises(HTTPException, match=r"413: .*over the limit"):
+        decode(upload, Preprocessing(8), Limits(max_megapixels=1))

@@ -11,7 +11,7 @@ class Limits:
 
     Attributes:
         max_megabytes: Of a request's body.
-        max_megapixels: Of an image, as its header states them.
+        max_megapixels: Of an image, as its header states them. Every 4 bytes of bands count as one.
         queue: The requests that may be under way at once.
         max_files: In one request.
         upload_seconds: For a body to arrive, so that a stalled client gives up its place.

@@ -11,7 +11,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
-from afield.data.images.decode import TooManyPixelsError, stated_size
+from afield.data.images.decode import TooManyPixelsError, stated_extent
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError, load_image, unreadable_as_error
 from afield.serving.settings import Limits
@@ -100,12 +100,12 @@ def decode(upload: Upload, how: Preprocessing, limits: Limits) -> np.ndarray:
     name = f"{upload.name or 'the image':.200}"
     try:
         with unreadable_as_error(name):
-            width, height = stated_size(io.BytesIO(upload.content))
-        if width * height > limits.max_megapixels * 1e6:
+            extent = stated_extent(io.BytesIO(upload.content), how.channels)
+        if extent.equivalent_pixels > limits.max_megapixels * 1e6:
             raise HTTPException(
                 413,
-                f"The {width} x {height} pixels of {name} are over the limit of "
-                f"{limits.max_megapixels:g} million (--max-megapixels).",
+                f"The {extent.width} x {extent.height} pixels of {name} are over the limit of "
+                f"{limits.max_megapixels:g} million, at 4 bytes each (--max-megapixels).",
             )
         image, truncated = load_image(
             upload.content, name, how.intensity, how.decode_size, how.channels

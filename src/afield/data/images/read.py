@@ -4,6 +4,7 @@ import io
 import logging
 import os
 import stat
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -25,7 +26,8 @@ _MOST_PIXELS_TO_CROP = 89_478_485
 # Marks a result, so that reading it again does not choose among the chosen channels.
 _CHOSEN = "afield_channels"
 _SCALED_ALONE = "afield_scaled_alone"
-_reported_levels: set[tuple[str, str]] = set()
+_REPEAT_SECONDS = 60  # A server must go on saying that its images do not fit.
+_reported_levels: dict[tuple[str, str], float] = {}
 
 
 class UnreadableImageError(AfieldError):
@@ -134,7 +136,7 @@ def _warn_once(message: str) -> None:
 
 
 def _report_level(source: Any, name: str, intensity: str, scaler: Scaler) -> None:
-    """Warn of an image that does not fit a model's measured range, once for each folder."""
+    """Warn of an image that does not fit a model's measured range, once a minute for a folder."""
     warning = scaler.warning
     if isinstance(source, Image.Image) and source.info.get(_SCALED_ALONE):
         warning = (
@@ -143,9 +145,10 @@ def _report_level(source: Any, name: str, intensity: str, scaler: Scaler) -> Non
         )
     elif isinstance(source, str | os.PathLike | bytes) and scaler.levels is None:
         warning = "has 8 bits or no data, and this model compares values of more than 8 bits."
-    folder = os.path.dirname(name)  # noqa: PTH120
-    if warning and (intensity, folder) not in _reported_levels:
-        _reported_levels.add((intensity, folder))
+    is_file = isinstance(source, str | os.PathLike)
+    key = intensity, os.path.dirname(name) if is_file else ""  # noqa: PTH120
+    if warning and time.monotonic() >= _reported_levels.get(key, 0):
+        _reported_levels[key] = time.monotonic() + _REPEAT_SECONDS
         logger.warning("%s %s Other such images beside it are not listed.", name, warning)
 
 
