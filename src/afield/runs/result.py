@@ -8,6 +8,7 @@ from afield.errors import AfieldError
 from afield.files import read_json_object
 from afield.storage.run_folder import RunFolder
 from afield.views.notebook import data_frame, html_table
+from afield.views.warnings import chance_warnings
 
 if TYPE_CHECKING:
     from afield.inference.predictor import Predictor
@@ -59,7 +60,8 @@ class Run:
             f"{self.path}: {self.summary.get('backbone')}, {len(self.classes)} classes, "
             f"{self.seconds:,.0f} s. Sources are scored on their validation images."
         )
-        notes = (problem["message"] for problem in self.summary.get("problems", ()))
+        notes = [*chance_warnings(self.summary).values()]
+        notes += (problem["message"] for problem in self.summary.get("problems", ()))
         return html_table(caption, ["domain", "role", "accuracy", "balanced"], rows, notes)
 
     def _rows(self) -> list[dict[str, Any]]:
