@@ -94,6 +94,8 @@ def test_label_studios_flat_exports_give_each_tasks_newest_annotation(root):
     assert labels_of(exported(root, flat("kind", label="imported"))) == ["a", "b"]
     pandas.DataFrame(flat("choice")).to_csv(root / "e.csv", index=False)
     assert labels_of(root / "e.csv") == ["a", "b"]
+    pandas.DataFrame(flat("choice")).rename(columns=str.title).to_csv(root / "e.csv", index=False)
+    assert labels_of(root / "e.csv") == ["a", "b"]
     assert catalogue_of(root / "e.csv").skipped == (str(root / "2.png"),)
     pandas.DataFrame(flat("choice", label="imported")).to_csv(root / "e.csv", index=False)
     with pytest.raises(AfieldError, match="could each be the label"):

@@ -49,6 +49,11 @@ def named(template, groups=12, members=3):
         "walk{g}_mp4-{i}_jpg.rf.{hash}",
         "S{g}_slide1_tile_{i}",
         "B{g}_x{i}_y512",
+        "T{g}_{i}00_1400",
+        "MVI_{g}_f{i}",
+        "wsi_a{g}b2_{i}",
+        "P{g}_{i}7",
+        "img{g}_aug_{m}_{i}",
         "H{g} [x={i},y=0,w=256,h=256]",
         "TCGA-A1-A0{g:02}-01Z-{i}",
         "patient{g}/study{m}/view1",
@@ -97,6 +102,12 @@ def test_names_that_show_groups(template):
 )
 def test_names_that_show_none(template):
     assert not any(groups_in_names(named(template)[0]))
+
+
+def test_rows_and_columns_of_tiles_are_one_group():
+    names = [(f"t{g}", row, column) for g in range(8) for row in range(3) for column in range(3)]
+    entries = [Entry("site", "", f"{name}_{row}_{column}.png") for name, row, column in names]
+    assert groups_in_names(entries) == [name for name, _, _ in names]
 
 
 def test_a_class_is_no_group():
@@ -148,7 +159,15 @@ def test_of_several_columns_the_patient_wins(frame):
     assert catalogue_of(frame).group_source == "the column 'mrn'"
 
 
-@pytest.mark.parametrize("values", [[None] * 6, ["x", "x", None, "n/a", "y", "y"]])
+def test_columns_that_only_sound_like_groups(frame):
+    people = {"label": list("abcdee"), "person_id": [1, 2, 3, 4, 5, 5]}
+    for columns in ({"study_id": "NCT01"}, {"person": [0, 0, 0, 1, 1, 1]}, people):
+        assert not catalogue_of(frame.assign(**columns)).groups.any()
+
+
+@pytest.mark.parametrize(
+    "values", [[None] * 6, ["Anonymous"] * 6, ["x", "x", None, "n/a", "y", "y"]]
+)
 def test_blank_groups_are_named(frame, values):
     found = catalogue_of(frame.assign(patient=values))
     assert "blank_groups" in kinds_of(found) and (found.groups == 0).sum() in (2, 6)

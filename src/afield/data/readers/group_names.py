@@ -4,6 +4,7 @@ A missed group leaks, and a false one wastes images, so each rule needs either a
 what a number stands for, or a pattern that recurs through the domain.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
@@ -14,21 +15,28 @@ from afield.data.names import common_folder, name_key
 from afield.data.readers.layouts import is_arrangement
 
 _GAP = r"[-_ .]"
-_ID = rf"{_GAP}?(?:id{_GAP}?|no{_GAP}?)?([a-z]?\d+[a-z]?)(?![^\W_])"
+_ID = (
+    rf"{_GAP}?(?:id{_GAP}?|no{_GAP}?)?"
+    rf"([a-z]?\d+[a-z]?|(?<={_GAP})[a-z]*\d[a-z\d]*|(?<={_GAP})[a-z](?={_GAP}\d))(?![^\W_])"
+)
 _PERSON = re.compile(
     rf"(?<![a-z])(patient|pat|pid|subject|subj|sub|participant|person|donor|case|animal){_ID}"
     r"|(?<![a-z])(tcga)-(\w\w-\w{4})"
 )
 _RECORDING = re.compile(
-    r"(?<![a-z])(video|vid|clip|movie|recording|sequence|seq|burst|slide|wsi|specimen|lesion)" + _ID
+    r"(?<![a-z])(video|vid|clip|movie|recording|sequence|seq|burst|scene"
+    rf"|slide|wsi|specimen|lesion){_ID}"
 )
 # What follows the name of a whole in the name of one of its parts.
 _PART = re.compile(
     rf"(?<![a-z])(?:frame|frm|tile|patch|slice|crop|roi){_GAP}?\d|{_GAP}(?:mp4|mov|avi|mkv){_GAP}\d"
     rf"|{_GAP}\[?(?:d=[\d.]+,)?(?:x[-_=]?\d+[-_,]?y|r(?:ow)?_?\d+[-_]?c(?:ol)?)[-_=]?\d"
 )
+_CORNER = re.compile(rf"{_GAP}(?:(\d{{1,6}}){_GAP}(\d{{1,6}})|f\d+)$")
+_TILE_STEPS = (32, 56, 50)  # Tiles' sides are multiples of one of these.
 _SIDE = re.compile(rf"(?:{_GAP}|(?<=\d))(?:(left|right|od|os)|[lr])(?:{_GAP}?eye)?(?![^\W_])")
 _ID_THEN_COUNT = re.compile(rf"(.*\d.*?){_GAP}+(?:img|image|view|f|t|z|#)?{_GAP}?(\d{{1,6}})")
+_PLAIN_ID = re.compile(rf"(?:p|s|v|id){_GAP}?\d+")
 # A date, or a WordNet id, which names a class.
 _NO_ID = re.compile(rf"(?<!\d)(?:19|20)\d\d{_GAP}?[01]\d{_GAP}?[0-3]\d|^n\d{{8}}|^\d$")
 
@@ -42,12 +50,11 @@ _CHANGE = (
     r"|mirror(?:ed)?|rot(?:ated?|ation)?|blur(?:red)?|nois[ey]|bright(?:ness)?|contrast"
     r"|zoom(?:ed)?|shear(?:ed)?|shift(?:ed)?|cropped|resized|orig(?:inal)?|copy)"
 )
-_COPY = re.compile(rf"{_GAP}+{_CHANGE}(?:{_GAP}{{0,2}}\(?\d+\)?)?$|^{_CHANGE}\d*{_GAP}+")
+_COPY = re.compile(rf"{_GAP}+{_CHANGE}(?:{_GAP}{{0,2}}\(?\d++\)?){{0,2}}$|^{_CHANGE}\d*{_GAP}+")
 _NUMBERED_COPY = re.compile(r" ?\(\d+\)$")
 _MAY_BE_COPY = re.compile(rf"\.rf\.|\(\d|(?<![a-z]){_CHANGE}")
 
 _SAMPLE = 2000
-_LEAST_MATCHED = 0.1  # A rule that fits a smaller fraction of a domain fits by accident.
 _LEAST_UNNAMED = 8  # How many groups it takes to believe in them where no word says what they are.
 _MOST_COPIES = 64
 
@@ -78,13 +85,13 @@ def groups_in_names(entries: Sequence[Entry]) -> list[str]:
         return _File(paths[place].split("/")[:-1], originals[place])
 
     groups = [""] * len(entries)
-    for rule in _RULES:
+    for rule, fraction in _RULES:
         left = [place for place, group in enumerate(groups) if not group]
         # Sorted, so that the order of the rows does not matter.
         sample = sorted(left, key=paths.__getitem__)[:: len(left) // _SAMPLE + 1]
         if any(rule(file(place)) for place in sample):
             matches = {place: match for place in left if (match := rule(file(place)))}
-            for place, group in _credible(matches, classes, len(entries)).items():
+            for place, group in _credible(matches, classes, fraction * len(entries)).items():
                 groups[place] = group
     if not any(groups):
         groups = _counted_ids(originals, classes) or groups
@@ -119,6 +126,16 @@ def _whole(file: _File) -> _Match | None:
     return _Match(name, _has_digit(name)) if name and not is_arrangement(name) else None
 
 
+def _unmarked_whole(file: _File) -> _Match | None:
+    """`s12` of `s12_1024_512` and of `s12_f30`."""
+    match = _CORNER.search(file.stem)
+    name = file.stem[: match.start()] if match else ""
+    if not match or name.isdecimal() or not _has_digit(name):
+        return None
+    step = math.gcd(*map(int, match.groups("0")))
+    return _Match(name) if any(step % each == 0 for each in _TILE_STEPS) else None
+
+
 def _pair(file: _File) -> _Match | None:
     """`17` of `17_left` and `17_right`."""
     match = _SIDE.search(file.stem)
@@ -126,14 +143,21 @@ def _pair(file: _File) -> _Match | None:
     return _Match(name, bool(match[1])) if match and _has_digit(name) else None
 
 
-_RULES = (_named(_PERSON), _whole, _named(_RECORDING), _pair)
+# Each with the fraction of a domain's files that it must fit, or else it fits by accident.
+_RULES = (
+    (_named(_PERSON), 0.1),
+    (_whole, 0.1),
+    (_unmarked_whole, 0.9),
+    (_named(_RECORDING), 0.1),
+    (_pair, 0.1),
+)
 
 
 def _has_digit(text: str) -> bool:
     return any(map(str.isdigit, text))
 
 
-def _credible(matches: dict[int, _Match], classes: set[str], total: int) -> dict[int, str]:
+def _credible(matches: dict[int, _Match], classes: set[str], least: float) -> dict[int, str]:
     """A rule's groups, unless they are the classes, single images, or the whole domain."""
     sizes = Counter(match.group for match in matches.values())
     has_enough = len(sizes) >= max(_LEAST_UNNAMED, 2 * len(classes))
@@ -146,7 +170,7 @@ def _credible(matches: dict[int, _Match], classes: set[str], total: int) -> dict
     groups = {place: match.group for place, match in matches.items() if match.group in kept}
     are_parts = 2 * sum(matches[place].is_part for place in groups) > len(groups)
     is_credible = len(kept) > 1 and (are_parts or len(kept) < len(groups))
-    return groups if is_credible and len(groups) >= _LEAST_MATCHED * total else {}
+    return groups if is_credible and len(groups) >= least else {}
 
 
 def _counted_ids(stems: list[str], classes: set[str]) -> list[str] | None:
@@ -162,18 +186,24 @@ def _counted_ids(stems: list[str], classes: set[str]) -> list[str] | None:
     counting = {
         name
         for name, each in repeated.items()
-        if min(each) <= 1 and max(each) < 2 * len(each) and not _NO_ID.search(name)
+        if (min(each) <= 1 and max(each) < 2 * len(each)) or _PLAIN_ID.fullmatch(name)
+        if not _NO_ID.search(name)
     }
     is_credible = len(counting) >= max(
         _LEAST_UNNAMED, 3 * len(classes), 0.8 * len(repeated)
     ) and 2 * sum(name in counting for name in ids) >= len(stems)
-    return ids if is_credible else None
+    if not is_credible:
+        return None
+    # The ids may count in turn, as the rows of tiles do in `s17_0_0`, `s17_0_1`, `s17_1_0`...
+    distinct = sorted(set(ids))
+    coarser = dict(zip(distinct, _counted_ids(distinct, classes) or distinct, strict=True))
+    return [coarser[name] or name for name in ids]
 
 
 def _originals(stems: list[str], labels: list[str]) -> list[str]:
     """Per file, the name of the one that it is a copy of, or its own."""
     known, originals = set(stems), list(stems)
-    unsure = []
+    marked = []
     for place, stem in enumerate(stems):
         if not _MAY_BE_COPY.search(stem):
             continue
@@ -185,9 +215,9 @@ def _originals(stems: list[str], labels: list[str]) -> list[str]:
             _has_digit(shorter) or shorter in known
         ):
             plain = shorter
-        unsure.append((place, plain))
-    sizes = Counter((labels[place], plain) for place, plain in unsure)
-    for place, plain in unsure:
+        marked.append((place, plain))
+    sizes = Counter((labels[place], plain) for place, plain in marked)
+    for place, plain in marked:
         if sizes[labels[place], plain] <= _MOST_COPIES:
             originals[place] = plain
     return originals

@@ -88,7 +88,7 @@ def find_columns(
         if role == "path" or not (labelled or role == "group"):
             continue
         if role == "group" and not settings.group_column:
-            found = _group_column(header, found, rows)
+            found = _group_column(header, found, rows, columns.get("label"))
         if role != "label" or not label_columns(source, header, settings):
             found = found or _last_resort(role, header.cells, settings)
             columns |= _only(source, header, role, found, settings)
@@ -217,14 +217,19 @@ def no_label_column(
     return NoLabelsError(*row_error(source, header.number, cause).args)
 
 
-def _group_column(header: Row, found: list[int], rows: Sequence[Row]) -> list[int]:
+def _group_column(
+    header: Row, found: list[int], rows: Sequence[Row], label: int | None
+) -> list[int]:
     """Of equally named columns, the one with the fewest groups, which leaks the least."""
     sizes = {}
     for position in found:
-        cells = [row.cell(position) for row in rows]
+        name, cells = _key(header.cells[position]), [row.cell(position) for row in rows]
         values = set(cells) - {""}
-        is_flag = _key(header.cells[position]) == "person" and len(values) in (1, 2)  # A class.
-        if not is_flag:
+        labels = [] if label is None else [row.cell(label) for row in rows]
+        # `person` may be a class, and `study_id` a whole trial's; people may be the classes.
+        is_flag = name in ("person", "studyid") and len(values) in (1, 2)
+        is_label = 5 <= len(values) == len({*labels}) == len({*zip(cells, labels, strict=False)})
+        if not is_flag and not (is_label and name.startswith(("person", "individual"))):
             sizes[position] = cells.count("") + (len(values) if len(values) > 1 else len(cells) + 1)
     return sorted(sizes, key=sizes.__getitem__)[:1]
 

@@ -49,6 +49,7 @@ from afield.errors import AfieldError, listing
 
 _PLURALS = {"path": "paths", "label": "classes", "domain": "domains", "group": "groups"}
 _PLURALS |= {"split": "the split"}
+_NO_GROUP = {"anonymous", "anonymized", "anonymised", "anon", "unknown", "none", "na", "-"}
 # A column such as `location` with more blanks than this is a note, not a list of domains.
 _MOST_BLANK_DOMAINS = 0.05
 
@@ -132,7 +133,7 @@ def read_entries(
         domain, label = sys.intern(cells.get("domain", "")), sys.intern(cells.get("label", ""))
         # Merging two groups by mistake is cheap; splitting one leaks. pandas writes 12 as 12.0.
         group = cells.get("group", "").casefold().removesuffix(".0")
-        group = "" if is_placeholder(group) else group
+        group = "" if group in _NO_GROUP or is_placeholder(group) else group
         whole = None if labelled else _whole_row(names, row)
         found.entries.append(Entry(domain, label, cells["path"], part, group, whole))
         numbers.append(row.number)

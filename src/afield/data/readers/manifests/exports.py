@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from afield.data.images.formats import has_image_suffix
+from afield.data.names import name_key
 
 Record = dict[str, Any]
 
@@ -92,8 +93,8 @@ def _label_studio(task: Record) -> Iterator[Record]:
 
 def _label_studio_min(row: Record) -> Iterator[Record]:
     """The imported data comes first, then `id`, the annotations, and `annotator`."""
-    keys = list(row)
-    questions = keys[keys.index("id") + 1 : keys.index("annotator")]
+    keys = list(map(name_key, row))
+    questions = list(row)[keys.index("id") + 1 : keys.index("annotator")]
     # An `id` that was imported keeps its place, so the image may follow it.
     is_clear = not any(
         isinstance(row[key], str) and has_image_suffix(row[key]) for key in questions
@@ -140,7 +141,7 @@ def _fiftyone_samples(document: Record) -> Iterator[Record]:
 
 def is_flat_label_studio(columns: Iterable[str]) -> bool:
     """Whether these are the columns of Label Studio's CSV or JSON-MIN."""
-    return {"id", "annotator", "annotation_id"}.issubset(columns)
+    return {"id", "annotator", "annotationid"}.issubset(map(name_key, columns))
 
 
 def _is_list_of_objects(value: Any) -> bool:

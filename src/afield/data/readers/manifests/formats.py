@@ -27,7 +27,7 @@ def open_table(path: Path, settings: DataSettings, *, every_column: bool = False
     if cause := refusal(path.name):
         raise AfieldError(f"Cannot read {path}. {cause}")
     table = voc_table(path) or _by_content(path, settings, every_column)
-    is_flat = is_flat_label_studio(map(str.strip, table.header.cells))
+    is_flat = is_flat_label_studio(table.header.cells)
     return one_row_per_task(table) if is_flat else table
 
 
