@@ -1,36 +1,41 @@
 """Score recipes on a suite of real shifts, with differences paired by fold and seed.
 
-    python benchmarks/field.py FOLDER edition=2 recipe=default recipe=quick --set image_size=112
+    python benchmarks/field.py FOLDER recipe=default recipe=quick steps=0 --jobs 2
 
 FOLDER holds set/domain/class/image. Each row is a text of settings, and the first is the baseline.
 A row `plain=NAME` is a plain timm fine-tuning of NAME that gets the baseline's time on each fold.
-The field score is the balanced accuracy on the held-out domains, averaged within a set and then
-over the sets. Results are added to a file, so the same command goes on where it stopped.
+Each set is run forward, as field.toml holds out, and in reverse, with sources and held-out domains
+swapped. The field score is the mean balanced accuracy over these folds. Choose on one direction and
+confirm on the other. Results are added to a file, so the same command goes on where it stopped.
 """
 
 import argparse
 import json
 import logging
+import multiprocessing
 import os
 import time
 import tomllib
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
+import numpy as np
 from scipy import stats
 
 import afield
 
 
 def folds_of(options):
-    """Each fold's set and held-out domains. A set that the plan lacks holds out each in turn."""
-    plan = {} if options.every_domain else tomllib.loads(options.plan.read_text())
-    for folder in sorted(options.folder.glob("*/")):
-        if not options.sets or folder.name in options.sets:
-            in_turn = [[domain.name] for domain in sorted(folder.glob("*/"))]
-            for holdout in [plan[folder.name]] if folder.name in plan else in_turn:
-                yield folder.name, holdout
+    """Each fold's set and held-out domains: forward, then in reverse."""
+    for name, holdout in tomllib.loads(options.plan.read_text()).items():
+        if not options.sets or name in options.sets:
+            domains = sorted(each.name for each in (options.folder / name).glob("*/"))
+            yield name, holdout
+            yield name, [domain for domain in domains if domain not in holdout]
 
 
 def run_afield(data, holdout, settings, seed, keep):
@@ -40,15 +45,17 @@ def run_afield(data, holdout, settings, seed, keep):
         os.environ["AFIELD_HOME"] = str(home)  # Features cached by one row would speed up the next.
         flags = {"seed": seed, "set": settings, "overwrite": True, "progress": False}
         run = afield.train(data, holdout, home / "run", **flags)
-    kept = ("validation_accuracy", "kept_share", "steps", "image_size", "choices")
+    kept = ("validation_accuracy", "steps", "image_size", "choices")
     return {
         "balanced": run.summary["holdout_balanced_accuracy"],
         **{key: run.summary.get(key) for key in kept},
     }
 
 
-def result_of(options, row, name, holdout, seed):
+def result_of(options, row, seed, fold):
     """The stored line of one run, which is made first if need be."""
+    logging.disable(logging.WARNING)
+    name, holdout = fold
     key = [name, holdout, f"{options.set} {row}".split(), seed]
     stored = options.results.read_text().splitlines() if options.results.exists() else []
     if line := next((line for line in map(json.loads, stored) if line["run"] == key), None):
@@ -56,7 +63,7 @@ def result_of(options, row, name, holdout, seed):
     if row.startswith("plain="):
         from plain_timm import fine_tune
 
-        seconds = result_of(options, options.rows[0], name, holdout, seed)["cpu_seconds"]
+        seconds = result_of(options, options.rows[0], seed, fold)["cpu_seconds"]
         began = time.process_time()
         figures = fine_tune(options.folder / name, holdout, seconds, seed, key[2])
     else:
@@ -68,36 +75,34 @@ def result_of(options, row, name, holdout, seed):
     return line
 
 
-def set_scores(lines):
-    by_set = {}
-    for line in lines:
-        by_set.setdefault(line["run"][0], []).extend(line["balanced"].values())
-    return {name: 100 * fmean(values) for name, values in by_set.items()}
-
-
-def table(results):
-    """Markdown. The interval is over the sets, since the question is how a next set would do."""
-    scores = {row: set_scores(lines) for row, lines in results.items()}
+def table(results, sets):
+    """Markdown. The standard error is over the sets, since a next set is what matters."""
+    scores = {  # Seed × set × direction.
+        row: np.reshape([100 * fmean(x["balanced"].values()) for x in lines], (-1, len(sets), 2))
+        for row, lines in results.items()
+    }
     (first, baseline), *_ = scores.items()
     seconds = {row: sum(line["cpu_seconds"] for line in lines) for row, lines in results.items()}
-    yield ["", *baseline, "field score", "difference (95%)", "CPU time"]
-    yield ["---", *["--:"] * (len(baseline) + 3)]
+    yield ["", *sets, "forward", "reverse", "field score", "difference", "CPU time"]
+    yield ["---", *["--:"] * (len(sets) + 5)]
     for row, own in scores.items():
-        gains = [own[name] - baseline[name] for name in baseline]
-        difference = "" if row == first else f"{fmean(gains):+.1f}"
-        if difference and len(gains) > 1:
-            difference += f" ± {stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains):.1f}"
-        figures = [f"{value:.1f}" for value in (*own.values(), fmean(own.values()))]
+        gains = (own - baseline).mean(axis=(0, 2))
+        difference = "" if row == first else f"{gains.mean():+.1f} ± {stats.sem(gains):.1f}"
+        figures = [f"{x:.1f}" for x in (*own.mean(axis=(0, 2)), *own.mean(axis=(0, 1)), own.mean())]
         yield [f"`{row}`", *figures, difference, f"{seconds[row] / seconds[first]:.2f}"]
 
 
 def main(options):
-    results = {row: [] for row in options.rows}
-    for seed in range(options.seeds):
-        for name, holdout in folds_of(options):
-            for row in options.rows:
-                results[row].append(result_of(options, row, name, holdout, seed))
-    for cells in table(results):
+    folds = list(folds_of(options))
+    runs = list(zip(*product(range(options.seeds), folds), strict=True))
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        started = {}
+        for row in options.rows:
+            if row.startswith("plain="):  # It needs the baseline's times.
+                started[options.rows[0]] = list(started[options.rows[0]])
+            started[row] = pool.map(partial(result_of, options, row), *runs)
+        results = {row: list(lines) for row, lines in started.items()}
+    for cells in table(results, [name for name, _ in folds[::2]]):
         print("|", " | ".join(cells), "|")
 
 
@@ -109,8 +114,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--sets", nargs="+", help="only these sets")
     parser.add_argument("--plan", type=Path, default=Path(__file__).with_name("field.toml"))
-    parser.add_argument("--every-domain", action="store_true", help="hold out each in turn")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time")
     parser.add_argument("--results", type=Path, default=Path("field.jsonl"))
     parser.add_argument("--keep", type=Path, help="a folder that keeps the runs")
-    logging.disable(logging.WARNING)
     main(parser.parse_args())

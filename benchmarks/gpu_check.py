@@ -1,12 +1,11 @@
-"""Does afield work on this GPU, and what does each speed-up gain? Under eight minutes, offline.
+"""Does afield work on this GPU, and how fast is it? Under eight minutes, offline.
 
     make gpu-check              (or: make gpu-check DEVICE=cpu, to try the check itself)
 
-It runs the CUDA tests, kills a run and resumes it, and times each speed-up on and off against a
-plain PyTorch loop. Each part is a process with a time limit. The exit status is 1 if any fails.
+It runs the CUDA tests, kills a run and resumes it, and times training against a plain
+PyTorch loop. Each part is a process with a time limit. The exit status is 1 if any fails.
 """
 
-import logging.handlers
 import os
 import re
 import subprocess
@@ -19,14 +18,12 @@ from tempfile import TemporaryDirectory, TemporaryFile
 
 import torch
 import training_speed as speed
-from afield.training.fast.compiling import why_not_compilable
 
 from afield.errors import AfieldError
 from afield.runtime.devices import choose_device, choose_precision
 
 ROOT = Path(__file__).resolve().parents[1]
 CHECKING_SECONDS, TIMING_SECONDS = 270, 180
-ALL_OFF = {"train.precision": "float32", "augment.place": "host", "train.compile": "off"}
 
 
 def pytest_command(file, chosen, scratch):
@@ -68,22 +65,19 @@ def resume(device, scratch):
 
 
 def speed_ups(device, scratch):
-    """The plain loop is handed its batch, while afield decodes, augments and stylizes."""
+    """The plain loop is handed its batch, while afield decodes, augments and applies ATFS."""
     on_gpu = device == "cuda"
-    backbone, count = (speed.DEIT, 48) if on_gpu else ("deit_tiny_patch16_224", 3)
-    speed.LAPS, speed.LAP = (3, 10) if on_gpu else (2, 1)
+    backbone, count = (speed.DEIT, 96) if on_gpu else ("deit_tiny_patch16_224", 3)
+    speed.LAPS, speed.LAP = (4, 20) if on_gpu else (2, 1)
     data = speed.write_photos(scratch / "speed-data", (227, 227), 40)
     mixed = choose_precision("auto", speed.DEVICE, plain_loss=True)
     ways = {
-        "all off": {},
-        f"{mixed} alone": {"train.precision": mixed},
-        "augmenting on the device alone": {"augment.place": "device"},
-        "both (the default)": (both := {"train.precision": mixed, "augment.place": "device"}),
+        "afield in float32": {"train.precision": "float32"},
+        f"in {mixed} (the default)": {},
+        "with camera views": {"augment.camera": True},
+        "with TFS": {"stylize": "tfs"},
+        "without stylization": {"stylize": "none"},
     }
-    if lack := why_not_compilable(speed.DEVICE):
-        print(f"Compiling is not timed: {lack}.")
-    else:
-        ways["both, and compiled"] = both | {"train.compile": "on"}
 
     def report(title, loop, *arguments):
         if on_gpu:
@@ -96,13 +90,9 @@ def speed_ups(device, scratch):
     print(f"{backbone}, random weights, 224 pixels, {count} images a step")
     times = []
     report("plain float32 loop", speed.plain_loop, count, backbone)
-    warnings = logging.handlers.BufferingHandler(capacity=1000)
-    logging.getLogger("afield.training.fast").addHandler(warnings)
     for title, settings in ways.items():
-        report(title, speed.afield_loop, data, ALL_OFF | settings, backbone, count)
-    for record in warnings.buffer:  # The compiler failed, so its line timed something else.
-        print(record.getMessage())
-    return not warnings.buffer
+        report(title, speed.afield_loop, data, settings, backbone, count)
+    return True
 
 
 PARTS = {"resume": resume, "speed": speed_ups}
@@ -138,6 +128,8 @@ def main(device):
         checks = {
             "whole runs": pytest_command("test_cuda.py", "", f"{scratch}/runs"),
             "fast paths": pytest_command("test_accelerator_path.py", paths, f"{scratch}/paths"),
+            "augmentation": pytest_command("test_augmentation.py", "cuda", f"{scratch}/views"),
+            "scoring": pytest_command("../inference/test_features.py", "gpu", f"{scratch}/scores"),
             "kill and resume": [*own, "resume", scratch],
         }
         timing = {"speed": [*own, "speed", scratch]}

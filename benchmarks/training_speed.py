@@ -67,7 +67,8 @@ def plain_loop(count, backbone=DEIT):
 
 def train(data, out, backbone=DEIT, **options):
     holdout = min(path.name for path in Path(data).glob("[!.]*/"))
-    options |= {"recipe": "tfs-vit", "stylize": "atfs", "progress": False}
+    options |= {"recipe": "tfs-vit", "progress": False}
+    options["set"] = {"stylize": "atfs"} | options["set"]
     return afield.train(data, holdout, out, backbone=backbone, **options)
 
 
@@ -148,6 +149,27 @@ def product_rate(dtype):
     return 2 * rows * 384 * 1536 / seconds_of(lambda: left @ right, 30)
 
 
+def host_milliseconds(data, camera):
+    """The CPU time to make a batch of 96 for `vit_micro` at 8 pixels: in all, and in kernels."""
+    settings = {"augment.camera": camera, "train.device": "cpu", "train.eval_first": False}
+    stamps, profile = [], torch.profiler.profile()
+
+    def instead_of_a_step(trainer, batch):
+        trainer.done = 1
+        stamps.append(time.thread_time())
+        if batch.step == 100:
+            profile.start()
+        if batch.step == 120:
+            profile.stop()
+            raise KeyboardInterrupt
+
+    stepless = patch.object(Trainer, "_step", instead_of_a_step)
+    with TemporaryDirectory() as out, stepless, suppress(KeyboardInterrupt):
+        train(data, out, "vit_micro", image_size=8, set=settings)
+    kernels = sum(each.self_cpu_time_total for each in profile.key_averages()) / 20
+    return 1e3 * median(np.diff(stamps[50:100])), kernels / 1e3
+
+
 def write_photos(folder, size, each):
     rng = np.random.default_rng(0)
     for domain, label in product("abcd", "xy"):
@@ -184,22 +206,19 @@ def main(scratch, data=None):
     for style in ("tfs", "atfs"):
         print(f"{style}, n = 4: {bytes_kept_for_backward(style) / unstylized - 1:+.2%} activations")
 
+    few = write_photos(scratch / "few", (64, 64), 40)
+    for camera in (False, True):
+        whole, kernels = host_milliseconds(few, camera)
+        print(f"a batch of 96, camera={camera}: {whole:.1f} ms, of which kernels {kernels:.1f}")
+
     photos = write_photos(scratch / "large", (4000, 3000), 3)
     compare("12-megapixel photos, seen before", plain, photos)
-    compare(
-        "12-megapixel photos, first use",
-        plain,
-        photos,
-        {"data.cache_gb": 0, "augment.place": "host"},
-    )
     for backbone in ("t2t_vit_t_14", "restran18"):
         compare(backbone, in_own_process(plain_loop, IMAGES, backbone), data, None, backbone)
 
     if DEVICE.type == "cuda":
         plain = in_own_process(plain_loop, 96)
         compare("96 images a step", plain, data, None, DEIT, 96)
-        compare("  not compiled", plain, data, {"train.compile": "off"}, DEIT, 96)
-        compare("  augmented on the host", plain, data, {"augment.place": "host"}, DEIT, 96)
         run = train(data, scratch / "run", set=FROM_RANDOM)
         print(f"the paper's 5,000 steps, with validation and scoring: {run.seconds:.0f} s")
 

@@ -60,8 +60,10 @@ def test_nothing_in_the_held_out_domain_changes_a_weight(recipe, trained, shapes
 
 
 def test_validation_images_are_not_augmented(shapes, tmp_path):
+    given = {"head.views": 0, "augment.check": False}
+
     def loss(name, **augment):
-        run = train_tiny(shapes, tmp_path / name, steps=0, set={"augment": augment})
+        run = train_tiny(shapes, tmp_path / name, steps=0, set=given | {"augment": augment})
         return json.loads(records_text(run))["validation_loss"]
 
     assert loss("a") == loss("b", min_area=0.1, jitter=1) != loss("c", validation=True)
@@ -89,14 +91,6 @@ def test_the_loop_is_a_plain_torch_loop(shapes, tmp_path):
         torch.nn.functional.cross_entropy(model(images.permute(0, 3, 1, 2)), labels).backward()
         sgd.step()
     torch.testing.assert_close(weights_of(trained), model.state_dict(), atol=1e-4, rtol=1e-4)
-
-
-def test_the_default_stylizes_once_a_style_setting_is_given(shapes, tmp_path):
-    runs = [
-        train_tiny(shapes, tmp_path / str(len(given)), steps=1, stylize=None, set=given)
-        for given in ({}, {"style.rate": 0.3})
-    ]
-    assert [run.summary["stylize"] for run in runs] == ["none", "atfs"]
 
 
 def test_one_source_smaller_than_a_batch_and_no_holdout(shapes, tmp_path):

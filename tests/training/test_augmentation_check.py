@@ -26,7 +26,7 @@ def tint(pixels, label):
 
 
 def side(pixels, label):
-    pixels[:, 8 * label : 8 * label + 8] = 200
+    pixels[:, 3 * label :: 4] = 200  # Mirrored, it is the other class.
     return pixels
 
 
@@ -48,7 +48,8 @@ def test_colour_changes_are_left_out_where_a_faint_tint_is_the_class(tmp_path):
 
 
 def test_a_flip_that_swaps_the_classes_is_left_out_and_nothing_else(tmp_path):
-    data, flips = write_classes(tmp_path / "data", side), {"augment.flip": 0.5, "augment.camera": 0}
+    data = write_classes(tmp_path / "data", side)
+    flips = {"augment.flip": 0.5, "augment.camera": 0, "augment.min_area": 1}
     run = train_tiny(data, tmp_path / "run", steps=0, set=flips)
     assert chosen(run) == {"augment.flip": 0, "augment.turn": False}
     assert not chosen(train_tiny(data, tmp_path / "b", steps=0, set=flips | {"augment.check": 0}))

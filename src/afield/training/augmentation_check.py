@@ -1,8 +1,8 @@
 """Finding the augmentations that hide what tells the classes apart, from source images alone.
 
 A linear probe is cross-validated on plain images and on their augmented views. Views are always
-harder, and learning them is the point. But where a probe that masters the plain images is left
-near chance, the class lies in what the views change: colour, level, size, place or direction.
+harder, and learning them is the point. But where a probe that masters the plain images loses
+most of its lead over chance, the class lies in what the views change: colour, size or direction.
 """
 
 from dataclasses import replace
@@ -28,7 +28,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "crops and zooms": {"min_area": 1.0},
 }
 # On the scale from chance, 0, to no mistakes, 1. The last two are fractions of the plain figure.
-_MASTERED, _HIDDEN, _RESTORED = 0.7, 1 / 3, 2 / 3
+_MASTERED, _HIDDEN, _RESTORED = 0.7, 0.45, 2 / 3
 _FOLDS, _LEAST_PER_CLASS, _PENALTY, _WHITEN = 4, 8, 1e-2, 300
 
 
