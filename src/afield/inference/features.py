@@ -1,6 +1,5 @@
 """The table of features, and the one function that makes it from images."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,16 +9,14 @@ from PIL import Image
 
 from afield.data.images.preprocess import resize
 from afield.data.images.read import UnreadableImageError
+from afield.data.loading.reader import CatalogueReader
 from afield.data.similarity.fingerprints import DECODE_SIZE, fingerprint
-from afield.data.stores import FileStore
 from afield.errors import AfieldError, listing
 from afield.inference.image_set import ImageSet
 from afield.inference.predictor import Decoded, Predictor
 from afield.metrics.predictions import Predictions
 from afield.progress import Progress
 from afield.targets import Target
-
-log = logging.getLogger(__name__)
 
 # From a decoded image and its source (a path, or what was given in memory) to a value.
 Extra = Callable[[Image.Image, Any], Any]
@@ -90,17 +87,16 @@ def extract_features(
     logits = np.empty((len(images), len(model.classes)), np.float32)
     rows = np.empty((len(images), model.num_features if features else 0), np.float32)
     values: list[Any] = [None] * len(images)
-    read, failures, domains = np.zeros(len(images), bool), 0, images.domains
-    # Nothing is known of a user's data set, so it is read from one thread.
-    how = {"features": features, "cached": cached, "serial": not _is_in_files(images)}
+    read, domains = np.zeros(len(images), bool), images.domains
+    reader = CatalogueReader(catalogue, model.preprocessing, images.max_unreadable)
+    how = {"features": features, "cached": cached, "serial": not reader.thread_safe}
     with Progress(progress).task(title, len(images)) as advance:
         for domain in np.unique(domains):
             places = np.flatnonzero(domains == domain)
             outcomes = model.map(decode, images.ids[places].tolist(), **how)
             for place, outcome in zip(places.tolist(), outcomes, strict=True):
                 if isinstance(outcome, UnreadableImageError):
-                    failures += 1
-                    _skip(outcome, failures, images)
+                    reader.skip(int(images.ids[place]), outcome)
                 else:
                     logits[place], own, values[place] = outcome
                     rows[place], read[place] = own[: rows.shape[1]], True
@@ -112,24 +108,10 @@ def extract_features(
     fingerprints, *columns = map(np.array, zip(*filter(None, values), strict=True))
     return FeatureTable(
         *(catalogue, kept.ids, kept.labels, images.warnings, images.max_unreadable),
-        features=rows[read] if failures else rows,
+        features=rows if read.all() else rows[read],
         logits=logits[read],
         target=model.target,
         fingerprints=fingerprints,
         extras=dict(zip(wanted, columns, strict=True)),
         unreadable=tuple(images.ids[~read].tolist()),
     )
-
-
-def _is_in_files(images: ImageSet) -> bool:
-    return isinstance(images.catalogue.store, FileStore)
-
-
-def _skip(error: UnreadableImageError, failures: int, images: ImageSet) -> None:
-    log.warning("%s It is skipped.", error)
-    if failures > images.max_unreadable * len(images.catalogue):
-        raise AfieldError(
-            f"{failures:,} images have proved unreadable, more than the "
-            f"{100 * images.max_unreadable:g}% that data.max_unreadable allows. {error} "
-            "`afield check` lists them all; replace or remove them."
-        )

@@ -1,8 +1,7 @@
-"""Running a model over catalogued images."""
+"""Scoring inside a run: a module in training, on images that its processes share."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from afield.data.images.read import UnreadableImageError
 from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
 from afield.inference.extract import extract, scoring_order
-from afield.inference.predictor import Predictor
 from afield.metrics.predictions import Predictions
 from afield.models.classifier import ClassifierModule
 from afield.runtime.context import Runtime
@@ -55,7 +53,7 @@ class Loader:
 
 
 def predict_split(
-    model: ClassifierModule | Predictor,
+    model: ClassifierModule,
     loader: Loader,
     parts: Mapping[str, np.ndarray],
     title: str,
@@ -72,26 +70,22 @@ def predict_split(
         cached: False for weights that will not be seen again, as in the middle of training.
     """
     distributed = loader.runtime.distributed
-    width = None if features else 0
-    ordered, forward = (
-        (model.scoring_order, model.extract)
-        if isinstance(model, Predictor)
-        else (partial(scoring_order, model), partial(extract, model))
-    )
-    batches = []
+    batches: list[list[int]] = []
     for indices in parts.values():
-        order, size = ordered(len(indices))
+        order, size = scoring_order(model, len(indices))
         batches += chunks(indices[order].tolist(), size)
     own = []
     with loader.runtime.progress.task(title, sum(map(len, parts.values()))) as advance:
         pixels = loader.pixels(batches[distributed.rank :: distributed.size])
-        for read, logits, rows in forward(pixels, features=bool(features), cached=cached):
-            kept = features(rows) if callable(features) else rows[:, :width].copy()
+        for read, logits, rows in extract(model, pixels, features=bool(features), cached=cached):
+            kept = (
+                features(rows) if callable(features) else rows if features else rows[:, :0].copy()
+            )
             own.append(Predictions(np.array(read), loader.labels[read], logits, kept))
             advance(len(read) * distributed.size)
     if not (done := [batch for part in distributed.gather(own) for batch in part]):
         return {}
     joined = Predictions.join(done)
-    read, first = np.unique(joined.indices, return_index=True)
-    rows_of = {domain: first[np.isin(read, indices)] for domain, indices in parts.items()}
+    scored, first = np.unique(joined.indices, return_index=True)
+    rows_of = {domain: first[np.isin(scored, indices)] for domain, indices in parts.items()}
     return {domain: joined.take(each) for domain, each in rows_of.items() if len(each)}
