@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import afield
-from afield.inference.inputs import expand_images
+from afield.data.readers.unlabelled import list_images
 from afield.views import prediction_files
 
 
@@ -44,7 +44,10 @@ def test_a_manifests_columns_come_through_in_line(cli, trained, site):
     ]
     assert all(row["confidence"] == row[f"probability_{row['label']}"] for row in rows)
     assert all(Path(row["path"]).is_file() for row in rows) and "gone.png" in result.err
-    assert [*expand_images(site)][:2] == [Path("site/dot/0.png"), Path("site/bar/0.png")]
+    assert [each.image for each in list_images(site)][:2] == [
+        Path("site/dot/0.png"),
+        Path("site/bar/0.png"),
+    ]
 
 
 def test_settings_say_how_to_read_the_manifest(cli, trained, site):

@@ -250,7 +250,7 @@ def test_the_verdict_follows_the_traffic(trained, shapes):
 
 def test_a_token_guards_all_that_tells_of_the_model(trained, shapes):
     run = afield.load(trained)
-    model = afield.Classifier(run.module, replace(run.card, rule=DecisionRule({"dot": 0}, 0.5)))
+    model = afield.Classifier(run.module, replace(run.metadata, rule=DecisionRule({"dot": 0}, 0.5)))
     body = form(("a.png", (shapes / "red/box/0.png").read_bytes()))
     with serving(model, "sesame") as client:
         for header in ("", "Bearer sesam", "Bearer sésame", "Basic sesame"):

@@ -41,8 +41,7 @@ def predict(
 
     A manifest's columns are carried through. Unreadable files are reported on stderr and skipped.
     """
-    from afield.inference.inputs import carried_columns
-    from afield.inference.open import load_with_images
+    from afield.inference.open import carried_columns, load_with_images
     from afield.inference.prediction import RowFormat
     from afield.progress import Progress
     from afield.views import prediction_files as files

@@ -1,10 +1,13 @@
 """`afield.load`: a run, a model file or an ONNX file. Only the first two import torch."""
 
 import os
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from afield.config.options import Assignments
+from afield.data.images.video import FRAME_COLUMNS, is_video
+from afield.data.readers.listing import Listing
 from afield.data.readers.unlabelled import read_tables
 from afield.data.settings import data_settings
 from afield.errors import AfieldError, missing_extra
@@ -71,3 +74,10 @@ def load_with_images(
     """A model and its images, each of them as the `data.*` settings say to read them."""
     sources = read_tables(images, data_settings(set, "a prediction"))
     return open_model(run, set, **options), sources
+
+
+def carried_columns(images: Iterable[Any]) -> list[str]:
+    """The columns of the videos, and of all the manifests that `load_with_images` has read."""
+    rows = [each.entries[0].row or () for each in images if isinstance(each, Listing)]
+    rows += [FRAME_COLUMNS for each in images if is_video(each)]
+    return list(dict.fromkeys(name for row in rows for name in row))

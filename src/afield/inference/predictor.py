@@ -84,7 +84,7 @@ class Predictor(ABC):
         self._adopt(metadata, image_size)
 
     def _adopt(self, metadata: ModelMetadata, image_size: int) -> None:
-        self.metadata = self.card = metadata
+        self.metadata = metadata
         self.classes, self.sources = list(metadata.classes), list(metadata.sources)
         self.temperature, self.rule = metadata.temperature, metadata.rule
         self.adapted = metadata.adapted
@@ -119,14 +119,18 @@ class Predictor(ABC):
     def with_settings(self, set: Assignments) -> Self:
         """This model, reading images as `data.intensity` and `data.channels` say, if they are set.
 
-        It keeps its id and path. What is derived from it is saved with those settings.
+        It keeps its id and path. What is derived from it is saved with those settings. A decision
+        rule still applies, but states no guarantee: that was measured on other pixels.
         """
         given = parse_assignments(set)
         if not (names := [name for name in ("intensity", "channels") if f"data.{name}" in given]):
             return self
-        settings, model = data_settings(given, "a prediction"), copy.copy(self)
-        model._id, changes = self.model_id, {name: getattr(settings, name) for name in names}
-        model._adopt(replace(self.metadata, **changes), self.preprocessing.size)
+        changes = {name: getattr(data_settings(given, "a prediction"), name) for name in names}
+        if all(getattr(self.metadata, name) == value for name, value in changes.items()):
+            return self
+        model, rule = copy.copy(self), self.rule and replace(self.rule, about={})
+        model._id = self.model_id
+        model._adopt(replace(self.metadata, rule=rule, **changes), self.preprocessing.size)
         return model
 
     @abstractmethod

@@ -69,7 +69,7 @@ def predict_split(
         features: Whether to keep the features, or a function that shortens them.
         cached: False for weights that will not be seen again, as in the middle of training.
     """
-    distributed = loader.runtime.distributed
+    distributed, width = loader.runtime.distributed, None if features else 0
     batches: list[list[int]] = []
     for indices in parts.values():
         order, size = scoring_order(model, len(indices))
@@ -78,9 +78,7 @@ def predict_split(
     with loader.runtime.progress.task(title, sum(map(len, parts.values()))) as advance:
         pixels = loader.pixels(batches[distributed.rank :: distributed.size])
         for read, logits, rows in extract(model, pixels, features=bool(features), cached=cached):
-            kept = (
-                features(rows) if callable(features) else rows if features else rows[:, :0].copy()
-            )
+            kept = features(rows) if callable(features) else rows[:, :width].copy()
             own.append(Predictions(np.array(read), loader.labels[read], logits, kept))
             advance(len(read) * distributed.size)
     if not (done := [batch for part in distributed.gather(own) for batch in part]):
