@@ -19,7 +19,6 @@ from afield.data.settings import DataSettings, data_settings
 from afield.data.stores import FileStore
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.progress import Progress
 from afield.storage.outputs import OutputFile
 
 # A quarter of the usual pixels finds copies and wrong labels about as well.
@@ -79,11 +78,9 @@ def check(
         write_sheet(sheet_file, catalogue, how)
     if deep:
         from afield.audit.deep import deep_findings
-        from afield.audit.measure import measure
 
         model.preprocessing = replace(model.preprocessing, intensity=intensity)
-        measured = measure(catalogue, model, Progress(progress))
-        findings = deep_findings(screening, measured) if len(catalogue) > 1 else []
+        findings = deep_findings(screening, model, progress) if len(catalogue) > 1 else []
         report = replace(report, problems=report.problems + [each.problem for each in findings])
         if page_file:
             write_page(page_file, report, findings, catalogue, how)

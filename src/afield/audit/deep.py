@@ -7,17 +7,19 @@ import numpy as np
 
 from afield.audit.findings import NearDuplicate, ShortcutProblem, SuspectLabel
 from afield.audit.labels import suspect_labels
-from afield.audit.measure import CUES, Measurements
-from afield.audit.shortcuts import find_shortcut
+from afield.audit.shortcuts import CUES, find_shortcut, measure_cues
 from afield.data.catalogue import Catalogue
 from afield.data.checks.screening import Screening
 from afield.data.names import Part
 from afield.data.problems import Problem
 from afield.data.similarity.alignment import likeness
-from afield.data.similarity.fingerprints import fingerprints_of
+from afield.data.similarity.fingerprints import thumbnail
 from afield.data.similarity.groups import linked_digests, near_duplicate_pairs
 from afield.data.similarity.near_duplicates import aligned_pairs, strata_of
 from afield.errors import listing
+from afield.inference.features import FeatureTable, extract_features
+from afield.inference.image_set import ImageSet
+from afield.inference.predictor import Predictor
 
 _EXAMPLES_PER_CLASS, _CLASSES_SHOWN = 4, 3
 _CURES = {
@@ -34,20 +36,22 @@ class Finding(NamedTuple):
     images: list[int]
 
 
-def deep_findings(screening: Screening, measured: Measurements) -> list[Finding]:
+def deep_findings(screening: Screening, model: Predictor, progress: bool) -> list[Finding]:
     """The findings of each kind, the gravest first."""
-    catalogue, digests, thumbnails = screening.catalogue, screening.digests, measured.thumbnails
-    aligned = aligned_pairs(thumbnails, digests, measured.features)
-    pairs = near_duplicate_pairs(
-        fingerprints_of(thumbnails, digests), strata_of(catalogue), aligned
-    )
+    catalogue, digests = screening.catalogue, screening.digests
+    images = ImageSet(catalogue, np.arange(len(catalogue)), max_unreadable=0)
+    extras = {"thumbnails": lambda image, _: thumbnail(image), "cues": measure_cues}
+    table = extract_features(model, images, extras=extras, progress=progress)
+    thumbnails = table.extras["thumbnails"]
+    aligned = aligned_pairs(thumbnails, digests, table.features)
+    pairs = near_duplicate_pairs(table.fingerprints, strata_of(catalogue), aligned)
     # Identical files are reported as such, so only the first of them is shown here.
     pairs = pairs[np.isin(pairs, np.unique(digests, return_index=True)[1]).all(axis=1)]
-    bundles = linked_digests(digests, pairs)
+    groups = linked_digests(digests, pairs)
     return [
         *_near_duplicates(catalogue, pairs, likeness(thumbnails, pairs)),
-        *_suspects(catalogue, measured, bundles),
-        *_shortcuts(catalogue, measured, bundles),
+        *_suspects(catalogue, table, groups),
+        *_shortcuts(catalogue, table, groups),
     ]
 
 
@@ -83,11 +87,9 @@ def _harm(across: list[str]) -> str:
     return ", so it weighs more than the others. Keep one."
 
 
-def _suspects(
-    catalogue: Catalogue, measured: Measurements, bundles: np.ndarray
-) -> Iterator[Finding]:
+def _suspects(catalogue: Catalogue, table: FeatureTable, groups: np.ndarray) -> Iterator[Finding]:
     labels = catalogue.label_ids
-    for suspect in suspect_labels(measured.features, labels, catalogue.domain_ids, bundles):
+    for suspect in suspect_labels(table.features, labels, catalogue.domain_ids, groups):
         path, probability = catalogue.name(suspect.position), suspect.probability
         label = catalogue.classes[labels[suspect.position]]
         suggested = catalogue.classes[suspect.suggested]
@@ -101,20 +103,18 @@ def _suspects(
         yield Finding(problem, [suspect.position])
 
 
-def _shortcuts(
-    catalogue: Catalogue, measured: Measurements, bundles: np.ndarray
-) -> Iterator[Finding]:
+def _shortcuts(catalogue: Catalogue, table: FeatureTable, groups: np.ndarray) -> Iterator[Finding]:
     """Each cue in the data as a whole; where it says nothing there, in each domain."""
     order = np.argsort(catalogue.domain_ids, kind="stable")
     domains = np.split(order, np.flatnonzero(np.diff(catalogue.domain_ids[order])) + 1)
     for cue, columns in CUES.items():
-        values = measured.statistics[:, columns]
-        if finding := _shortcut(catalogue, "", order, cue, values, bundles):
+        values = table.extras["cues"][:, columns]
+        if finding := _shortcut(catalogue, "", order, cue, values, groups):
             yield finding
         elif len(domains) > 1:
             for indices in domains:
                 domain = catalogue.domain(indices[0])
-                if finding := _shortcut(catalogue, domain, indices, cue, values, bundles):
+                if finding := _shortcut(catalogue, domain, indices, cue, values, groups):
                     yield finding
 
 
@@ -124,10 +124,10 @@ def _shortcut(
     indices: np.ndarray,
     cue: str,
     values: np.ndarray,
-    bundles: np.ndarray,
+    groups: np.ndarray,
 ) -> Finding | None:
     labels = catalogue.label_ids[indices]
-    if not (found := find_shortcut(values[indices], labels, bundles[indices])):
+    if not (found := find_shortcut(values[indices], labels, groups[indices])):
         return None
     names = [catalogue.classes[label] for label in found.classes]
     where = f"In domain '{domain}', the" if domain else "The"

@@ -72,12 +72,12 @@ def write_page(
 
     sections: list[dict[str, Any]] = []
     for kind, (title, about) in _SECTIONS.items():
-        cards = [
+        entries = [
             {"heading": _heading(problem), "pictures": list(map(picture, images))}
             for problem, images in by_kind[kind][:_MOST_SHOWN]
         ]
         total = len(by_kind[kind])
-        sections.append({"title": title, "about": about, "total": total, "cards": cards})
+        sections.append({"title": title, "about": about, "total": total, "entries": entries})
     others = condense(problem for problem in report.problems if problem.kind not in _SECTIONS)
     values = {"report": report, "counts": report.count_table(), "sections": sections}
     output.write(render_page("check.html", title="afield check", others=others, **values))

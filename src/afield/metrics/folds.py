@@ -9,29 +9,29 @@ from afield.seeds import stream
 VARIANCE_INFLATION = 2.0
 
 
-def deal_folds(labels: np.ndarray, units: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
-    """Each image's fold. Images of one unit stay together, and each class is spread evenly.
+def deal_folds(labels: np.ndarray, groups: np.ndarray, count: int, seed: int = 0) -> np.ndarray:
+    """Each image's fold. Images of one group stay together, and each class is spread evenly.
 
-    Units go, the largest first, to the fold that has least of their classes. Unlike scikit-learn's
+    Groups go, the largest first, to the fold that has least of their classes. Unlike scikit-learn's
     `StratifiedGroupKFold`, this takes classes of any size and leaves no fold empty.
     """
     labels = np.unique(labels, return_inverse=True)[1]
-    units, sizes = np.unique(units, return_inverse=True, return_counts=True)[1:]
-    members = np.split(np.argsort(units, kind="stable"), np.cumsum(sizes)[:-1])
+    groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)[1:]
+    members = np.split(np.argsort(groups, kind="stable"), np.cumsum(sizes)[:-1])
     order = stream("folds", seed).permutation(len(sizes))
     rarity, tally = 1 / np.bincount(labels), np.zeros((count, labels.max() + 1))
     folds, totals = np.zeros(len(labels), int), np.zeros(count)
-    for unit in order[np.argsort(-sizes[order], kind="stable")]:
-        own = labels[members[unit]]
+    for group in order[np.argsort(-sizes[order], kind="stable")]:
+        own = labels[members[group]]
         fold = np.lexsort((totals, tally[:, own] @ rarity[own] ** 2))[0]
-        folds[members[unit]] = fold
+        folds[members[group]] = fold
         np.add.at(tally[fold], own, 1)
         totals[fold] += len(own)
     return folds
 
 
 def link(*keys: np.ndarray) -> np.ndarray:
-    """A unit for each image. Those that share any key other than 0 are in one."""
+    """A group for each image. Those that share any key other than 0 are in one."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 

@@ -12,7 +12,7 @@ from afield.errors import listing
 
 RARE_BELOW = 5
 # A class is confounded with a domain that has this fraction of it, with domains weighted equally.
-_TELLTALE_SHARE = 0.9
+_REVEALING_FRACTION = 0.9
 
 
 @dataclass(frozen=True)
@@ -86,9 +86,9 @@ def class_problems(catalogue: Catalogue, domains: Sequence[str]) -> Iterator[Pro
                 "name, so no label shifts. Add images, or check the spelling."
             )
             yield Problem("missing_class", domain, message)
-    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    for name, column, share in zip(classes, counts.T, shares.T, strict=True):
-        home = domains[share.argmax()]
+    fractions = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    for name, column, fraction in zip(classes, counts.T, fractions.T, strict=True):
+        home = domains[fraction.argmax()]
         if column.sum() < RARE_BELOW:
             message = (
                 f"Class '{name}' has only {counted(column.sum(), 'image')}, too few to learn and "
@@ -102,7 +102,7 @@ def class_problems(catalogue: Catalogue, domains: Sequence[str]) -> Iterator[Pro
                 "Add images of it from other domains."
             )
             yield Problem("class_in_one_domain", name, message)
-        elif len(domains) > 1 and share.max() >= _TELLTALE_SHARE * share.sum():
+        elif len(domains) > 1 and fraction.max() >= _REVEALING_FRACTION * fraction.sum():
             message = (
                 f"Class '{name}' is far more common in domain '{home}' than elsewhere, so a model "
                 "can learn the domain's look in place of the class. Add images of it from others."

@@ -101,8 +101,10 @@ def _agreement(moved: np.ndarray, fixed: np.ndarray, overlap: np.ndarray) -> np.
     Frames, captions and backgrounds that different images share would carry the first alone.
     """
     blur = _smoothing(SIDE, 2.0)
-    shares = np.maximum(blur @ overlap @ blur.T, 1e-6)
-    first, second = ((x - blur @ (x * overlap) @ blur.T / shares) * overlap for x in (moved, fixed))
+    coverage = np.maximum(blur @ overlap @ blur.T, 1e-6)
+    first, second = (
+        (x - blur @ (x * overlap) @ blur.T / coverage) * overlap for x in (moved, fixed)
+    )
 
     def by_tile(values: np.ndarray) -> np.ndarray:
         tiles = values.reshape(len(values), SIDE // _TILE, _TILE, SIDE // _TILE, _TILE)

@@ -19,8 +19,8 @@ from afield.seeds import derive_seed, domainbed_seed
 
 logger = logging.getLogger(__name__)
 
-_VLCS_TEST_SHARE = 0.3
-_VLCS_VALIDATION_SHARE = 0.1
+_VLCS_TEST_FRACTION = 0.3
+_VLCS_VALIDATION_FRACTION = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ def split_data(
         if settings.links_near_duplicates and not is_published:
             screening = screening.with_near_duplicates_linked(sources)
             groups = group_ids(screening, catalogue.indices_of(sources))
-        parts = _honest_parts(screening, sources, holdout, settings, seed)
+        parts = _stratified_parts(screening, sources, holdout, settings, seed)
 
     def having(part: Part, domains: Sequence[str]) -> dict[str, np.ndarray]:
         members = {domain: catalogue.indices(domain) for domain in domains}
@@ -140,7 +140,7 @@ def with_in_domain_test(split: Split) -> Split:
 
 
 def _domainbed_parts(
-    screening: Screening, sources: Sequence[str], holdout: Sequence[str], share: float, seed: int
+    screening: Screening, sources: Sequence[str], holdout: Sequence[str], fraction: float, seed: int
 ) -> np.ndarray:
     # DomainBed counts unreadable files too, so they are dropped after the shuffle.
     listed = screening.listed
@@ -148,7 +148,7 @@ def _domainbed_parts(
     for domain in [*sources, *holdout]:
         indices = listed.indices(domain)
         shuffled = indices[domainbed_order(len(indices), seed, listed.domains.index(domain))]
-        out, kept = np.split(shuffled, [int(len(indices) * share)])
+        out, kept = np.split(shuffled, [int(len(indices) * fraction)])
         if np.isin(kept, screening.unreadable).all():
             out, kept = kept, out
         if domain in sources:
@@ -158,7 +158,7 @@ def _domainbed_parts(
     return np.delete(parts, screening.unreadable)
 
 
-def _honest_parts(
+def _stratified_parts(
     screening: Screening,
     sources: Sequence[str],
     holdout: Sequence[str],
@@ -167,7 +167,7 @@ def _honest_parts(
 ) -> np.ndarray:
     catalogue = screening.catalogue
     parts = catalogue.parts.copy()
-    share, cap = settings.validation, settings.max_validation
+    fraction, cap = settings.validation, settings.max_validation
     if settings.split == "official":
         cap = None
         ungiven = [name for name in sources if not parts[catalogue.indices(name)].any()]
@@ -175,19 +175,19 @@ def _honest_parts(
             for domain in ungiven:
                 parts[catalogue.indices(domain)] = pacs_parts(catalogue, domain, settings.lists)
         elif is_vlcs(catalogue, sources):
-            share = _VLCS_VALIDATION_SHARE
+            fraction = _VLCS_VALIDATION_FRACTION
             for domains in (ungiven, *([domain] for domain in holdout)):
                 pool = catalogue.indices_of(domains)
                 if not parts[pool].any():
                     test_seed = derive_seed("test", seed)
-                    parts[set_aside(screening, pool, _VLCS_TEST_SHARE, test_seed)] = Part.TEST
+                    parts[set_aside(screening, pool, _VLCS_TEST_FRACTION, test_seed)] = Part.TEST
 
     in_sources = catalogue.indices_of(sources)
     parts[in_sources[parts[in_sources] == Part.NONE]] = Part.TRAIN
     train, aside = (in_sources[parts[in_sources] == part] for part in (Part.TRAIN, Part.VALIDATION))
     is_settled = np.isin(catalogue.domain_ids[train], catalogue.domain_ids[aside])
     pool, staying = train[~is_settled], train[is_settled]
-    chosen = set_aside(screening, pool, share, seed, cap=cap, staying=staying, aside=aside)
+    chosen = set_aside(screening, pool, fraction, seed, cap=cap, staying=staying, aside=aside)
     parts[chosen] = Part.VALIDATION
 
     for domain in holdout:

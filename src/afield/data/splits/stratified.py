@@ -14,37 +14,37 @@ from afield.seeds import derive_seed
 def set_aside(
     screening: Screening,
     pool: np.ndarray,
-    share: float,
+    fraction: float,
     seed: int,
     *,
     cap: int | None = None,
     staying: np.ndarray | None = None,
     aside: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Choose `share` of each domain's images in `pool`, at most `cap`, class by class.
+    """Choose `fraction` of each domain's images in `pool`, at most `cap`, class by class.
 
-    A bundle (images linked by a group or by equal content) goes whole or not at all, and every
+    A group (images linked by a group's name or by one digest) goes whole or not at all, and every
     class of every domain keeps an image. `staying` and `aside` are images outside the pool whose
-    side is settled; their bundles follow them. No other image has any bearing on the result.
+    side is settled; their groups follow them. No other image has any bearing on the result.
     """
     nothing = np.arange(0)
     if not len(pool):
         return nothing
     staying, aside = (nothing if given is None else given for given in (staying, aside))
-    ranks = _bundle_ranks(screening, np.concatenate([pool, staying, aside]), seed)
+    ranks = _group_ranks(screening, np.concatenate([pool, staying, aside]), seed)
     ranks, ranks_staying, ranks_aside = np.split(ranks, [len(pool), len(pool) + len(staying)])
     must_stay, must_go = set(ranks_staying.tolist()), set(ranks_aside.tolist())
 
-    tally = _Tally(screening, pool, ranks, share, cap)
-    bundles = [bundle for bundle in _bundles(ranks, tally.strata) if bundle[0] not in must_stay]
+    tally = _Tally(screening, pool, ranks, fraction, cap)
+    groups = [group for group in _groups(ranks, tally.strata) if group[0] not in must_stay]
     chosen: set[int] = set()
-    for rank, strata in sorted(bundles, key=lambda bundle: bundle[0] not in must_go):
+    for rank, strata in sorted(groups, key=lambda group: group[0] not in must_go):
         if tally.can_spare(strata) and (rank in must_go or tally.comes_closer(strata)):
             tally.take(strata)
             chosen.add(rank)
-    # Where every bundle overshoots the share, the smallest is still better than none.
+    # Where every group overshoots the fraction, the smallest is still better than none.
     if unserved := tally.unserved_domains():
-        for rank, strata in sorted(bundles, key=lambda bundle: len(bundle[1])):
+        for rank, strata in sorted(groups, key=lambda group: len(group[1])):
             domains = {tally.domain_of[stratum] for stratum in strata}
             if domains & unserved and tally.can_spare(strata):
                 tally.take(strata)
@@ -61,7 +61,7 @@ class _Tally:
         screening: Screening,
         pool: np.ndarray,
         ranks: np.ndarray,
-        share: float,
+        fraction: float,
         cap: int | None,
     ) -> None:
         cells = strata_of(screening.catalogue)[pool]
@@ -73,7 +73,7 @@ class _Tally:
             own = np.flatnonzero(domains == domain)
             # Not in order of label: another domain's spelling of a class can change that order.
             own = own[np.lexsort((first[own], ranks[first[own]]))]
-            quotas[own] = _quotas(sizes[own], share, cap)
+            quotas[own] = _quotas(sizes[own], fraction, cap)
         self.domain_of: list[int] = domains.tolist()
         self.sizes: list[int] = sizes.tolist()
         self.quotas: list[int] = quotas.tolist()
@@ -100,9 +100,9 @@ def _counts(strata: list[int]) -> list[tuple[int, int]]:
     return [(strata[0], 1)] if len(strata) == 1 else list(Counter(strata).items())
 
 
-def _quotas(sizes: np.ndarray, share: float, cap: int | None) -> np.ndarray:
-    """Divide a domain's share among its classes by largest remainder, leaving each an image."""
-    total = max(round(share * sizes.sum()), int(share > 0))
+def _quotas(sizes: np.ndarray, fraction: float, cap: int | None) -> np.ndarray:
+    """Divide a domain's fraction among its classes by largest remainder, leaving each an image."""
+    total = max(round(fraction * sizes.sum()), int(fraction > 0))
     total = min(total, cap or total)
     exact = sizes * total / sizes.sum()
     quotas = np.minimum(exact.astype(np.int64), sizes - 1)
@@ -111,8 +111,8 @@ def _quotas(sizes: np.ndarray, share: float, cap: int | None) -> np.ndarray:
     return quotas
 
 
-def _bundles(ranks: np.ndarray, strata: np.ndarray) -> Iterator[tuple[int, list[int]]]:
-    """Each bundle's rank and the strata of its images, by rising rank."""
+def _groups(ranks: np.ndarray, strata: np.ndarray) -> Iterator[tuple[int, list[int]]]:
+    """Each group's rank and the strata of its images, by rising rank."""
     order = np.argsort(ranks, kind="stable")
     distinct, starts = np.unique(ranks[order], return_index=True)
     ordered, bounds = strata[order].tolist(), [*starts.tolist(), len(order)]
@@ -120,8 +120,8 @@ def _bundles(ranks: np.ndarray, strata: np.ndarray) -> Iterator[tuple[int, list[
         yield rank, ordered[bounds[position] : bounds[position + 1]]
 
 
-def _bundle_ranks(screening: Screening, indices: np.ndarray, seed: int) -> np.ndarray:
-    """Per image, a random number that its whole bundle shares.
+def _group_ranks(screening: Screening, indices: np.ndarray, seed: int) -> np.ndarray:
+    """Per image, a random number that is the same for its whole group.
 
     It comes from the content and the seed, so renaming a file moves nothing, and adding one
     moves few others.
@@ -130,7 +130,7 @@ def _bundle_ranks(screening: Screening, indices: np.ndarray, seed: int) -> np.nd
     if groups.any():
         digests = linked_digests(digests, pairs_of_equals(groups))
     # SplitMix64's finaliser, which is one-to-one.
-    mixed = digests ^ np.uint64(derive_seed("split", seed))
-    mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ mixed >> np.uint64(31)
+    hashed = digests ^ np.uint64(derive_seed("split", seed))
+    hashed = (hashed ^ hashed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    hashed = (hashed ^ hashed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return hashed ^ hashed >> np.uint64(31)
