@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from data.making import catalogue_of, grid, make_tree, rows_of, split_of, write
 from PIL import Image
-from sklearn.linear_model import Ridge
 
 from afield.audit import labels as probe
 from afield.audit.check import check
@@ -115,17 +114,13 @@ def test_wrong_labels_are_found_with_their_class():
     assert probe.suspect_labels(features, truth, truth, everyone) == []  # A class per domain.
 
 
-def test_the_closed_form_equals_refitting_without_each_image(monkeypatch):
-    monkeypatch.setattr(probe, "_DISTRUST", np.inf)
-    features, labels = clusters(30)
-    inputs, targets = probe._whitened(features - features.mean(axis=0)), np.eye(3)[labels] - 1 / 3
-    ridge = Ridge(probe._PENALTY, fit_intercept=False)
-    refitted = [
-        ridge.fit(np.delete(inputs, i, 0), np.delete(targets, i, 0)).predict(inputs[[i]])[0]
-        for i in range(30)
-    ]
-    scores = probe._left_out_scores(features, labels, 0 * labels, 3)
-    assert scores - 1 / 3 == pytest.approx(np.array(refitted), abs=1e-3)
+def test_copies_do_not_vouch_for_each_other():
+    rng, truth = np.random.default_rng(0), np.arange(60) % 2
+    features = rng.normal(size=(60, 200)) + 12 * np.eye(200)[truth]
+    rows = np.r_[np.arange(60), [0] * 4]
+    labels = np.where(rows == 0, 1, truth[rows])
+    found = probe.suspect_labels(features[rows], labels, 0 * rows, rows)
+    assert sorted(each.position for each in found) == [0, 60, 61, 62, 63]
 
 
 def test_a_shortcut_names_the_class_that_it_gives_away():

@@ -5,7 +5,7 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from afield.metrics.classification import classification_scores, paired_difference
-from afield.metrics.folds import deal_folds, link
+from afield.metrics.folds import deal_folds
 
 
 def draw(rng, patients, each, classes=3):
@@ -66,13 +66,7 @@ def test_a_perfect_score_has_room_below_and_one_group_or_class_has_none():
 
 
 def test_folds_keep_linked_images_together_and_spread_classes():
-    units = link(np.array([7, 7, 0, 0, 0, 9]), np.array([1, 2, 2, 3, 4, 4]))
-    assert [np.flatnonzero(units == unit).tolist() for unit in np.unique(units)] == [
-        [0, 1, 2],
-        [3],
-        [4, 5],
-    ]
-    labels, units = np.repeat([0, 1, 2], [60, 20, 10]), np.arange(90) // 2
-    folds = deal_folds(labels, units, 5)
+    labels, groups = np.repeat([0, 1, 2], [60, 20, 10]), np.arange(90) // 2
+    folds = deal_folds(labels, groups, 5)
     assert (folds[::2] == folds[1::2]).all()
     assert all(np.bincount(labels[folds == fold]).tolist() == [12, 4, 2] for fold in range(5))

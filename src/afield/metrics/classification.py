@@ -103,20 +103,6 @@ def balanced_accuracy(right: np.ndarray, truth: np.ndarray, groups: np.ndarray) 
     return Estimate.mean(Estimate.ratio(right & own, own, groups) for own in classes)
 
 
-def paired_gain(
-    before: np.ndarray, after: np.ndarray, truth: np.ndarray, groups: np.ndarray
-) -> dict[str, Any]:
-    """The balanced accuracy of two models that were right on these images, and the difference."""
-    old, new = (balanced_accuracy(each, truth, number_groups(groups)) for each in (before, after))
-    ends = {
-        "before": old.interval(),
-        "after": new.interval(),
-        "gain": difference_interval(old, new),
-    }
-    scores = {"before": old.value, "after": new.value, "gain": new.value - old.value}
-    return {"images": len(truth), **scores, "interval": ends}
-
-
 def _class_estimates(
     own: np.ndarray, called: np.ndarray, groups: np.ndarray
 ) -> dict[str, Estimate | None]:

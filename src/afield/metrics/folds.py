@@ -28,17 +28,3 @@ def deal_folds(labels: np.ndarray, groups: np.ndarray, count: int, seed: int = 0
         np.add.at(tally[fold], own, 1)
         totals[fold] += len(own)
     return folds
-
-
-def link(*keys: np.ndarray) -> np.ndarray:
-    """A group for each image. Those that share any key other than 0 are in one."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    count, edges = len(keys[0]), []
-    for key in keys:
-        _, firsts, inverse = np.unique(key, return_index=True, return_inverse=True)
-        edges.append(np.stack([np.arange(count), firsts[inverse]])[:, key != 0])
-    ends = np.hstack(edges)
-    graph = coo_array((np.ones(ends.shape[1]), tuple(ends)), shape=(count, count))
-    return connected_components(graph, directed=False)[1]
