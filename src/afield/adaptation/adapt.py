@@ -12,7 +12,7 @@ from afield.adaptation.inputs import TO_FIT, TO_MEASURE, Labels, group_names, gr
 from afield.adaptation.refit import recentre, refit_to_prior
 from afield.adaptation.sampling import stratify
 from afield.adaptation.source import Source, adapted_model
-from afield.adaptation.tuning import should_tune, tune_if_better
+from afield.adaptation.tuning import should_tune, try_tuning
 from afield.adaptation.update import Update, update
 from afield.config.options import Assignments
 from afield.data.open import DataSource
@@ -156,9 +156,11 @@ def _with_labels(
     found, tuning = update(source, features, np.arange(len(table)), labels, **design), None
     start, site_features = model, site.features
     if should_tune(model, counts, found) if tune is None else tune:
-        tuned, tuning = tune_if_better(model, source, features, table, others, design, progress)
-        if tuned is not None:
-            start, features, found = tuned
+        tried = try_tuning(model, source, table, others, design, progress)
+        scores = {"before": tried.head_alone.after.value, "after": tried.update.after.value}
+        tuning = scores | {"gain": tried.gain, "images": tried.update.scored}
+        if tried.gain > 0:
+            start, features, found = tried.model, tried.features, tried.update
             site_features = extract_features(start, site, progress=progress).features
     if found.harmful:
         raise AfieldError(

@@ -1,5 +1,6 @@
 """Tuning the backbone at a site, where there are labels enough for that to beat the head alone."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from afield.inference.novelty import FeatureStatistics
 from afield.inference.predictor import Predictor
 from afield.metrics.folds import deal_folds
 from afield.storage.run_folder import MODEL_NAME
+from afield.targets import Target
 
 # From this many labels in all and of each class, tuning wins on the field suite: docs/results.md.
 _LEAST_LABELS, _LEAST_PER_CLASS = 100, 10
@@ -25,47 +27,38 @@ def should_tune(model: Predictor, counts: np.ndarray, head_alone: Update) -> boo
     return is_enough and model.file_name == MODEL_NAME and head_alone.after.value < _GOOD_ENOUGH
 
 
-def tuned_model(
-    model: Predictor, source: Source, table: FeatureTable, unlabelled: np.ndarray, progress: bool
-) -> Predictor:
-    """A copy that is tuned on the table's images.
+@dataclass(frozen=True, eq=False)
+class Tuned:
+    """A tuned model, its features and update, and the head alone on the same held-out labels."""
 
-    Its features have moved, so its head and statistics replace those of the sources for good.
+    model: Predictor
+    features: np.ndarray
+    update: Update
+    head_alone: Update
+
+    @property
+    def gain(self) -> float:
+        return self.update.after.value - self.head_alone.after.value
+
+
+def try_tuning(
+    model: Predictor,
+    source: Source,
+    table: FeatureTable,
+    others: FeatureTable,
+    design: dict[str, Any],
+    progress: bool,
+) -> Tuned:
+    """Tune on three quarters of the labels and score on the rest. The head is fitted to them all.
+
+    Args:
+        others: The site's unlabelled images. Features are of the `table` and then of these.
+        design: The keywords of `update`.
     """
     if model.file_name != MODEL_NAME:
         raise AfieldError("--tune needs the run that this ONNX file was exported from.")
     from afield.runs.tune import tune_backbone
 
-    assert table.labels is not None
-    head = refit_labelled(source, table.features.astype(float), table.labels, unlabelled)
-    tuned = tune_backbone(model.derive(head), table, progress)
-    features = extract_features(tuned, table, cached=False, progress=progress).features
-    return tuned.derive(
-        reference=FeatureStatistics.fit(features, table.labels, len(model.classes)),
-        source_head=None,
-        source_reference=None,
-        adaptation={"tuned_on": len(table)},
-    )
-
-
-def tune_if_better(
-    model: Predictor,
-    source: Source,
-    features: np.ndarray,
-    table: FeatureTable,
-    others: FeatureTable,
-    design: dict[str, Any],
-    progress: bool,
-) -> tuple[tuple[Predictor, np.ndarray, Update] | None, dict[str, Any]]:
-    """Tune on three quarters of the labels, and compare with the head alone on the rest.
-
-    The head is fitted to all the labels either way. Returns the tuned model, its features and its
-    update if it won, and the comparison.
-
-    Args:
-        features: The model's, of the `table` and then the `others`.
-        design: The keywords of `update`.
-    """
     assert table.labels is not None
     labels, rows = table.labels, np.arange(len(table))
     held_out = deal_folds(labels, design["groups"][rows], _PARTS) == 0
@@ -74,13 +67,19 @@ def tune_if_better(
             f"--tune needs {_PARTS} labels each of two classes, from different groups if there are "
             "groups, to tell whether it helps. Label more images, or pass --no-tune."
         )
-    unlabelled = others.sample(UNLABELLED_IMAGES).features
-    tuned = tuned_model(model, source, table.take(~held_out), unlabelled, progress)
+    known, unlabelled = table.features[~held_out], others.sample(UNLABELLED_IMAGES).features
+    head = refit_labelled(source, known.astype(float), labels[~held_out], unlabelled)
+    tuned = tune_backbone(model.derive(head), table.take(~held_out), progress)
     parts = (extract_features(tuned, x, progress=progress) for x in (table, others) if len(x))
     moved = np.concatenate([each.features for each in parts])
-    test = design | {"held_out": held_out}
-    alone = update(source, features, rows, labels, **test)
+    # The features have moved, so the sources' head and statistics are void for good.
+    classes = np.append(labels, Target().predict(head(moved[len(table) :])))
+    tuned = tuned.derive(
+        reference=FeatureStatistics.fit(moved, classes, len(model.classes)),
+        source_head=None,
+        source_reference=None,
+        adaptation={"tuned_on": int((~held_out).sum())},
+    )
+    test, features = design | {"held_out": held_out}, np.vstack([table.features, others.features])
     found = update(Source.of(tuned), moved, rows, labels, **test | {"seen": None})
-    comparison = {"before": alone.after.value, "after": found.after.value, "images": found.scored}
-    comparison["gain"] = found.after.value - alone.after.value
-    return (tuned, moved, found) if comparison["gain"] > 0 else None, comparison
+    return Tuned(tuned, moved, found, update(source, features, rows, labels, **test))
