@@ -41,6 +41,17 @@ def test_chance_depends_on_the_classes_and_the_number_of_images(recalls, images,
     assert bool(at_chance(scores(recalls, images))) == expected
 
 
+def test_train_at_chance_says_so_everywhere(cli, noise, tmp_path):
+    result = cli("train", noise, "--out", tmp_path, *TINY_FLAGS, "--steps=0")
+    assert "better than chance on source validation" in result.out and "Next" not in result.out
+    assert "at chance" in result.err and "at chance" in (tmp_path / "report.html").read_text()
+    assert json.loads((tmp_path / "summary.json").read_text())["at_chance"] == ["source validation"]
+
+
+def test_a_good_run_is_not_at_chance(trained):
+    assert trained.summary["at_chance"] == []
+
+
 def test_kfold_at_chance_suggests_nothing(cli, noise, tmp_path):
     options = "--kfold=2", "--no-final", "--no-robustness", *TINY_FLAGS, "--steps=0"
     result = cli("crossval", noise, "--out", tmp_path, *options)

@@ -25,7 +25,9 @@ from afield.runs.resume import require_same
 from afield.runs.settings import Settings
 from afield.storage.run_folder import RunFolder, locked
 from afield.version import __version__
+from afield.views.chance import FIELDS, VALIDATION
 from afield.views.run_report import RunView, write_run_report
+from afield.views.warnings import chance_warnings
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +137,8 @@ def report(
     reader = prepared.loader.reader
     findings = gather_findings(model, reader, validation, scores.holdout)
     holdout = Evaluation.of(scores.holdout, reader.catalogue, model.classes).to_json()
+    pooled = {VALIDATION: Predictions.join(validation.values())} if validation else {}
+    validated = Evaluation.of(pooled, reader.catalogue, model.classes).to_json()
     source_bins = findings.reliability.get("sources")
     advice = lower_rate_advice(prepared.settings, prepared.method)
     summary = {
@@ -142,6 +146,7 @@ def report(
         "sources": model.sources,
         "validation_accuracy": fitted.validation.accuracy,
         "source_accuracy": fitted.validation.accuracies,
+        "validation_scores": {name: validated[name] for name in FIELDS},
         "selected_step": fitted.step,
         **{f"holdout_{name}": value for name, value in holdout.items()},
         "holdout_unscored": scores.unscored,
@@ -155,6 +160,7 @@ def report(
         "problems": [asdict(problem) for problem in prepared.screening.problems],
         "seconds": round(time.monotonic() - began + fitted.earlier_seconds, 2),
     }
+    summary["at_chance"] = list(chance_warnings(summary))
     findings.write(folder.findings)
     write_run_report(folder.report, RunView(summary, config, fitted.records, findings))
     folder.finish(summary)
