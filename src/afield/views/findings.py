@@ -1,6 +1,6 @@
 """findings.json: what a report shows of a model's predictions."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from afield.errors import AfieldError, first_line, require_known_format
@@ -8,7 +8,7 @@ from afield.files import read_json_object, write_json
 from afield.metrics.calibration import Bin
 
 FORMAT_VERSION = 2
-MISTAKES_SHOWN = EXAMPLES_SHOWN = 12
+MISTAKES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,6 @@ class Findings:
     reliability: dict[str, list[Bin]]
     points: list[tuple[float, float, str, str]]
     projection: str
-    examples: list[dict] = field(default_factory=list)
 
     def write(self, path: Path) -> None:
         write_json(path, {"format_version": FORMAT_VERSION, **asdict(self)}, indent=None)
@@ -40,6 +39,6 @@ class Findings:
         document = read_json_object(path)
         try:
             require_known_format(path, document.pop("format_version"), FORMAT_VERSION)
-            return cls(**document | {"examples": []})
+            return cls(**{each.name: document[each.name] for each in fields(cls)})
         except (KeyError, TypeError) as error:
             raise AfieldError(f"{path} is damaged ({first_line(error)}).") from error
