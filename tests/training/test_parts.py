@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from afield.data.loading.sampling import Sampler
 from afield.heads import logistic_head
-from afield.metrics.intervals import wilson_interval
+from afield.metrics.intervals import binomial_interval
 from afield.training.averaging import RunningMean
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.head import even_sample
@@ -119,5 +119,5 @@ def test_the_heads_sample_is_even_over_classes_and_domains():
 def test_the_interval_is_scipys():
     from scipy.stats import binomtest
 
-    expected = binomtest(170, 210).proportion_ci(method="wilson")
-    assert wilson_interval(170 / 210, 210) == pytest.approx(expected, abs=1e-6)
+    expected = binomtest(170, 210).proportion_ci()
+    assert binomial_interval(170 / 210, 210) == pytest.approx(expected, abs=1e-6)

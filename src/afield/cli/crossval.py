@@ -64,7 +64,7 @@ def crossval(
         worst = f"the worst is {result.worst_domain}, with {percent(result.worst)}"
         print(printable(f"The mean accuracy is {mean}{after}; {worst}."))
         if result.mean_interval is None:
-            print("The mean has no interval: that needs 3 or more domains whose scores differ.")
+            print("The mean has no interval: that needs 3 or more domains.")
     print_robustness(result.robustness)
     print_warnings(result.warnings)
     print(printable(f"Backbone {result.backbone}; pretraining: {result.pretraining}."))

@@ -1,18 +1,17 @@
-"""How far a measured accuracy can be trusted."""
+"""Textbook 95% intervals. Those of scores over groups of images are in `estimates`."""
 
 import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-_Z_95 = 1.959964
 
+def binomial_interval(accuracy: float, images: int) -> tuple[float, float]:
+    """Clopper and Pearson's interval of an accuracy measured on this many independent images."""
+    from scipy.special import betaincinv
 
-def wilson_interval(accuracy: float, images: float) -> tuple[float, float]:
-    """The 95% interval of an accuracy measured on this many independent images."""
-    prior = _Z_95**2 / images
-    centre = (accuracy + prior / 2) / (1 + prior)
-    reach = math.sqrt(prior * accuracy * (1 - accuracy) + prior**2 / 4) / (1 + prior)
-    return max(centre - reach, 0.0), min(centre + reach, 1.0)
+    right, wrong = accuracy * images, (1 - accuracy) * images
+    low = betaincinv(right, wrong + 1, 0.025) if right else 0
+    return float(low), float(betaincinv(right + 1, wrong, 0.975) if wrong else 1)
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float] | None:

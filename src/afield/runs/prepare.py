@@ -11,7 +11,7 @@ import torch
 from afield.data.checks.screening import Screening
 from afield.data.images.levels import choose_intensity
 from afield.data.loading.reader import CatalogueReader
-from afield.data.splits.split import Split, split_data
+from afield.data.splits.split import Split, split_data, split_leaks, with_in_domain_test
 from afield.inference.model_file import ModelMetadata
 from afield.inference.scoring import Loader
 from afield.methods.contract import Method
@@ -84,11 +84,15 @@ def prepare(
 
     # Up to here no image has been read, so a wrong setting fails at once.
     screening = inputs.screener.screen(data, [*sources, *holdout], runtime.progress.shown)
-    for problem in screening.problems if runtime.distributed.is_main else ():
-        log.warning("%s", problem.message)
+    warn = log.warning if runtime.distributed.is_main else log.debug
+    for problem in screening.problems:
+        warn("%s", problem.message)
     split = split_data(screening, sources, holdout, data, settings.train.seed)
+    for problem in split_leaks(screening, split):
+        warn("%s", problem.message)
+        screening = replace(screening, problems=(*screening.problems, problem))
     if settings.domains.in_domain_test:
-        split = _with_in_domain_test(split)
+        split = with_in_domain_test(split)
     catalogue = screening.catalogue
     training = np.concatenate(list(split.train.values()))
     if settings.stored:
@@ -134,12 +138,3 @@ def prepare(
 def precision_of(settings: Settings, method: Method, device: torch.device) -> str:
     plain_loss = method.is_separable() and not method.needs.second_order
     return choose_precision(settings.train.precision, device, plain_loss)
-
-
-def _with_in_domain_test(split: Split) -> Split:
-    """Indices run class by class, so every other one makes two like halves."""
-    return replace(
-        split,
-        validation={domain: indices[::2] for domain, indices in split.validation.items()},
-        test=split.test | {domain: indices[1::2] for domain, indices in split.validation.items()},
-    )

@@ -64,7 +64,8 @@ def calibrate(prepared: Prepared, fitted: Fitted) -> tuple[ModelMetadata, dict[s
 
 def _seen_images(prepared: Prepared) -> SeenImages:
     split, catalogue = prepared.split, prepared.screening.catalogue
-    fingerprints, seen = prepared.screening.image_fingerprints(list(split.train)), SeenImages()
+    sources, seen = list(split.train), SeenImages()
+    fingerprints = prepared.screening.image_fingerprints(sources, prepared.metadata.intensity)
     roles: dict[Role, dict] = {"training": split.train, "validation": split.validation}
     for role, parts in roles.items():
         indices = np.concatenate(list(parts.values()))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from afield.errors import listing
-from afield.metrics.intervals import wilson_interval
+from afield.metrics.intervals import binomial_interval
 
 VALIDATION = "source validation"
 FIELDS = ("accuracy", "balanced_accuracy", "class_accuracy", "images", "interval")
@@ -18,7 +18,7 @@ def at_chance(scores: Mapping[str, Any]) -> dict[str, str]:
     for domain in scores.get("accuracy", ()):
         value, classes = scores["balanced_accuracy"][domain], len(scores["class_accuracy"][domain])
         stored = scores.get("interval", {}).get(domain, {}).get("balanced_accuracy")
-        low, high = stored or wilson_interval(value, scores["images"][domain])
+        low, high = stored or binomial_interval(value, scores["images"][domain])
         if classes > 1 and low <= 1 / classes and value < _HIGH:
             how = "is at chance, no" if value <= 1 / classes else "may be at chance, not clearly"
             found[domain] = (

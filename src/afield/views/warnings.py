@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from afield.metrics.intervals import wilson_interval
+from afield.metrics.intervals import binomial_interval
 from afield.views.chance import at_chance
 
 # Predictions have collapsed when this fraction of the other classes' images get one label.
@@ -28,7 +28,9 @@ def _accuracy_interval(scores: Mapping[str, Any], domain: str) -> tuple[float, f
     """Older runs store none, and a single group is a single observation."""
     stored = scores.get("interval", {}).get(domain)
     count = 1 if stored else scores["images"][domain]
-    low, high = (stored or {}).get("accuracy") or wilson_interval(scores["accuracy"][domain], count)
+    low, high = (stored or {}).get("accuracy") or binomial_interval(
+        scores["accuracy"][domain], count
+    )
     return low, high
 
 

@@ -36,11 +36,14 @@ class Screening:
     unreadable: np.ndarray  # Indices into `listed`.
     finder: NearDuplicateFinder
 
-    def image_fingerprints(self, domains: Sequence[str]) -> np.ndarray:
-        """A row per image of `catalogue`. Those of other domains are zeros."""
-        found = np.zeros((len(self.catalogue), FINGERPRINT_BYTES), np.uint8)
+    def image_fingerprints(self, domains: Sequence[str], intensity: str) -> np.ndarray:
+        """A row per image of `catalogue`, as read under `intensity`. Other domains' are zeros."""
+        found, finder = np.zeros((len(self.catalogue), FINGERPRINT_BYTES), np.uint8), self.finder
+        if intensity != finder.settings.intensity:
+            settings = replace(finder.settings, intensity=intensity, group_near_duplicates=False)
+            finder = NearDuplicateFinder(settings, finder.progress)
         for domain in domains:
-            own = self.finder.fingerprints(self.catalogue, self.digests, domain)
+            own = finder.fingerprints(self.catalogue, self.digests, domain)
             found[self.catalogue.indices(domain)] = own
         return found
 

@@ -17,8 +17,7 @@ from afield.evaluation.result import Evaluation, image_rows
 from afield.evaluation.robustness import MOST_IMAGES, predict_corrupted, robustness_table
 from afield.files import write_json, write_text
 from afield.inference.features import extract_features
-from afield.metrics.folds import deal_folds
-from afield.metrics.intervals import wilson_interval
+from afield.metrics.folds import VARIANCE_INFLATION, deal_folds
 from afield.metrics.predictions import Predictions
 from afield.runs.build import check_batches
 from afield.runs.domains import choose_domains
@@ -82,18 +81,16 @@ def run_kfold(
         runs["final"] = train("Training on all the data", out / FINAL_NAME)
 
     pooled, first = Predictions.join(predictions.values()), next(iter(runs.values()))
-    scores = Evaluation.of(predictions | {ALL_FOLDS: pooled}, catalogue, first.classes).to_json()
+    about = predictions | {ALL_FOLDS: pooled}, catalogue, first.classes
+    scores = Evaluation.of(*about, inflation={ALL_FOLDS: VARIANCE_INFLATION}).to_json()
     unscored = {ALL_FOLDS: sum(map(len, held.values())) - len(pooled.indices)}
     together = {"accuracy": {ALL_FOLDS: scores["accuracy"][ALL_FOLDS]}, "unscored": unscored}
     accuracy = {name: scores["accuracy"][name] for name in held}
     worst = min(accuracy, key=accuracy.__getitem__)
     result = CrossValidation(
         holdout_accuracy=accuracy,
-        holdout_interval={
-            name: scores["interval"][name]["accuracy"]
-            or wilson_interval(value, 1)  # One group is one observation.
-            for name, value in accuracy.items()
-        },
+        # A fold of one group says nothing of other groups.
+        holdout_interval={name: scores["interval"][name]["accuracy"] or (0, 1) for name in held},
         mean=fmean(accuracy.values()),
         mean_interval=scores["interval"][ALL_FOLDS]["accuracy"],
         worst=accuracy[worst],

@@ -12,7 +12,6 @@ from afield.data.names import match_domains
 from afield.data.open import DataSource
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, write_json
-from afield.metrics.intervals import mean_interval
 from afield.runs.command import repeating_command
 from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
@@ -198,9 +197,7 @@ def _summarise(runs: list[Run], folds: list[list[str]], final: Run | None) -> Cr
 
 
 def _mean_interval(accuracies: list[float]) -> tuple[float, float] | None:
-    """None where it would say nothing, or too much: two domains, or all with one score."""
-    ends = mean_interval(accuracies)
-    if ends is None or len(accuracies) < _LEAST_DOMAINS_FOR_INTERVAL:
-        return None
-    low, high = max(ends[0], 0.0), min(ends[1], 1.0)
-    return (low, high) if 1e-9 < high - low < 1 else None
+    from afield.metrics.estimates import mean_score_interval
+
+    enough = len(accuracies) >= _LEAST_DOMAINS_FOR_INTERVAL
+    return mean_score_interval(accuracies) if enough else None
