@@ -184,7 +184,8 @@ def _usable(table: FeatureTable, classes: list[str]) -> tuple[np.ndarray, list[s
     """One row for each image that has one label, of a class of the model's."""
     assert table.labels is not None
     warnings, digests = [], digests_of(table.fingerprints)
-    rows = np.sort(np.unique(np.c_[digests.astype(int), table.labels], True, axis=0)[1])
+    pairs = np.c_[digests.astype(int), table.labels]
+    rows = np.sort(np.unique(pairs, axis=0, return_index=True)[1])
     images, counts = np.unique(digests[rows], return_counts=True)
     if (torn := np.isin(digests[rows], images[counts > 1])).any():
         warnings.append(

@@ -36,7 +36,6 @@ from afield.inference.predictor import Predictor
 from afield.inference.shift_test import compare_batch
 from afield.seeds import stream
 from afield.storage.outputs import OutputFolder
-from afield.storage.reports import FORMAT_VERSION
 from afield.targets import Target
 from afield.views.assessment import assessment_page, labelling_sheet
 from afield.views.labelling import labelling_page, picture_url
@@ -44,6 +43,7 @@ from afield.views.pages import thumbnail_url
 
 log = logging.getLogger(__name__)
 
+FORMAT_VERSION = 1
 _FILES = ("assessment.json", "label.html", "to_label.csv", "report.html")
 _PER_CLASS, _LEAST_PICKS, _MOST_PICKS_UNASKED, _MOST_PICKS = 5, 20, 200, 1000
 _PIXELS = ("data.channels", "data.intensity")

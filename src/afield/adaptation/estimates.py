@@ -1,4 +1,9 @@
-"""Balanced accuracy and paired gains, with intervals, from a few labels of unequal weight."""
+"""Balanced accuracy and paired gains, with intervals, from a few labels of unequal weight.
+
+In a stratified draw, a rare class's misses lie in a large stratum, of which few images are drawn.
+`metrics.estimates` would take the class's weights from its labelled images alone, and cover 84% of
+the time where these intervals allow for a miss that was not drawn.
+"""
 
 from dataclasses import dataclass
 
@@ -17,11 +22,6 @@ class Estimate:
     value: float
     low: float
     high: float
-
-
-def proportion(hits: np.ndarray, groups: np.ndarray | None = None) -> Estimate:
-    """The fraction of images, drawn with equal probability, for which `hits` is true."""
-    return balanced_accuracy(hits, np.zeros(len(hits), int), 1, None, groups)
 
 
 def balanced_accuracy(

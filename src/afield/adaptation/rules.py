@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from afield.adaptation.estimates import Estimate, proportion
+from afield.adaptation.estimates import Estimate
 from afield.data.problems import counted
 from afield.errors import AfieldError, unknown_name
 from afield.metrics.decision import DecisionRule
+from afield.metrics.estimates import proportion_interval
 from afield.metrics.risk import (
     confidence_threshold,
     false_alarm_threshold,
@@ -129,9 +130,16 @@ def threshold_table(
         return []
     reached = np.quantile(probabilities[positive], 1 - np.array(_TABLE_RECALLS), method="lower")
 
+    numbers = (
+        np.zeros(len(positive), int)
+        if groups is None
+        else np.unique(groups, return_inverse=True)[1] + 1
+    )
+
     def rate(threshold: float, rows: np.ndarray) -> Estimate:
-        return proportion(
-            probabilities[rows] >= threshold, None if groups is None else groups[rows]
+        hits = probabilities >= threshold
+        return Estimate(
+            float(hits[rows].mean()), *proportion_interval(hits, rows, numbers) or (0, 1)
         )
 
     # Rounded down, so that a threshold as printed gives the row's figures.
