@@ -69,6 +69,11 @@ def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip() or name
 
 
+def folded(name: str) -> str:
+    """A file's name as a file system that ignores case and Unicode form compares it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def common_folder(paths: Sequence[str]) -> str:
     """The folder, with its final slash, that all these paths start with. It may be empty."""
     start = os.path.commonprefix([min(paths), max(paths)])  # noqa: RUF071 (cut at a slash below)

@@ -26,11 +26,11 @@ from afield.data.readers.labels import relabel
 from afield.data.readers.listing import Listing
 from afield.data.readers.manifests.reader import read_manifest, read_manifests
 from afield.data.readers.npz import is_npz, npz_columns
-from afield.data.readers.patterns import select, with_groups_applied, with_names_applied
+from afield.data.readers.patterns import apply_name_pattern, select
 from afield.data.readers.unlabelled import list_unlabelled
 from afield.data.settings import DataSettings
 from afield.data.stores import FileStore, MapDataset
-from afield.errors import AfieldError, listing
+from afield.errors import AfieldError
 from afield.files import PathLike
 
 # Any stands for DataFrames and Hugging Face data sets, whose libraries need not be installed.
@@ -47,11 +47,10 @@ def open_data(data: DataSource, settings: DataSettings) -> Catalogue:
 def open_images(images: Any, settings: DataSettings) -> Catalogue:
     """Catalogue whatever `predict` takes, in the order given, with groups but without labels."""
     found = list_unlabelled(images, settings)
-    is_one = isinstance(images, str | os.PathLike)
-    if "group" in settings.name_groups and isinstance(found.store, FileStore):
-        found.entries = with_groups_applied(found.entries, settings)
-        found.note_groups("names", "data.name_pattern")
-    find_groups(found, os.fspath(images) if is_one else "the images", settings)
+    where = os.fspath(images) if isinstance(images, str | os.PathLike) else "the images"
+    if isinstance(found.store, FileStore):
+        apply_name_pattern(found, where, settings, labelled=False)
+    find_groups(found, where, settings)
     return catalogue_of(found, settings)
 
 
@@ -72,12 +71,7 @@ def list_data(data: DataSource, settings: DataSettings) -> Listing:
     found, where = _read(data, settings), location_of(data) or "the data"
     if isinstance(found.store, FileStore):
         select(found, where, settings)
-        if settings.name_pattern:
-            found.entries, problems = with_names_applied(found.entries, where, settings)
-            found.problems += problems
-            found.reading.append(f"the {listing(settings.name_groups)} from each file's name")
-            if "group" in settings.name_groups:
-                found.note_groups("names", "data.name_pattern")
+        apply_name_pattern(found, where, settings)
     relabel(found, where, settings)
     find_groups(found, where, settings)
     return found

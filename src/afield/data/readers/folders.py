@@ -212,8 +212,8 @@ def _are_accidental(entries: list[Entry]) -> bool:
     """Whether the classes are mostly `train`, `test` or `images`. One alone may be a vehicle."""
     counts = Counter(entry.label for entry in entries)
     suspects = list(filter(is_arrangement, counts))
-    share = sum(map(counts.__getitem__, suspects)) / max(len(entries), 1)
-    return share == 1 or (len(suspects) > 1 and share > 0.5)
+    fraction = sum(map(counts.__getitem__, suspects)) / max(len(entries), 1)
+    return fraction == 1 or (len(suspects) > 1 and fraction > 0.5)
 
 
 def _doubtful_classes(root: Path, labels: set[str], are_sources: bool) -> Iterator[Problem]:

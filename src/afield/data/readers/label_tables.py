@@ -26,7 +26,7 @@ _OUTPUT_NAME = re.compile(r"submission|predict|readme|licen[sc]e", re.IGNORECASE
 _DEEPEST = 3
 # More tables than this in one folder describe an image each.
 _MOST_PER_FOLDER = 64
-# A table that cannot be read is worth a word if it has rows for this share of the images.
+# A table that cannot be read is worth a word if it has rows for this fraction of the images.
 _LEAST_ROWS = 0.2
 
 

@@ -58,6 +58,13 @@ def relabel(found: Listing, where: str, settings: DataSettings) -> None:
         found.problems += _several_labels(where, several, separator)
     if any(old != new or not new for old, new in labels.items()):
         _replace_labels(found, where, labels, counts, settings)
+    if found.skipped and not settings.blank_label:
+        message = (
+            f"{where}: left out {counted(len(found.skipped), 'image')} without a label, such as "
+            f"{found.store.name('', found.skipped[0])}. To make them a class, name it with "
+            "data.blank_label."
+        )
+        found.problems.append(Problem("unlabelled", where, message))
     found.problems += _placeholders(where, Counter(entry.label for entry in found.entries))
 
 
@@ -71,13 +78,6 @@ def _replace_labels(
             f"No image of {where} is left once blank labels and data.drop are left out. "
             f"Its labels are: {listing(repr(label) for label in counts)}."
         )
-    if counts[""] and not settings.blank_label:
-        example = found.store.name("", found.skipped[-1])
-        message = (
-            f"{where}: left out {counted(counts[''], 'image')} without a label, such as {example}. "
-            "To make them a class, name it with data.blank_label."
-        )
-        found.problems.append(Problem("unlabelled", where, message))
     if counts[""]:
         action = f"read as '{labels['']}'" if labels[""] else "left out"
         found.reading.append(f"{counted(counts[''], 'blank label')} {action}")
@@ -115,8 +115,8 @@ def _one_against_the_rest(
     names = sorted({part for each in parts.values() for part in each})
     if not (meant := [name for name in names if key(name) == key(positive)]):
         raise AfieldError(f"Setting data.positive: {unknown_name('class', positive, names)}")
-    answers = {True: meant[0], False: f"not {meant[0]}"}
-    return {old: answers[bool({*new} & {*meant})] if new else "" for old, new in parts.items()}
+    classes = {True: meant[0], False: f"not {meant[0]}"}
+    return {old: classes[bool({*new} & {*meant})] if new else "" for old, new in parts.items()}
 
 
 def _unknown_classes(
@@ -141,7 +141,7 @@ def _several_labels(where: str, several: dict[str, int], separator: str) -> Iter
             "several_labels",
             where,
             f"{where} gives several labels, such as '{example}', to "
-            f"{counted(sum(several.values()), 'image')}. A model gives one answer, so each "
+            f"{counted(sum(several.values()), 'image')}. A model predicts one class, so each "
             "combination is read as a class of its own. To train on one label against the rest, "
             f"set data.positive='{_split(example, separator)[0]}'.",
         )

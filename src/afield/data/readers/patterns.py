@@ -2,12 +2,10 @@
 
 import fnmatch
 import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from posixpath import basename, splitext
 
-from afield.data.catalogue import Entry
-from afield.data.names import tidy
+from afield.data.names import folded, tidy
 from afield.data.problems import Problem, counted
 from afield.data.readers.listing import Listing
 from afield.data.settings import DataSettings
@@ -51,55 +49,46 @@ def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     if not patterns:
         return lambda path: False
     cleaned = (p.strip().replace("\\", "/").removeprefix("./").strip("/") for p in patterns)
-    globs = (f"*/{_folded(pattern).removeprefix('**/')}/*" for pattern in cleaned)
+    globs = (f"*/{folded(pattern).removeprefix('**/')}/*" for pattern in cleaned)
     expression = re.compile("|".join(map(fnmatch.translate, globs)))
-    return lambda path: bool(expression.match(f"/{_folded(path)}/"))
+    return lambda path: bool(expression.match(f"/{folded(path)}/"))
 
 
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
+def apply_name_pattern(
+    found: Listing, where: str, settings: DataSettings, labelled: bool = True
+) -> None:
+    """Set the label, domain and group that `data.name_pattern` finds in each path, in place.
 
-
-def with_names_applied(
-    entries: list[Entry], where: str, settings: DataSettings
-) -> tuple[list[Entry], list[Problem]]:
-    """The entries with the label, domain and group that `data.name_pattern` finds in each path."""
-    matched, unmatched = [], []
-    for entry in entries:
-        if found := _named_in(entry.key, settings):
-            matched.append(entry._replace(**found))  # type: ignore[arg-type]
+    Unlabelled images take only the group, and stay if they do not match.
+    """
+    if not (roles := {r: g for r, g in settings.name_groups.items() if labelled or r == "group"}):
+        return
+    pattern = re.compile(settings.name_pattern or "")
+    kept, unmatched = [], []
+    for entry in found.entries:
+        text = entry.key if "/" in pattern.pattern else splitext(basename(entry.key))[0]
+        match = pattern.search(text)
+        values = {role: tidy(match[group] or "") for role, group in roles.items()} if match else {}
+        if (values and all(values.values())) or not labelled:
+            kept.append(entry._replace(**values))  # type: ignore[arg-type]
         else:
-            unmatched.append(_searched(entry.key, settings))
-    if not matched:
+            unmatched.append(text)
+    if unmatched and not kept:
         raise AfieldError(
             f"data.name_pattern matches no image of {where}. It is searched for in text such as "
             f"'{unmatched[0]}': the file's name without its extension, or, if the pattern has a "
             "slash, its path."
         )
-    if not unmatched:
-        return matched, []
-    message = (
-        f"{where}: left out {counted(len(unmatched), 'image')} that data.name_pattern does not "
-        f"match, such as '{unmatched[0]}'. Widen the pattern to use them."
-    )
-    return matched, [Problem("unlabelled", where, message)]
-
-
-def with_groups_applied(entries: list[Entry], settings: DataSettings) -> list[Entry]:
-    """Unlabelled entries, all of them, with the group that `data.name_pattern` finds."""
-    return [e._replace(group=_named_in(e.key, settings).get("group", e.group)) for e in entries]
-
-
-def _searched(key: str, settings: DataSettings) -> str:
-    return key if "/" in (settings.name_pattern or "") else splitext(basename(key))[0]
-
-
-def _named_in(key: str, settings: DataSettings) -> dict[str, str]:
-    """By role, what `data.name_pattern` finds in a path. Empty unless it finds them all."""
-    match = re.search(settings.name_pattern or "", _searched(key, settings))
-    groups = settings.name_groups
-    found = {role: tidy(match[group] or "") for role, group in groups.items()} if match else {}
-    return found if all(found.values()) else {}
+    found.entries = kept
+    found.reading.append(f"the {listing(roles)} from each file's name")
+    if "group" in roles:
+        found.note_groups("names", "data.name_pattern")
+    if unmatched:
+        message = (
+            f"{where}: left out {counted(len(unmatched), 'image')} that data.name_pattern does not "
+            f"match, such as '{unmatched[0]}'. Widen the pattern to use them."
+        )
+        found.problems.append(Problem("unlabelled", where, message))
 
 
 def name_pattern_advice(names: Sequence[str]) -> str:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +59,12 @@ def find_images(paths: Iterable[PathLike]) -> Iterator[Path]:
                 others.append(name)
         if not has_images and (cause := commonest_refusal(others)):
             logger.warning("%s has no images. %s", path, cause)
+
+
+def example_image(root: Path) -> str | None:
+    """The path from `root` of an image below it, for a message."""
+    files = islice(walk(root, lambda _: None, sniff=False), 100_000)
+    return next(("/".join((*folder, name)) for folder, name, is_image in files if is_image), None)
 
 
 def walk(root: Path, report: Report, *, sniff: bool = True) -> Iterator[tuple[Parts, str, bool]]:

@@ -9,7 +9,7 @@ from afield.data.images.formats import has_image_suffix
 from afield.data.names import name_key, part_within
 from afield.data.readers.manifests.table import NoLabelsError, Row, Source, row_error
 from afield.data.readers.patterns import name_pattern_advice
-from afield.data.readers.walk import walk
+from afield.data.readers.walk import example_image
 from afield.data.settings import NO_COLUMN, DataSettings
 from afield.errors import AfieldError, listing, unknown_name
 
@@ -177,8 +177,7 @@ def names_domains_plainly(column: str) -> bool:
 
 def no_path_column(source: Source, header: Row, root: Path) -> AfieldError:
     """The error for a table in which no column has the paths."""
-    files = islice(walk(root, lambda _: None, sniff=False), 10_000)
-    example = next(("/".join((*folder, name)) for folder, name, image in files if image), None)
+    example = example_image(root)
     cause = (
         f"no column is known to hold the path. The columns are: {listing(_names(header), 20)}. "
         "Name it with data.path_column=NAME, or by its position from 1 if that row is no header; "

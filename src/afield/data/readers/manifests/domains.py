@@ -11,7 +11,7 @@ from afield.data.readers.layouts import find_class_roots
 from afield.data.readers.tree import tree_of_paths
 from afield.errors import listing
 
-# The share of images whose label must go with their class folder. Chance gives up to a half.
+# The fraction of images whose label must go with their class folder. Chance gives up to a half.
 _AGREEMENT = 0.6
 
 

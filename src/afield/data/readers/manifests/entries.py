@@ -11,7 +11,7 @@ from pathlib import Path
 
 from afield.data.catalogue import Columns, Entry
 from afield.data.images.formats import has_image_suffix
-from afield.data.names import Part, part_named, value_key
+from afield.data.names import Part, part_named, tidy, value_key
 from afield.data.problems import Problem, counted
 from afield.data.readers.labels import is_placeholder
 from afield.data.readers.manifests.cells import (
@@ -141,12 +141,6 @@ def read_entries(
         if found.skipped:
             raise NoLabelsError(f"{source} gives no image a label. Export it once they have some.")
         raise AfieldError(f"{source} has a header but lists no images. Add a row per image.")
-    if found.skipped:
-        message = (
-            f"{source}: left out {counted(len(found.skipped), 'image')} without a label. "
-            "To make them a class, name it with data.blank_label."
-        )
-        found.problems.append(Problem("unlabelled", str(source), message))
     if "domain" in roles:
         _settle_blank_domains(found, settings)
     if table.guessed_encoding:
@@ -217,12 +211,14 @@ def _readers(
         elif (rows := list(rows)) and not (marks := one_hot_columns(header, rows, columns)):
             raise no_label_column(source, header, rows, columns)
     columns = {role: position for role, position in columns.items() if position not in marks}
+    if not labelled and "group" in columns:  # An odd cell there is no reason not to predict.
+        readers["group"] = lambda row: tidy(row.cell(columns["group"]).strip(COMPOUND))
     is_of_ids = not any(has_image_suffix(cell.strip()) for row in head for cell in row.cells)
     if labelled and "domain" not in columns and not settings.domain_column and is_of_ids:
         columns |= dataset_column(header, head, columns)
     for role in _PLURALS:
         if role in columns:
-            readers.setdefault(role, partial(_read_role, source, role, columns[role]))
+            readers.setdefault(role, partial(read_cell, source, role=role, position=columns[role]))
             roles.setdefault(role, table.name_of(columns[role]))
         elif role == "label" and marks:
             readers[role] = one_hot_reader(source, header, marks)
@@ -239,10 +235,6 @@ def _with_known_labels(source: Source, table: Manifest, settings: DataSettings) 
         cause = f"{names} could each be the label. Choose with data.label_column=NAME."
         raise row_error(source, table.header.number, cause)
     return replace(settings, label_column=table.annotations[0]) if table.annotations else settings
-
-
-def _read_role(source: Source, role: str, position: int, row: Row) -> str:
-    return read_cell(source, row, role, position)
 
 
 def _part(source: Source, row: Row, cell: str, names: dict[str, str]) -> Part:

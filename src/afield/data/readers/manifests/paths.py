@@ -13,13 +13,13 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from afield.data.images.formats import has_image_suffix
-from afield.data.names import Part, part_within
+from afield.data.names import Part, folded, part_within
 from afield.data.problems import Problem
 from afield.data.readers.layouts import is_arrangement
 from afield.data.readers.manifests.table import MAX_ROWS, Source, row_error
 from afield.data.readers.masks import is_named_as_mask
 from afield.data.readers.patterns import selector
-from afield.data.readers.walk import Parts, walk
+from afield.data.readers.walk import Parts, example_image, walk
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, listing
 
@@ -29,7 +29,7 @@ _ABSOLUTE = re.compile(r"/|[a-zA-Z]:/")
 _SERVED = re.compile(r"[a-zA-Z][a-zA-Z0-9]+:/|/data/(upload/|local-files/|.*\?d=)")
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts it before a file's name.
 _FOLDER_OF_TABLES = re.compile(r"annotations?|labels?|meta(data)?|splits?|lists?", re.IGNORECASE)
-# Up to this share of missing files is not searched for: they may have been moved away on purpose.
+# Up to this fraction of missing files is not searched for: they may have been removed on purpose.
 _MOST_MISSING = 0.05
 _SAMPLE = 2000
 
@@ -120,7 +120,7 @@ class _Judge:
             is_deeper = is_whole and self._has_present and has_image_suffix(key)
             return fit._replace(is_moved=is_deeper), False
         # The folders at which the two paths, read from their ends, first differ.
-        typed, found = folders[-depth - 1], ["", *self._above, *map(_folded, file)][-depth - 2]
+        typed, found = folders[-depth - 1], ["", *self._above, *map(folded, file)][-depth - 2]
         if typed == found:
             return fit, False
         # A path within this folder, or into one that exists, is not just another machine's.
@@ -186,9 +186,9 @@ class _FileIndex:
         self._divided: set[Parts] = set()
         self._chosen: dict[tuple[Parts, Part], list[Parts]] = {}
         for folder, name, _ in islice(walk(root, lambda _: None, sniff=False), 2 * MAX_ROWS):
-            folded = _folded(name)
-            stem = folded.rpartition(".")[0] if has_image_suffix(name) else folded
-            for each in {folded, stem} & names if name else ():
+            whole = folded(name)
+            stem = whole.rpartition(".")[0] if has_image_suffix(name) else whole
+            for each in {whole, stem} & names if name else ():
                 self._files[each,].append((*folder, name))
 
     def nearest(self, steps: list[str], part: Part) -> tuple[list[Parts], int]:
@@ -215,7 +215,7 @@ class _FileIndex:
             self._divided.add(end)
             for file in self._files[end]:
                 if len(file) > len(end):
-                    self._files[*end, _folded(file[-1 - len(end)])].append(file)
+                    self._files[*end, folded(file[-1 - len(end)])].append(file)
 
     def _narrowed(self, files: list[Parts], depth: int, part: Part) -> list[Parts]:
         for test in (
@@ -244,15 +244,11 @@ def _is_file(root: Path, key: str) -> bool:
     return os.path.isfile(os.path.join(root, key))  # noqa: PTH113, PTH118 (Path's raise on bad names)
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
 def _steps(key: str) -> list[str]:
     """The folders and the name in a path or in a server's address."""
     if _SERVED.match(key):
         key = unquote(key.partition("?d=")[2] or key.partition("?")[0])
-    return [_folded(step) for step in key.split("/") if step] or [""]
+    return [folded(step) for step in key.split("/") if step] or [""]
 
 
 def _names(steps: list[str]) -> list[str]:
@@ -288,8 +284,7 @@ def _url_error(source: Source, wanted: Wanted, row: int, root: Path) -> AfieldEr
 def _none_found(source: Source, wanted: Wanted, root: Path, settings: DataSettings) -> AfieldError:
     if _URL.match(wanted.paths[0]):
         return _url_error(source, wanted, 0, root)
-    files = islice(walk(root, lambda _: None, sniff=False), 100_000)
-    example = next(("/".join((*folder, name)) for folder, name, image in files if image), None)
+    example = example_image(root)
     cure = "That folder holds no images: set data.root to the one that does."
     if example:
         way = "Correct" if settings.path_template else "Build the paths from columns with"
