@@ -73,6 +73,7 @@ function classKeys(classes, added) {
  *   addClass(name)   stores a new class
  *   more()           further items, or none when the images have run out
  *   finished()       what to show after the last image
+ *   extra            an element to show below the buttons
  *   changed()        called whenever all answers so far are saved
  */
 class Labeller {
@@ -108,7 +109,8 @@ class Labeller {
       element("div", { className: "row spread" }, element("h2", {}, "What is this?"), this.position),
       this.problem, this.search, this.classList,
       element("div", { className: "others" }, this.skip, this.none, this.button("new", "+", "New class", () => this.askForClass())),
-      element("div", { className: "last" }, this.lastPicture, this.last, this.undoButton, this.button("overview", "", "Overview", () => this.overview())));
+      element("div", { className: "last" }, this.lastPicture, this.last, this.undoButton, this.button("overview", "", "Overview", () => this.overview())),
+      this.extra);
     this.root = element("div", { className: "labeller" }, this.stage, this.panel);
     this.buildClasses();
   }
@@ -242,7 +244,7 @@ class Labeller {
   }
 
   store(item) {
-    if (this.unsaved.push({ ...item }) === 1) this.flush();
+    if (this.unsaved.push({ ...item }) === 1) this.flushing = this.flush();
   }
 
   /** Answers are saved one at a time and in order. After a failure no more are taken. */
@@ -253,7 +255,7 @@ class Labeller {
       this.changed();
     } catch (error) {
       this.failed = true;
-      this.report(`${counted(this.unsaved.length, "answer")} not saved. ${error.message}`, () => this.flush());
+      this.report(`${counted(this.unsaved.length, "answer")} not saved. ${error.message}`, () => { this.flushing = this.flush(); });
     }
     this.render();
   }
