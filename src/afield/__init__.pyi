@@ -37,6 +37,7 @@ from .runs.result import Run as Run
 from .runs.train import pretrain as pretrain
 from .runs.train import train as train
 from .serving.server import serve as serve
+from .site.site import Site as Site
 from .studies.crossval.result import CrossValidation as CrossValidation
 from .studies.crossval.run import crossval as crossval
 from .studies.demo import demo as demo

@@ -337,7 +337,7 @@ def test_evaluate_writes_rows_and_train_reports_the_same(cli, trained, shapes, t
 @pytest.mark.slow
 def test_the_demo_goes_on_past_a_model_too_poor_for_a_rule(cli, tmp_path):
     said = cli("demo", "--out", tmp_path, "--steps", 1, "--device", "cpu")
-    assert said.code == 0 and "No threshold" in said.out and "5. afield evaluate" in said.out
+    assert said.code == 0 and "No threshold" in said.out and "5. afield site test" in said.out
 
 
 def test_only_the_bias_changes_and_no_name_is_read(cli, trained, shapes, tmp_path):

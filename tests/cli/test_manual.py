@@ -13,7 +13,7 @@ from afield.runs import settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = ["training", "stylization", "methods", "adding-a-method", "backbones", "using-a-model"]
-PAGES += ["new-site", "evaluating", "deploying", "studies", "python-api"]
+PAGES += ["site", "new-site", "evaluating", "deploying", "studies", "python-api"]
 SMALL = {"steps": 2, "batch_size": 2, "image_size": 32, "model.pretrained": False}
 
 

@@ -29,6 +29,7 @@ from afield.cli.pretrain import pretrain
 from afield.cli.report import report
 from afield.cli.restyle import restyle
 from afield.cli.serve import serve
+from afield.cli.site import site
 from afield.cli.soup import soup
 from afield.cli.sweep import status, sweep
 from afield.cli.train import train
@@ -37,7 +38,7 @@ from afield.version import __version__
 
 _SECTIONS: dict[str, list[Any]] = {
     "Train a model": [demo, check, train, crossval, evaluate],
-    "Take it to a new site": [assess, adapt, calibrate],
+    "Take it to a new site": [site, assess, adapt, calibrate],
     "Use and deploy it": [predict, export, serve, explain, restyle],
     "Run a study": [download, sweep, status, report, soup, pretrain],
     "Other": [list_things, cache],
@@ -45,6 +46,8 @@ _SECTIONS: dict[str, list[Any]] = {
 
 
 def _name(command: Any) -> str:
+    if isinstance(command, typer.Typer):
+        return str(command.info.name)
     return "list" if command is list_things else command.__name__.replace("_", "-")
 
 
@@ -68,7 +71,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in chain(*_SECTIONS.values()):
-    app.command(_name(command))(command)
+    if isinstance(command, typer.Typer):
+        app.add_typer(command, name=_name(command))
+    else:
+        app.command(_name(command))(command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -24,24 +24,31 @@ def _by_class(text: str) -> Any:
     return typer.Option(metavar="CLASS=FRACTION", help=f"{text} May be repeated.")
 
 
+Recall = Annotated[list[str] | None, _by_class("Minimum recall for a class.")]
+FalseAlarms = Annotated[
+    list[str] | None, _by_class("Max fraction of other images that are given this class.")
+]
+MaxError = Annotated[
+    float | None,
+    typer.Option(metavar="FRACTION", help="Max error rate of predictions not sent to review."),
+]
+Threshold = Annotated[
+    list[str] | None, _by_class("Predict a class from this probability on, with no guarantee.")
+]
+Confidence = Annotated[
+    float, typer.Option(metavar="P", help="The probability that the guarantees hold.")
+]
+
+
 def calibrate(
     run: flags.RunFolder,
     data: flags.Data,
     out: Annotated[Path, typer.Option(metavar="RUN2", help="Output folder for the new run.")],
-    recall: Annotated[list[str] | None, _by_class("Minimum recall for a class.")] = None,
-    false_alarms: Annotated[
-        list[str] | None, _by_class("Max fraction of other images that are given this class.")
-    ] = None,
-    max_error: Annotated[
-        float | None,
-        typer.Option(metavar="FRACTION", help="Max error rate of predictions not sent to review."),
-    ] = None,
-    threshold: Annotated[
-        list[str] | None, _by_class("Predict a class from this probability on, with no guarantee.")
-    ] = None,
-    confidence: Annotated[
-        float, typer.Option(metavar="P", help="The probability that the guarantees hold.")
-    ] = 0.95,
+    recall: Recall = None,
+    false_alarms: FalseAlarms = None,
+    max_error: MaxError = None,
+    threshold: Threshold = None,
+    confidence: Confidence = 0.95,
     domain: Domain = None,
     device: flags.Device = None,
     method: flags.OwnMethod = None,

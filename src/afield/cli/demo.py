@@ -1,17 +1,16 @@
 """`afield demo`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from afield.cli import flags
-from afield.cli.assess import print_assessment
-from afield.cli.calibrate import print_rule
-from afield.cli.evaluate import print_review
+from afield.cli.evaluate import finish_evaluation
 from afield.cli.output import JsonFlag, percent, print_json, print_table, printable, quoted
-from afield.cli.scores import print_scores
-from afield.views.outcomes import adapted_sentences
+from afield.cli.site import comparison_sentences, print_update
+from afield.views.outcomes import guarantee_sentence
 
 _STEPS = 500
 
@@ -27,7 +26,7 @@ def demo(
     json: JsonFlag = False,
 ) -> None:
     """Train on built-in data and take the model to a new site, with no download."""
-    from afield.studies.demo import HELD_OUT_STYLE, MAX_ERROR, tour
+    from afield.studies.demo import CRITERION, HELD_OUT_STYLE, MAX_ERROR, tour
 
     steps = _STEPS if steps is None else steps
     done = tour(out, steps=steps, seed=seed or 0, device=device, overwrite=overwrite)
@@ -42,29 +41,22 @@ def demo(
             for name, run in done.runs.items()
         ],
     )
-    print("\n2. afield assess: the first model meets unlabelled images from a dim new site.")
-    print_assessment(done.assessment, out / "assessment")
-    print("\n3. afield adapt --labels: the images that it picked get their labels.")
-    print(*adapted_sentences(done.adapted.summary["adapted"]), sep="\n")
-    print(f"\n4. afield calibrate --max-error {MAX_ERROR}: on a random draw of other images.")
+    status = done.site.status()
+    print(f"\n2. afield site init: the first model meets {status['images']} images of a dim site.")
+    print(*comparison_sentences(status["comparison"]), sep="\n")
+    print("\n3. afield site update, twice: the digits' own labels stand in for a person's.")
+    for found in done.updates:
+        print_update(found)
+    print(f"\n4. afield site calibrate --max-error {MAX_ERROR}: on other images.")
     if isinstance(done.calibrated, str):
         print(printable(done.calibrated))
     else:
-        print_rule(done.calibrated.summary["calibrated"])
-    print("\n5. afield evaluate: on images of the site that no step has seen.")
-    before, after = done.before.to_json(), done.after.to_json()
-    both = {
-        key: {"as trained": before[key]["test"], "adapted": after[key]["test"]}
-        for key in before
-        if isinstance(before[key], dict)
-    }
-    print_scores(both, "model")
-    print_review(done.after)
-    print(f"Report: {printable(out / 'test' / 'report.html')}")
+        print(guarantee_sentence(done.calibrated.details["rule"]["about"]))
+    print(f'\n5. afield site test --require "{CRITERION}": on images that no step has seen.')
+    with suppress(typer.Exit):  # The demo has worked, whatever the verdict.
+        finish_evaluation(done.test, done.report.parent, json=False)
     print(
         "\nA tiny ViT, not pretrained, and one seed: this shows the mechanics and is no evidence."
     )
-    print(
-        f"Next: try labelling in {quoted(out / 'assessment' / 'label.html')}. Then, on your data:"
-    )
-    print("  afield crossval DATA --kfold 5 --out RUN")
+    print(f"Next, label in a browser: afield site open {quoted(out / done.site.path.name)}")
+    print("Then, on your own data: afield train DATA --out RUN")

@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import typer
@@ -26,9 +28,15 @@ def serve(
     options: dict[str, Any] = flags.given(locals()) | {"device": device or "auto"}
     from afield.serving.server import serve
 
-    # uvicorn raises the signal again once it has finished its requests. That is a clean stop.
+    with stopping_cleanly():
+        serve(**options)
+
+
+@contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    """uvicorn raises SIGTERM again once it has finished its requests. That is a clean stop."""
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     try:
-        serve(**options)
+        yield
     finally:
         signal.signal(signal.SIGTERM, before)

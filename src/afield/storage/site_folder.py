@@ -24,21 +24,27 @@ CREATE TABLE images (
     fingerprint BLOB NOT NULL,
     stratum INTEGER NOT NULL,
     group_id INTEGER NOT NULL,  -- Shared by images of one named group, and by near-duplicates.
-    group_name TEXT,
-    known INTEGER NOT NULL      -- The first model had seen it, so it is never drawn.
+    known INTEGER NOT NULL      -- The first model had seen it, so it cannot measure anything.
 );
-CREATE TABLE files (
-    path BLOB PRIMARY KEY,
+CREATE TABLE group_names (
+    image INTEGER NOT NULL REFERENCES images,
+    name TEXT NOT NULL,
+    PRIMARY KEY (image, name)
+);
+CREATE TABLE files (            -- Every place where an image has been found, the latest last.
+    image INTEGER NOT NULL REFERENCES images,
+    path BLOB NOT NULL,
     relative_path BLOB NOT NULL,  -- From the site's folder, for when both are moved together.
-    image INTEGER NOT NULL REFERENCES images
+    PRIMARY KEY (image, path)
 );
-CREATE INDEX files_by_image ON files (image);
+CREATE INDEX files_by_path ON files (path);
 CREATE TABLE features (first_image INTEGER PRIMARY KEY, count INTEGER NOT NULL, data BLOB NOT NULL);
 CREATE TABLE samples (
     position INTEGER PRIMARY KEY,
     image INTEGER NOT NULL UNIQUE REFERENCES images,
     purpose TEXT NOT NULL CHECK (purpose IN ('fit', 'calibration', 'test')),
-    random INTEGER NOT NULL
+    random INTEGER NOT NULL,    -- Whether it is part of a random sample.
+    population INTEGER NOT NULL -- How many images the site had then.
 );
 CREATE TABLE labels (           -- Only ever appended to. An image's last row counts.
     id INTEGER PRIMARY KEY,

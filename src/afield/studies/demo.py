@@ -1,25 +1,23 @@
 """The main job on built-in data: train, then take the model to a new site."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from afield.adaptation.adapt import adapt
-from afield.adaptation.assess import Assessment, assess
-from afield.adaptation.calibrate import calibrate
 from afield.data.digits import HELD_OUT_STYLE, write_digit_styles, write_new_site
 from afield.errors import AfieldError
-from afield.evaluation.evaluate import evaluate
 from afield.evaluation.result import Evaluation
-from afield.files import PathLike, write_text
+from afield.files import PathLike
 from afield.runs.result import Run
 from afield.runs.train import train
-from afield.seeds import stream
-from afield.views.spreadsheet import as_csv
+from afield.site.fitting import SiteUpdate
+from afield.site.site import Site
+from afield.site.store import Version
 
-MAX_ERROR = 0.1
-_TEST_IMAGES = _CALIBRATION_IMAGES = 150
+MAX_ERROR, CRITERION = 0.1, "balanced_accuracy>=0.7"
+# They leave a quarter of the site's images for the user to label.
+_FITTING_ROUNDS, _CALIBRATION_IMAGES, _TEST_IMAGES = (30, 30), 120, 150
 _FROM_SCRATCH = {
     "model.pool": "token+mean",
     "model.drop_patches": 0.0,
@@ -41,14 +39,14 @@ _FROM_SCRATCH = {
 
 @dataclass(frozen=True)
 class Tour:
-    """The result of each step. `calibrated` is a run, or why no rule could be chosen."""
+    """The result of each step. `calibrated` is a version, or why no rule could be chosen."""
 
     runs: dict[str, Run]
-    assessment: Assessment
-    adapted: Run
-    calibrated: Run | str
-    before: Evaluation
-    after: Evaluation
+    site: Site
+    updates: list[SiteUpdate]
+    calibrated: Version | str
+    test: Evaluation
+    report: Path
 
 
 def demo(
@@ -71,39 +69,33 @@ def demo(
 
 def tour(out: Path, *, progress: bool = True, device: str | None = None, **training: Any) -> Tour:
     """`training` has keywords of `train`. The digits' own labels stand in for a person's."""
-    data, site = write_digit_styles(out / "data"), out / "new-site"
+    data = write_digit_styles(out / "data")
     training |= {"backbone": "vit_micro", "batch_size": 16, "set": _FROM_SCRATCH, "device": device}
     runs = {
         name: train(data, HELD_OUT_STYLE, out / name, stylize=name, progress=progress, **training)
         for name in ("none", "atfs")
     }
-    truth = write_new_site(site)
-    paths = [list(truth)[place] for place in stream("demo").permutation(len(truth))]
-    test, rest = paths[:_TEST_IMAGES], paths[_TEST_IMAGES:]
-    drawn, brought = rest[:_CALIBRATION_IMAGES], rest[_CALIBRATION_IMAGES:]
-    common: dict[str, Any] = {"device": device or "auto", "progress": progress}
-
-    model = runs["none"]
-    assessment = assess(model, brought, out / "assessment", **common)
-    labels = _write_labels(out / "labels.csv", map(Path, assessment.to_label), truth)
-    adapted = model = adapt(
-        model, brought, out / "adapted", labels=labels, overwrite=True, **common
+    truth = {path.name: digit for path, digit in write_new_site(out / "new-site").items()}
+    # An earlier demo's site may hold the user's own labels by now, so it stays.
+    names = chain(["site"], (f"site-{number}" for number in count(2)))
+    folder = next(out / name for name in names if not (out / name).exists())
+    site = Site.create(
+        runs["none"], out / "new-site", folder, device=device or "auto", progress=progress
     )
-    calibrated: Run | str
-    labels = _write_labels(out / "random.csv", drawn, truth)
+
+    def label(images: int, purpose: str) -> None:
+        site.label({path: truth[Path(path).name] for path in site.query(images, purpose)})
+
+    updates = []
+    for images in _FITTING_ROUNDS:
+        label(images, "fit")
+        updates.append(site.update())
+    label(_CALIBRATION_IMAGES, "calibration")
+    calibrated: Version | str
     try:
-        calibrated = model = calibrate(
-            model, labels, out / "calibrated", max_error=MAX_ERROR, overwrite=True, **common
-        )
+        calibrated = site.calibrate(max_error=MAX_ERROR)
     except AfieldError as error:  # With few --steps, the model is too poor for it.
         calibrated = str(error)
-    labels = _write_labels(out / "test.csv", test, truth)
-    before = evaluate(runs["none"], labels, **common)
-    after = evaluate(model, labels, out=out / "test", **common)
-    return Tour(runs, assessment, adapted, calibrated, before, after)
-
-
-def _write_labels(file: Path, paths: Iterable[Path], truth: Mapping[Path, str]) -> Path:
-    rows = [{"path": f"{path.parent.name}/{path.name}", "label": truth[path]} for path in paths]
-    write_text(file, as_csv(rows))
-    return file
+    label(_TEST_IMAGES, "test")
+    test = site.test(CRITERION, folder / "test", progress=progress)
+    return Tour(runs, site, updates, calibrated, test, folder / "test" / "report.html")

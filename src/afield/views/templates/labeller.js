@@ -70,7 +70,7 @@ function classKeys(classes, added) {
  *   classes, added   the model's class names, and the new ones
  *   items            [{picture, thumbnail, full, status, label}]; status is "waiting" until answered
  *   save(item)       stores an answer; the answer counts as saved once its promise resolves
- *   addClass(name)   stores a new class
+ *   addClass(name)   stores a new class, and may return the spelling to use
  *   more()           further items, or none when the images have run out
  *   finished()       what to show after the last image
  *   extra            an element to show below the buttons
@@ -120,6 +120,7 @@ class Labeller {
     this.search.hidden = this.keys.size > 0;
     this.buttons = new Map([...this.classes, ...this.added].map(name =>
       [name, this.button("", this.keys.get(name), name, () => this.answer("labelled", name))]));
+    this.classList.style.setProperty("--longest", Math.max(...[...this.buttons.keys()].map(name => name.length)));
     this.classList.replaceChildren(...this.buttons.values());
   }
 
@@ -276,15 +277,15 @@ class Labeller {
       event.preventDefault();
       const typed = name.value.trim().replace(/\s+/g, " ").normalize();
       if (!typed) return;
-      const known = [...this.buttons.keys()].find(each => each.normalize().toLowerCase() === typed.toLowerCase());
+      let known = [...this.buttons.keys()].find(each => each.normalize().toLowerCase() === typed.toLowerCase());
       if (!known) {
-        try { await this.addClass(typed); } catch (error) { note.textContent = error.message; return; }
-        if (!this.buttons.has(typed)) this.added = [...this.added, typed];
+        try { known = await this.addClass(typed) ?? typed; } catch (error) { note.textContent = error.message; return; }
+        if (!this.buttons.has(known)) this.added = [...this.added, known];
         this.buildClasses();
       }
       dialog.close();
       this.render();
-      if (item === this.item) this.answer("labelled", known ?? typed);
+      if (item === this.item) this.answer("labelled", known);
     };
     name.focus();
   }

@@ -1,0 +1,160 @@
+"""From a site's labels to a new model: a refitted head, or a decision rule."""
+
+import hashlib
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from afield.adaptation.estimates import Estimate, proportion
+from afield.adaptation.rules import SKIPPED, Targets, choose_rule, threshold_table
+from afield.adaptation.source import Source, adapted_model
+from afield.adaptation.update import Update, update
+from afield.errors import AfieldError, unknown_name
+from afield.inference.predictor import Predictor
+from afield.site.labels import LabelSet
+from afield.site.store import Population, Store, Version
+from afield.targets import Target
+
+
+@dataclass(frozen=True)
+class SiteUpdate:
+    """What refitting the head gains at a site. Accuracies are balanced, and cross-validated.
+
+    Attributes:
+        before: The accuracy of the version that was current.
+        advice: "use", "keep" or "label more". `reason` says why.
+        measured: Whether the labels can tell. If not, the intervals span every possible value.
+        labels: How many labels the head was fitted on.
+        left_out: The labels of new classes and "none of these", which the model does not learn.
+        unchanged: Whether the current version was fitted on these very labels.
+        model: The new version's file. None for an estimate, which stores nothing.
+        is_current: Whether the new version became the current one.
+    """
+
+    before: Estimate
+    after: Estimate
+    gain: Estimate
+    advice: str
+    reason: str
+    measured: bool
+    labels: int
+    left_out: int
+    skipped: int
+    unchanged: bool
+    model: Path | None = None
+    model_id: str | None = None
+    version: int | None = None
+    is_current: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        estimates = {name: vars(x) for name, x in values.items() if isinstance(x, Estimate)}
+        return values | estimates | {"model": self.model and str(self.model)}
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """The current version and one purpose's labels, read together. Fitting then holds no lock."""
+
+    version: Version
+    fitted: list[int]
+    population: Population
+    answers: LabelSet
+    fingerprints: np.ndarray
+    group_names: list[list[str]]
+
+    @classmethod
+    def read(cls, store: Store, purpose: str) -> "Snapshot":
+        version, answers = store.current(), LabelSet.of(store, purpose, store.get("classes"))
+        images = answers.column("image")
+        return cls(
+            *(version, store.fitted(version.number), store.population(), answers),
+            *(store.fingerprints(images), [store.group_names(image) for image in images]),
+        )
+
+    @property
+    def learnable(self) -> np.ndarray:
+        """Which answers a head can be fitted on: those that name one of the model's classes."""
+        return self.answers.labels >= 0
+
+    @property
+    def labels_digest(self) -> str:
+        pairs = np.c_[self.answers.column("image"), self.answers.labels][self.learnable]
+        return hashlib.sha256(pairs.astype("<i8").tobytes()).hexdigest()[:16]
+
+    def seen_record(self, mask: np.ndarray) -> tuple[np.ndarray, list[str]]:
+        names = [name for row in np.flatnonzero(mask) for name in self.group_names[row]]
+        return self.fingerprints[mask], names
+
+
+def refit(now: Snapshot, model: Predictor, features: np.ndarray) -> tuple[Update, SiteUpdate]:
+    labelled, skipped = now.answers.take(now.learnable), now.answers.skipped
+    rows, source = labelled.column("image"), Source.of(model)
+    assert model.head is not None
+    found = update(
+        *(source, features, rows, labelled.labels),
+        current=model.head,
+        strata=now.population.strata,
+        groups=now.population.groups,
+        fair=labelled.column("random").astype(bool),
+        seen=np.isin(rows, now.fitted),
+        skipped=int(np.sum(skipped & now.answers.column("random"))),
+    )
+    return found, SiteUpdate(
+        *(found.before, found.after, found.gain, found.advice, found.reason, found.measured),
+        labels=len(rows),
+        left_out=int(np.sum(~now.learnable & ~skipped)),
+        skipped=int(skipped.sum()),
+        unchanged=now.version.details.get("labels_digest") == now.labels_digest,
+    )
+
+
+def with_head(now: Snapshot, model: Predictor, found: Update, features: np.ndarray) -> Predictor:
+    seen = model.metadata.seen.without("calibration").add(
+        "adapting", *now.seen_record(now.learnable)
+    )
+    return adapted_model(model, found.head, features, seen=seen)
+
+
+def thresholds(
+    now: Snapshot, model: Predictor, features: np.ndarray, name: str
+) -> list[dict[str, Any]]:
+    if name not in model.classes:
+        raise unknown_name("class", name, model.classes)
+    answers, label = now.answers.take(~now.answers.skipped), model.classes.index(name)
+    positive = answers.labels == label
+    if positive.all() or not positive.any():
+        raise AfieldError(
+            f"This needs calibration images of '{name}' and of other classes. Label more of them."
+        )
+    logits, groups = _logits(model, features, answers), answers.column("group")
+    called = Target().predict(logits) == label
+    plain = {
+        "threshold": None,
+        "recall": proportion(called[positive], groups[positive]),
+        "false_alarms": proportion(called[~positive], groups[~positive]),
+    }
+    return [plain, *threshold_table(model.target.probabilities(logits)[:, label], positive, groups)]
+
+
+def with_rule(now: Snapshot, model: Predictor, features: np.ndarray, targets: Targets) -> Predictor:
+    answers = now.answers
+    if answers.skipped.all() and targets.guarantees:
+        raise AfieldError(
+            "The site has no calibration labels. Label some in `afield site open`, or ask for "
+            "images with the purpose 'calibration'."
+        )
+    labels, groups = np.where(answers.skipped, SKIPPED, answers.labels), answers.column("group")
+    probabilities = model.target.probabilities(_logits(model, features, answers))
+    rule = choose_rule(probabilities, labels, groups, model.classes, targets)
+    used = now.seen_record(np.ones(len(labels), bool))
+    return model.derive(
+        rule=rule, seen=model.metadata.seen.without("calibration").add("calibration", *used)
+    )
+
+
+def _logits(model: Predictor, features: np.ndarray, answers: LabelSet) -> np.ndarray:
+    assert model.head is not None
+    return model.head(features[answers.column("image")])
