@@ -10,6 +10,8 @@ from support import TINY, interrupted_at, model_bytes, train_tiny
 
 import afield
 from afield.runs import settings
+from afield.storage.migrations.recipes import old_defaults
+from afield.storage.migrations.settings import migrate_settings
 
 
 @pytest.fixture
@@ -38,6 +40,10 @@ def test_a_run_resumes_with_its_stored_settings(shapes, tmp_path, change_the_rec
     assert model_bytes(train_tiny(shapes, tmp_path / "b", overwrite=True)) != unbroken
     repeated = afield.train(shapes, out=tmp_path / "c", config=tmp_path / "a/config.json")
     assert model_bytes(repeated) == unbroken
+
+
+def test_every_setting_of_earlier_releases_exists_or_has_a_migration():
+    assert migrate_settings(old_defaults())[0].keys() <= settings.DEFAULTS.keys()
 
 
 def test_only_given_values_that_differ_are_refused(shapes, tmp_path, cli):

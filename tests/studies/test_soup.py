@@ -49,7 +49,9 @@ def test_a_run_averaged_with_itself_is_unchanged(trained, tmp_path):
 
 def test_a_greedy_soup_leaves_out_what_lowers_validation(runs, tmp_path, monkeypatch):
     scores = iter([0.8, 0.7, 0.8])
-    monkeypatch.setattr(soups, "_validate", lambda _: Validation({"red": next(scores)}, {"red": 1}))
+    monkeypatch.setattr(
+        soups, "validate", lambda *_, **__: Validation({"red": next(scores)}, {"red": 1})
+    )
     mixed = soup(runs, tmp_path, greedy=True)
     listed = mixed.summary["soup"]["runs"]
     accuracies = [each["validation_accuracy"] for each in listed]

@@ -74,9 +74,6 @@ def ignored_settings(settings: Settings, method: Method, steps: int) -> dict[str
     if settings.style.name == "none":
         styles = (key for key in chosen if key.startswith("style.") and key != "style.name")
         ignored |= dict.fromkeys(styles, "nothing is stylized without --stylize")
-    for limit in ("train.min_steps", "train.max_steps"):
-        if "train.epochs" in chosen and steps == settings.result_affecting().get(limit):
-            ignored["train.epochs"] = f"{limit}={steps} sets the length"
     rates = rates_in_use(settings, method)
     if _is_chosen(settings, "optim.lr") and "optim.lr" not in rates and "optim.fresh_lr" in rates:
         ignored["optim.lr"] = (

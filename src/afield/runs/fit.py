@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from afield.inference.scoring import predict_split
-from afield.methods.contract import Method
 from afield.metrics.scores import accuracy
-from afield.runs.prepare import Prepared
+from afield.models.classifier import ClassifierModule
+from afield.runs.prepare import Prepared, PreparedData
 from afield.training.history import DivergedError
 from afield.training.loop import Callbacks, Trainer, TrainerSettings
 from afield.training.selection import Validation
@@ -28,7 +28,7 @@ class Fitted:
         earlier_seconds: The time spent before the run was resumed.
     """
 
-    method: Method
+    method: ClassifierModule
     step: int
     validation: Validation
     records: Records
@@ -66,10 +66,14 @@ def fit(
     return Fitted(method, step, validation, records, began - trainer.began)
 
 
-def track(prepared: Prepared, method: Method, parts: dict[str, np.ndarray]) -> dict[str, float]:
+def track(
+    prepared: PreparedData, method: ClassifierModule, parts: dict[str, np.ndarray]
+) -> dict[str, float]:
     """Accuracy on held-out images, for reports. It chooses nothing."""
     title = "Tracking the held-out images"
-    found = predict_split(method, prepared.loader, parts, title, cached=not prepared.schedule.steps)
+    found = predict_split(
+        method, prepared.loader, parts, title, cached=prepared.settings.train.steps == 0
+    )
     return {domain: accuracy(each) for domain, each in found.items()}
 
 

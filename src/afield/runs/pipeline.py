@@ -2,19 +2,20 @@
 
 import logging
 import time
+from typing import Any
 
 from afield.errors import AfieldError, listing
 from afield.inference.backends.torch import Classifier
-from afield.inference.model_file import ModelMetadata, load_model, save_model
+from afield.inference.model_file import load_model, save_model
 from afield.inference.scoring import predict_split
 from afield.runs.choose import choose
 from afield.runs.domains import choose_domains
 from afield.runs.effects import describe_tuning, lower_rate_advice
 from afield.runs.findings import embed
-from afield.runs.fit import Records, fit, track
+from afield.runs.fit import Fitted, Records, fit, track
 from afield.runs.health import unscored_images
 from afield.runs.inputs import RunInputs
-from afield.runs.prepare import Prepared, prepare, start_runtime
+from afield.runs.prepare import Prepared, PreparedData, prepare, start_runtime
 from afield.runs.provenance import input_digests
 from afield.runs.record import Scores, claimed, describe, report
 from afield.runs.result import Run
@@ -76,25 +77,31 @@ def run_pipeline(
                     fitted = fit(prepared, folder.checkpoint, write_records, began)
                 except DivergedError as error:
                     raise _with_advice(error, prepared, folder) from error
-                metadata, validation = calibrate(prepared, fitted)
-                model = save(inputs, prepared, metadata, folder)
-                scores = evaluate(prepared, model)
-                results = fitted, model, validation, scores
-                on_main(lambda: report(folder, config, prepared, *results, began))
+                advice = lower_rate_advice(prepared.settings, prepared.method)
+                finish(inputs, prepared, fitted, folder, config, began, advice)
         return on_main(lambda: Run.read(folder))
 
 
-def save(
-    inputs: RunInputs, prepared: Prepared, metadata: ModelMetadata, folder: RunFolder
-) -> Classifier:
-    """Write the model and load it again. The file is what gets scored, so `predict` must agree."""
+def finish(
+    inputs: RunInputs,
+    prepared: PreparedData,
+    fitted: Fitted,
+    folder: RunFolder,
+    config: dict[str, Any],
+    began: float,
+    advice: str = "",
+) -> None:
+    """The stages after training. The saved file is what gets scored, so `predict` must agree."""
     runtime = prepared.loader.runtime
-    runtime.distributed.on_main(lambda: save_model(folder.model, prepared.method, metadata))
+    metadata, validation = calibrate(prepared, fitted)
+    runtime.distributed.on_main(lambda: save_model(folder.model, fitted.method, metadata))
     saved = load_model(folder.model, inputs.module, prepared.settings.method_class)
-    return Classifier(*saved, str(runtime.device))
+    model = Classifier(*saved, str(runtime.device))
+    results = fitted, model, validation, evaluate(prepared, model)
+    runtime.distributed.on_main(lambda: report(folder, config, prepared, *results, began, advice))
 
 
-def evaluate(prepared: Prepared, model: Classifier) -> Scores:
+def evaluate(prepared: PreparedData, model: Classifier) -> Scores:
     """Score the held-out domains."""
     loader, split, screening = prepared.loader, prepared.split, prepared.screening
     title = "Scoring the held-out images"

@@ -12,7 +12,7 @@ from afield.data.checks.screening import Screening
 from afield.data.images.levels import choose_intensity
 from afield.data.loading.reader import CatalogueReader
 from afield.data.splits.split import Split, split_data, split_leaks, with_in_domain_test
-from afield.inference.model_file import ModelMetadata
+from afield.inference.metadata import ModelMetadata
 from afield.inference.scoring import Loader
 from afield.methods.contract import Method
 from afield.models.backbone import set_precision
@@ -37,15 +37,21 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A run that is ready to train. `settings` are the effective ones."""
+class PreparedData:
+    """The checked and split data of a run. `settings` are the effective ones."""
 
     settings: Settings
     screening: Screening
     split: Split
     loader: Loader
-    method: Method
     metadata: ModelMetadata
+
+
+@dataclass(frozen=True)
+class Prepared(PreparedData):
+    """A run that is ready to train."""
+
+    method: Method
     schedule: Schedule
     stylization: str
     precision: str
@@ -64,25 +70,39 @@ def start_runtime(train: TrainSettings, progress: bool = True) -> Iterator[Runti
         )
 
 
-def prepare(
-    inputs: RunInputs,
-    settings: Settings,
-    runtime: Runtime,
-    *,
-    trained: Method | None = None,
-) -> Prepared:
-    """With a `trained` method, nothing is built: the data is prepared for scoring it."""
-    device, data = runtime.device, settings.data
-    sources, holdout = choose_domains(inputs.catalogue, settings.domains)
+def prepare(inputs: RunInputs, settings: Settings, runtime: Runtime) -> Prepared:
+    sources, _ = choose_domains(inputs.catalogue, settings.domains)
     check_batches(settings, len(sources), runtime.distributed.size)
-    if trained is None:
-        backbone, stylization = build_backbone(settings, inputs.module)
-    else:
-        backbone, stylization = trained.backbone, "none"
+    backbone, stylization = build_backbone(settings, inputs.module)
     if settings.optim.lr is None:
         settings = settings.with_values({"optim.lr": default_rate(backbone)})
 
     # Up to here no image has been read, so a wrong setting fails at once.
+    data = prepare_data(inputs, settings, runtime, backbone.spec.image_size)
+    sampler = sampler_for(settings.train, data.split.train, data.loader.labels)
+    schedule = Schedule.of(settings.train, settings.average, sampler)
+    classes, size = data.metadata.classes, {"steps": schedule.steps, "num_images": sampler.images}
+    method = build_method(settings, backbone, classes, sources, **size).to(runtime.device)
+    precision = precision_of(settings, method, runtime.device)
+    set_precision(method, precision)
+    ignored = ignored_settings(settings, method, schedule.steps)
+    warn_of_ignored(settings, method, ignored)
+    warn_of_lost_classes(settings, classes)
+    return Prepared(
+        **vars(data),
+        method=method,
+        schedule=schedule,
+        stylization=stylization,
+        precision=precision,
+        ignored=ignored,
+    )
+
+
+def prepare_data(
+    inputs: RunInputs, settings: Settings, runtime: Runtime, image_size: int
+) -> PreparedData:
+    data = settings.data
+    sources, holdout = choose_domains(inputs.catalogue, settings.domains)
     screening = inputs.screener.screen(data, [*sources, *holdout], runtime.progress.shown)
     warn = log.warning if runtime.distributed.is_main else log.debug
     for problem in screening.problems:
@@ -108,31 +128,10 @@ def prepare(
         catalogue.classes_of(sources), tuple(sources), intensity, channels=data.channels
     )
 
-    preprocessing = metadata.preprocessing(backbone.spec.image_size)
+    preprocessing = metadata.preprocessing(image_size)
     reader = CatalogueReader(catalogue, preprocessing, data.max_unreadable, data.cache_gb)
     loader = Loader(reader, catalogue.labels_for(metadata.classes), runtime)
-    sampler = sampler_for(settings.train, split.train, loader.labels)
-    schedule = Schedule.of(settings.train, settings.average, sampler)
-    size = {"steps": schedule.steps, "num_images": sampler.images}
-    method = trained or build_method(settings, backbone, metadata.classes, sources, **size)
-    method.to(device)
-    precision = precision_of(settings, method, device)
-    set_precision(method, precision)
-    ignored = ignored_settings(settings, method, schedule.steps)
-    warn_of_ignored(settings, method, ignored)
-    warn_of_lost_classes(settings, metadata.classes)
-    return Prepared(
-        settings=settings,
-        screening=screening,
-        split=split,
-        loader=loader,
-        method=method,
-        metadata=metadata,
-        schedule=schedule,
-        stylization=stylization,
-        precision=precision,
-        ignored=ignored,
-    )
+    return PreparedData(settings, screening, split, loader, metadata)
 
 
 def precision_of(settings: Settings, method: Method, device: torch.device) -> str:

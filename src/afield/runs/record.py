@@ -14,12 +14,11 @@ from afield.inference.backends.torch import Classifier
 from afield.metrics.calibration import binned_error
 from afield.metrics.predictions import Predictions
 from afield.runs.command import repeating_command
-from afield.runs.effects import lower_rate_advice
 from afield.runs.findings import gather_findings
 from afield.runs.fit import Fitted
 from afield.runs.health import training_warnings
 from afield.runs.inputs import RunInputs
-from afield.runs.prepare import Prepared
+from afield.runs.prepare import Prepared, PreparedData
 from afield.runs.provenance import environment, input_digests
 from afield.runs.resume import require_same
 from afield.runs.settings import Settings
@@ -126,21 +125,21 @@ def claimed(
 def report(
     folder: RunFolder,
     config: dict[str, Any],
-    prepared: Prepared,
+    prepared: PreparedData,
     fitted: Fitted,
     model: Classifier,
     validation: dict[str, Predictions],
     scores: Scores,
     began: float,
+    advice: str,
 ) -> None:
-    """Write findings.json, report.html and, last, summary.json."""
+    """Write findings.json, report.html and, last, summary.json. `advice` is for a divergence."""
     reader = prepared.loader.reader
     findings = gather_findings(model, reader, validation, scores.holdout)
     holdout = Evaluation.of(scores.holdout, reader.catalogue, model.classes).to_json()
     pooled = {VALIDATION: Predictions.join(validation.values())} if validation else {}
     validated = Evaluation.of(pooled, reader.catalogue, model.classes).to_json()
     source_bins = findings.reliability.get("sources")
-    advice = lower_rate_advice(prepared.settings, prepared.method)
     summary = {
         "classes": model.classes,
         "sources": model.sources,

@@ -45,7 +45,8 @@ def with_stored(settings: Settings, config: Mapping[str, Any] | None) -> Setting
     """
     if config is None or config["recipe"] != settings.recipe:
         return settings
-    stored, given = DEFAULTS | requested_values(config), {*settings.given, *config["given"]}
+    stored = DEFAULTS | requested_values(config) | config.get("for_later_runs", {})
+    given = {*settings.given, *config["given"]}
     kept = (key for key in settings.result_affecting() if key in stored and key not in given)
     return settings.with_values({key: stored[key] for key in kept if key != "method.name"})
 
@@ -80,6 +81,7 @@ def require_same(
     known = config.get("inputs", {})
     if not differences:
         require_keys(folder.config, config, _CONFIG_KEYS)
+        settings = with_stored(settings, config)
         stored, now = DEFAULTS | requested_values(config), settings.result_affecting()
         differences = [
             f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(now[key])}"

@@ -1,4 +1,4 @@
-"""The stage that fits the temperature, and records the features and looks of the sources."""
+"""The stage that fits the temperature, and records the features and appearance of the sources."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +16,7 @@ from afield.metrics.calibration import fit_temperature
 from afield.metrics.predictions import Predictions
 from afield.models.backbone import set_precision
 from afield.runs.fit import Fitted
-from afield.runs.prepare import Prepared
+from afield.runs.prepare import PreparedData
 from afield.seeds import stream
 from afield.training.head import even_sample
 
@@ -24,7 +24,9 @@ _MOST_VALIDATION_IMAGES = 3000
 _LEAST_IMAGES, _LEAST_PER_CLASS = 300, 5
 
 
-def calibrate(prepared: Prepared, fitted: Fitted) -> tuple[ModelMetadata, dict[str, Predictions]]:
+def calibrate(
+    prepared: PreparedData, fitted: Fitted
+) -> tuple[ModelMetadata, dict[str, Predictions]]:
     """The completed metadata, and the calibrated predictions on source validation.
 
     The statistics take training images as well where there are few validation images.
@@ -33,9 +35,9 @@ def calibrate(prepared: Prepared, fitted: Fitted) -> tuple[ModelMetadata, dict[s
     set_precision(method, "float32")
     loader.reader.stop_keeping()
     classes, rng = len(prepared.metadata.classes), stream("calibration")
-    share = _MOST_VALIDATION_IMAGES / max(sum(map(len, split.validation.values())), 1)
+    fraction = _MOST_VALIDATION_IMAGES / max(sum(map(len, split.validation.values())), 1)
     validation = {
-        domain: np.sort(rng.permutation(indices)[: int(np.ceil(share * len(indices)))])
+        domain: np.sort(rng.permutation(indices)[: int(np.ceil(fraction * len(indices)))])
         for domain, indices in split.validation.items()
     }
     lacking = max(_LEAST_IMAGES, _LEAST_PER_CLASS * classes) - sum(map(len, validation.values()))
@@ -62,7 +64,7 @@ def calibrate(prepared: Prepared, fitted: Fitted) -> tuple[ModelMetadata, dict[s
     return metadata, {name: each.with_temperature(temperature) for name, each in validated.items()}
 
 
-def _seen_images(prepared: Prepared) -> SeenImages:
+def _seen_images(prepared: PreparedData) -> SeenImages:
     split, catalogue = prepared.split, prepared.screening.catalogue
     sources, seen = list(split.train), SeenImages()
     fingerprints = prepared.screening.image_fingerprints(sources, prepared.metadata.intensity)

@@ -13,6 +13,7 @@ REMOVED: dict[str, tuple[Any, str | None]] = {
     # Whatever these chose, a run has stored.
     **{f"auto.{x}": (None, None) for x in ("probe", "lr", "steps", "stretch", "camera", "detail")},
     **dict.fromkeys(("train.gpu_stretch", "train.gpu_batch_size", "train.compile"), (None, None)),
+    **dict.fromkeys(("train.min_steps", "train.max_steps"), (None, None)),
     **dict.fromkeys(("augment.place", "rewind.full_gain", "rewind.few_images"), (None, None)),
 }
 # New key: the value that does what earlier releases did, where that is not the default.

@@ -13,14 +13,13 @@ from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.model_file import load_model
 from afield.methods.contract import Method
-from afield.runs import pipeline
+from afield.models.classifier import ClassifierModule
 from afield.runs.fit import Fitted
 from afield.runs.inputs import RunInputs
-from afield.runs.prepare import Prepared, prepare, start_runtime
-from afield.runs.record import report
+from afield.runs.pipeline import finish
+from afield.runs.prepare import PreparedData, prepare_data, start_runtime
 from afield.runs.result import Run
-from afield.runs.settings import Settings, resolve_settings
-from afield.runs.source_statistics import calibrate
+from afield.runs.settings import resolve_settings
 from afield.storage.run_folder import RunFolder, folder_kind, locked
 from afield.studies.soup.ingredients import Ingredient, find_ingredients, varied_settings
 from afield.training.averaging import RunningMean, Tensors, snapshot
@@ -45,7 +44,7 @@ def soup(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Run:
-    """Average the weights of runs that share a start. `out` is scored like any other run.
+    """Average the weights of runs that began with the same weights. `out` is a run too.
 
     Args:
         runs: Run folders, or a sweep. They must agree in data, domains, backbone and seed.
@@ -76,42 +75,45 @@ def soup(
             )
         return other.state_dict()
 
-    inputs, settings = _open_data(found[0], data, device)
+    if data is None and (data := found[0].config["data"]["absolute_location"]) is None:
+        raise AfieldError("The runs were given their data in memory. Pass it again as --data.")
+    values = {key: x for key, x in found[0].settings.items() if key.startswith(_OF_THE_DATA)}
+    settings = resolve_settings({"device": device, "method": method}).with_values(values)
+    settings = replace(settings, stored=found[0].config)
+    inputs = RunInputs.open(data, settings.data, backbone)
     with start_runtime(settings.train, progress) as runtime:
-        prepared = prepare(inputs, settings, runtime, trained=model)
+        prepared = prepare_data(inputs, settings, runtime, model.backbone.spec.image_size)
         if prepared.screening.fingerprints != found[0].config["data"]["fingerprints"]:
             raise AfieldError("The data has changed since the runs. Name theirs with --data.")
-        prepared = replace(prepared, settings=replace(settings, method_class=type(model)))
-        kept, validation = _average(prepared, found, weights_of, greedy)
+        kept, validation = _average(model.to(runtime.device), prepared, found, weights_of, greedy)
         config = _config(found, kept, greedy)
         step, history = config["derived"]["steps"], History()
         history.record(step, validation, {})
-        fitted = Fitted(model, step, validation, None, history.records, earlier_seconds=0.0)
-        metadata, validated = calibrate(prepared, fitted)
+        fitted = Fitted(model, step, validation, history.records, earlier_seconds=0.0)
         with locked(folder.path):
             _require_free(folder, found, overwrite)
             folder.start(config, overwrite)
             folder.write_records(history.records)
-            saved = pipeline.save(replace(inputs, module=backbone), prepared, metadata, folder)
-            scores = pipeline.evaluate(prepared, saved)
-            report(folder, config, prepared, fitted, saved, validated, scores, began)
+            finish(inputs, prepared, fitted, folder, config, began)
     return Run.read(folder)
 
 
 def _average(
-    prepared: Prepared,
+    model: ClassifierModule,
+    prepared: PreparedData,
     ingredients: Sequence[Ingredient],
     weights_of: Callable[[Ingredient], Tensors],
     greedy: bool,
 ) -> tuple[list[Ingredient], Validation]:
-    """Give the prepared method the mean weights. Return the runs in it, and its validation."""
-    model, mean, kept, best = prepared.method, RunningMean(), [], None
+    """Give `model` the mean weights. Return the runs in it, and its validation."""
+    parts, augment = prepared.split.validation, prepared.settings.augment
+    mean, kept, best = RunningMean(), [], None
     for run in ingredients:
         trial = replace(mean, mean=snapshot(mean.mean))
         trial.add(weights_of(run))
         if greedy:
             model.load_state_dict(trial.mean)
-            validation = _validate(prepared)
+            validation = validate(model, prepared.loader, parts, augment, cached=True)
             # Equal accuracies summed in another order must still tie.
             if best and (validation.accuracy or 0) < (best.accuracy or 0) - 1e-12:
                 continue
@@ -119,26 +121,10 @@ def _average(
         mean = trial
         kept.append(run)
     model.load_state_dict(mean.mean)
-    return kept, best or _validate(prepared)
+    return kept, best or validate(model, prepared.loader, parts, augment, cached=True)
 
 
-def _validate(run: Prepared) -> Validation:
-    return validate(run.method, run.loader, run.split.validation, run.settings.augment, True)
-
-
-def _open_data(
-    run: Ingredient, data: DataSource | None, device: str | None
-) -> tuple[RunInputs, Settings]:
-    """The inputs and settings that split the data as the run did."""
-    if data is None and (data := run.config["data"]["absolute_location"]) is None:
-        raise AfieldError("The runs were given their data in memory. Pass it again as --data.")
-    values = {key: value for key, value in run.settings.items() if key.startswith(_OF_THE_DATA)}
-    flags = {"recipe": "domainbed", "steps": 0, "device": device}
-    settings = resolve_settings(flags, None, values | {"train.precision": "float32"})
-    return RunInputs.open(data, settings.data), replace(settings, stored=run.config)
-
-
-def _layout(model: Method) -> tuple[type, dict[str, Any]]:
+def _layout(model: ClassifierModule) -> tuple[type, dict[str, Any]]:
     return type(model), {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
