@@ -125,6 +125,22 @@ def test_int8_states_no_guarantee_that_was_measured_in_float32(shapes, tmp_path,
     assert "confidence" in calibrated.rule.about and "confidence" not in rule.about
 
 
+def test_other_channels_void_a_guarantee():
+    model = afield.load(RELEASES / "e08a909/calibrated")
+    assert model.with_settings({"data.intensity": model.metadata.intensity}) is model
+    other = model.with_settings({"data.channels": 2})
+    assert (other.rule.thresholds, other.rule.about) == (model.rule.thresholds, {})
+    assert model.rule.about and model.preprocessing.channels != other.preprocessing.channels
+
+
+def test_a_dataframe_keeps_its_index_in_an_evaluation(trained, shapes):
+    paths = [shapes / "grey" / name for name in ("dot/0.png", "bar/1.png", "box/2.png")]
+    columns = {"path": list(map(str, paths)), "label": [path.parent.name for path in paths]}
+    frame = pytest.importorskip("pandas").DataFrame(columns, ["x", "y", "z"])
+    rows = afield.evaluate(trained, frame).to_pandas("image")
+    assert rows["truth"].to_dict() == frame["label"].to_dict()
+
+
 def test_a_stored_shift_of_the_bias_becomes_the_head_from_before():
     adapted = afield.load(RELEASES / "4fbd2a4/adapted")
     with safetensors.safe_open(adapted.path, "np") as file:
