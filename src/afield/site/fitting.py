@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from afield.adaptation.estimates import Estimate, proportion
+from afield.adaptation.estimates import Estimate
 from afield.adaptation.rules import SKIPPED, Targets, choose_rule, threshold_table
 from afield.adaptation.source import Source, adapted_model
 from afield.adaptation.update import Update, update
@@ -130,12 +130,9 @@ def thresholds(
             f"This needs calibration images of '{name}' and of other classes. Label more of them."
         )
     logits, groups = _logits(model, features, answers), answers.column("group")
-    called = Target().predict(logits) == label
-    plain = {
-        "threshold": None,
-        "recall": proportion(called[positive], groups[positive]),
-        "false_alarms": proportion(called[~positive], groups[~positive]),
-    }
+    # As scores of 0 and 1, the plain predictions meet every threshold in the same way.
+    called = (Target().predict(logits) == label).astype(float)
+    plain = threshold_table(called, positive, groups)[0] | {"threshold": None}
     return [plain, *threshold_table(model.target.probabilities(logits)[:, label], positive, groups)]
 
 
