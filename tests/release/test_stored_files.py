@@ -78,13 +78,17 @@ def test_stored_models_can_be_adapted_again(release):
         assert [each.label for each in found] == ["box"] * 8
 
 
-def test_stored_reports_are_recognised_and_replaced(release):
+def test_replacing_a_stored_report_loses_nothing(release):
     if not Path("evaluation").exists():
         pytest.skip("this release wrote no reports")
-    afield.evaluate("run", "data", domain="red", out="evaluation", device="cpu")
+    tables = {path: path.read_bytes() for path in Path().glob("[ae]*/*.csv")}
+    assert len(tables) == 2
+    afield.evaluate("run", "data", domain="red", out="evaluation", overwrite=True)
     assert list(read_json("evaluation/evaluation.json")["accuracy"]) == ["red"]
-    afield.assess("run", "data/red/bar", "assessment", device="cpu")
+    afield.assess("run", "data/red/bar", "assessment", overwrite=True)
     assert read_json("assessment/assessment.json")["images"] == 8
+    for path, content in tables.items():
+        assert content in [each.read_bytes() for each in path.parent.rglob("*.csv")]
 
 
 def test_a_stored_decoder_is_used(release):
