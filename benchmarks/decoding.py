@@ -28,13 +28,14 @@ FORMS = {
 }
 
 
-def milliseconds(how: Preprocessing, source: Any) -> float:
-    times = []
-    for _ in range(40):
+def milliseconds(how: Preprocessing, sources: list[Any]) -> np.ndarray:
+    """The sources take turns, so that other work on the machine slows them alike."""
+    times = np.zeros((60, len(sources)))
+    for place in np.ndindex(times.shape):
         began = time.process_time()
-        how(source)
-        times.append(time.process_time() - began)
-    return 1000 * float(np.median(times))
+        how(sources[place[1]])
+        times[place] = time.process_time() - began
+    return 1000 * np.median(times, axis=0)
 
 
 def main(path: str) -> None:
@@ -43,8 +44,8 @@ def main(path: str) -> None:
     print(f"The large JPEG has {len(as_jpeg(frames[1])) // 1000} kB.")
     for size in (112, 224):
         for name, form in FORMS.items():
-            small, large = (milliseconds(Preprocessing(size), form(each)) for each in frames)
-            print(f"{size} px, {name:9}: {small:4.1f} and {large:4.1f} ms, +{large - small:.1f}")
+            small, large = milliseconds(Preprocessing(size), [form(each) for each in frames])
+            print(f"{size} px, {name:9}: {small:4.1f} and {large:4.1f} ms, {large - small:+.1f}")
 
 
 if __name__ == "__main__":
