@@ -69,7 +69,8 @@ def stated_extent(file: BinaryIO, channels: Channels = ()) -> Extent:
         return _checked(*stack.size, stack.nbytes)
     image = _open_heif(file) if kind == "HEIF" else _open(file, kind)
     depth = 8 if kind != "HEIF" and _is_deep_colour(image, kind) else 4
-    return Extent(*image.size, image.size[0] * image.size[1] * depth)
+    width, height = image.size
+    return Extent(width, height, width * height * depth)
 
 
 def decode(

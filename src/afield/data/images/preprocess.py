@@ -12,6 +12,7 @@ from afield.data.images.intensity import DEFAULT_INTENSITY
 from afield.data.images.read import read_image
 
 _LARGE_FRAME = 800 * 600
+_STRIP = 8  # Rows of the result whose inputs stay in the cache together.
 _MOST_SHRINK = 32  # Beyond this, weights out of 256 are too coarse.
 
 
@@ -61,17 +62,24 @@ def _with_height(frame: np.ndarray, height: int) -> Image.Image:
     if is_reversed := frame.strides[2] < 0:  # A view of OpenCV's BGR, which is slow to read.
         frame = frame[..., ::-1]
     rows = frame.reshape(len(frame), -1)
-    result = np.empty((height, *frame.shape[1:]), np.uint8)
-    for row, (span, weights) in zip(result, _triangle_filter(len(frame), height), strict=True):
-        # A matrix product would start threads that compete with the model's.
-        total = np.einsum("k,kx->x", weights, rows[span].astype(np.uint16))
-        row.reshape(-1)[:] = (total + 128) >> 8
+    result, taps = np.empty((height, rows.shape[1]), np.uint8), _triangle_filter(len(rows), height)
+    for top in range(0, height, _STRIP):
+        strip = taps[top : top + _STRIP]
+        first = strip[0][0]
+        wide = rows[first : strip[-1][1]].astype(np.uint16)
+        sums = np.empty((len(strip), rows.shape[1]), np.uint16)
+        for row, (start, stop, weights) in zip(sums, strip, strict=True):
+            # A matrix product would start threads that compete with the model's.
+            np.einsum("k,kx->x", weights, wide[start - first : stop - first], out=row)
+        sums += 128
+        np.right_shift(sums, 8, out=result[top : top + _STRIP], casting="unsafe")
+    result = result.reshape(height, *frame.shape[1:])
     image = Image.fromarray(result if frame.shape[2] == 3 else result[..., 0])
     return Image.merge(image.mode, image.split()[::-1]) if is_reversed else image
 
 
 @lru_cache(maxsize=16)
-def _triangle_filter(before: int, after: int) -> list[tuple[slice, np.ndarray]]:
+def _triangle_filter(before: int, after: int) -> list[tuple[int, int, np.ndarray]]:
     """For each row of the result, the rows that it averages and their weights out of 256."""
     scale, taps = before / after, []
     reach = max(scale, 1)
@@ -80,7 +88,7 @@ def _triangle_filter(before: int, after: int) -> list[tuple[slice, np.ndarray]]:
         weights = (1 - np.abs(np.arange(start, stop) + 0.5 - centre) / reach).clip(0)
         # Rounding the running sum keeps the errors from adding up.
         running = np.rint(256 * weights.cumsum() / weights.sum())
-        taps.append((slice(start, stop), np.diff(running, prepend=0).astype(np.uint16)))
+        taps.append((start, stop, np.diff(running, prepend=0).astype(np.uint16)))
     return taps
 
 
