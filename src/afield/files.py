@@ -150,9 +150,10 @@ def decode(path: Path, raw: bytes, encoding: str) -> str:
 def read_text(path: Path, max_bytes: int, encoding: str | None = "utf-8-sig") -> str:
     """Read a text file of at most `max_bytes`. With `encoding=None` it is detected."""
     raw = read_bytes(path, max_bytes)
-    if encoding is None and not is_unicode(encoding := detect_encoding(raw)):
-        log.warning(f"{path} is not Unicode, and is read as {encoding}. Save it as UTF-8.")
-    return decode(path, raw, encoding)
+    taken = encoding or detect_encoding(raw)
+    if not encoding and not is_unicode(taken):
+        log.warning(f"{path} is not Unicode, and is read as {taken}. Save it as UTF-8.")
+    return decode(path, raw, taken)
 
 
 def read_json_object(path: Path, max_bytes: int = 64 * 2**20) -> dict[str, Any]:

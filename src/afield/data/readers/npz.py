@@ -28,7 +28,9 @@ def is_npz(path: Any) -> bool:
 def npz_columns(path: Path, settings: DataSettings) -> ColumnData:
     """A column for each array with a value per image. A word such as `train` gives the split."""
     arrays = _load(path)
-    classes = next((a.tolist() for k, a in arrays.items() if name_key(k) in _CLASS_NAMES), [])
+    classes: list[Any] = next(
+        (a.tolist() for k, a in arrays.items() if name_key(k) in _CLASS_NAMES), []
+    )
     by_part: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
     for key, array in arrays.items():
         if name_key(key) not in _CLASS_NAMES and array.ndim:
