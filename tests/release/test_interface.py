@@ -1,5 +1,6 @@
 """A release's interface may grow. What goes, moves or changes its default is in CHANGELOG.md."""
 
+import json
 import re
 import shlex
 
@@ -16,18 +17,19 @@ from release.interface import (
 import afield
 
 
-def unannounced(old, new):
-    return [change for change in breaking_changes(old, new) if not is_announced(change[0])]
+def assert_announced(old, new):
+    changes = [" ".join(each) for each in breaking_changes(old, new) if not is_announced(each[0])]
+    assert not changes, "\n".join(changes)
 
 
 def test_commands_keep_their_arguments_and_flags(release, cli):
     now = describe_commands(lambda *arguments: cli(*arguments).out)
-    assert unannounced(release["interface"]["commands"], now) == []
+    assert_announced(release["interface"]["commands"], now)
 
 
 def test_public_names_keep_their_signatures_and_attributes(release):
     now = describe_api(public_instances("run"))
-    assert unannounced(release["interface"]["api"], now) == []
+    assert_announced(release["interface"]["api"], now)
 
 
 def test_methods_keep_their_settings_and_defaults(release, cli):
@@ -49,7 +51,7 @@ def test_json_outputs_keep_their_keys(release, cli):
         for path in set(keys) - key_paths(cli(*words, "--json").json):
             if not any(map(is_announced, path.replace("[]", "").split("/"))):
                 gone.setdefault(words[0], []).append(path)
-    assert gone == {}
+    assert not gone, json.dumps(gone)
 
 
 @pytest.mark.parametrize(
