@@ -49,7 +49,7 @@ class Needs:
         by_domain: Every step has equally many images of each of its domains (no pooling).
         class_token: The backbone has a class token after every block.
         second_order: The loss holds gradients, taken with `create_graph=True`. Attention is then
-            not fused, and the run is neither compiled nor in float16 unless asked.
+            not fused, and the run is not in float16 unless asked.
         activations: The backbone has stages or blocks that `methods.activations` can find.
         max_sources: The most source domains of the run, for a method whose size grows with them.
     """

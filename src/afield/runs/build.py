@@ -52,7 +52,9 @@ def build_method(
 ) -> Method:
     """`size` is the task's `steps` and `num_images`."""
     train, optim = settings.train, settings.optim
-    task = Task(len(classes), len(sources), train.batch_size, optim.lr, optim.weight_decay, **size)
+    task = Task(
+        len(classes), len(sources), train.batch_size, optim.lr or 0.0, optim.weight_decay, **size
+    )
     torch.manual_seed(derive_seed(train.seed, "method"))
     return settings.method_class(backbone, task, settings.method)
 

@@ -30,7 +30,7 @@ def rates_in_use(settings: Settings, method: Method) -> dict[str, tuple[float, i
             elif parameter in fresh and optim.fresh_lr is not None:
                 key, rate = "optim.fresh_lr", optim.fresh_lr
             else:
-                key, rate = "optim.lr", optim.lr
+                key, rate = "optim.lr", optim.lr or 0.0
             rates[key] = rate, rates.get(key, (0, 0))[1] + parameter.numel()
     return dict(sorted(rates.items(), key=lambda item: -item[1][1]))
 

@@ -163,7 +163,12 @@ class Optimizers:
         decay = settings.weight_decay if group.weight_decay is None else group.weight_decay
         alike: dict[tuple[float, float], list[nn.Parameter]] = {}
         for parameter in parameters:
-            rates = (group.lr, settings.fresh_lr if parameter in fresh else None, settings.lr)
+            rates = (
+                group.lr,
+                settings.fresh_lr if parameter in fresh else None,
+                settings.lr,
+                _RATE_FROM_SCRATCH,
+            )
             rate = next(rate for rate in rates if rate is not None)
             decays = settings.decay_vectors or parameter.squeeze().ndim > 1
             alike.setdefault((rate, decay if decays else 0.0), []).append(parameter)

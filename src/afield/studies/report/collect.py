@@ -73,13 +73,16 @@ def _read_run(folder: RunFolder, skipped: list[str]) -> RunRecord:
     checkpoints = read_lines(folder.results, _checkpoint, skipped)
     checkpoints = [each for each in checkpoints if each.test]
     # The one candidate of such runs is made after the last step.
-    if checkpoints and (summary["averaging"] == "swad" or summary.get("kept_share") is not None):
+    config = folder.read_config()
+    head = config["settings"]["head"]
+    changed_at_end = (head["fit"] and head["whiten"]) or summary.get("kept_share") is not None
+    if checkpoints and (summary["averaging"] == "swad" or changed_at_end):
         checkpoints = [chosen._replace(step=summary["steps"])]
     backbone = f"{summary['backbone']} (pretraining: {summary['pretraining']})"
     warnings = [*summary.get("training_warnings", ())]
     for domain, images in summary.get("holdout_unscored", {}).items():
         warnings.append(f"{images:,} unreadable image(s) of {domain} were not scored.")
-    began = folder.read_config()["release"]
+    began = config["release"]
     releases = frozenset({began, summary.get("release", began)})
     return RunRecord(chosen, checkpoints, backbone, warnings=tuple(warnings), releases=releases)
 
