@@ -60,6 +60,30 @@ def test_overwrite_replaces_a_run_and_spares_other_files(shapes, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+def test_a_run_stays_until_its_replacement_has_finished(shapes, tmp_path):
+    old = model_bytes(first := train_tiny(shapes, out := tmp_path / "run"))
+    (out / "report.html").write_text("signed")
+    with interrupted_at(2):
+        train_tiny(shapes, out, seed=1, overwrite=True)
+    assert train_tiny(shapes, out) == first and model_bytes(first) == old
+    second = train_tiny(shapes, out, seed=1)  # It resumes.
+    assert second.path == out and model_bytes(second) != old
+    assert second.summary["model_id"] == afield.load(out).model_id
+    assert second.summary["model_id"] in (out / "report.html").read_text()
+    assert (out / "report.kept-1.html").read_text() == "signed"
+    assert all(path.is_file() for path in out.iterdir())
+
+
+def test_a_run_holds_no_picture_of_a_source(shapes, tmp_path):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    for number in range(5):  # Wrong labels, so that validation has mistakes to show.
+        for domain in ("red", "blue", "green", "grey"):
+            (data / domain / f"dot/{number}.png").rename(data / domain / f"bar/x{number}.png")
+    out = train_tiny(data, tmp_path / "run", None, steps=0).path
+    assert json.loads((out / "findings.json").read_text())["mistakes"]
+    assert not any(b"image/jpeg" in path.read_bytes() for path in out.iterdir())
+
+
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_someone_elses_files_are_never_replaced(name, shapes, tmp_path):
     (tmp_path / name).write_text("{}")

@@ -76,11 +76,18 @@ def test_a_copied_folder_is_replaced_whole_and_the_users_files_stay():
     Path("out/report.html").write_text("signed")
     with pytest.raises(AfieldError, match=r"report\.html exists, and was edited"):
         write_report("out", "newer")
-    with pytest.raises(AfieldError, match="evaluation files"):
+    with pytest.raises(AfieldError, match="holds an evaluation"):
         write_report("out", "newer", kind="assessment", overwrite=True)
     write_report("out", "newer", overwrite=True)
     kept = {"notes.txt": "mine", "report.kept-1.html": "signed"}
     assert contents("out") == dict.fromkeys(NAMES, "newer") | kept
+
+
+def test_clearing_leaves_only_the_users_files():
+    write_report("out", "old")
+    Path("out/notes.txt").write_text("mine")
+    OutputFolder("out", "evaluation", NAMES).clear()
+    assert contents("out") == {"notes.txt": "mine"}
 
 
 def test_a_failed_write_changes_nothing():

@@ -52,7 +52,7 @@ def test_a_folder_never_mixes_two_cross_validations(shapes, tmp_path):
         with pytest.raises(afield.AfieldError, match="--overwrite"):
             afield.crossval(data, out, final=False, **small | other)
     for fault in ({"backbone": "vit_mikro"}, {"weights": out}):
-        with pytest.raises(afield.AfieldError, match=r"vit_micro|would be lost"):
+        with pytest.raises(afield.AfieldError, match=r"vit_micro|is an input"):
             afield.crossval(data, out, overwrite=True, **small | fault)
     shutil.copytree(data / "red", data / "amber")
     with pytest.raises(afield.AfieldError, match="'amber' is new in the data"):
@@ -64,6 +64,8 @@ def test_a_folder_never_mixes_two_cross_validations(shapes, tmp_path):
 
     with interrupted_at(0):
         afield.crossval(data, out, holdout="red", final=False, overwrite=True, **small)
+    assert all(path.read_bytes() == content for path, content in before.items())
+    assert not any(b"image/jpeg" in content for content in before.values())
     afield.crossval(data, out, holdout="red", final=False, **small)
     assert [path.name for path in out.glob("folds/*")] == ["5-red"]
     with pytest.raises(afield.AfieldError, match="no final model"):

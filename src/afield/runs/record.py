@@ -22,7 +22,8 @@ from afield.runs.prepare import Prepared, PreparedData
 from afield.runs.provenance import environment, input_digests
 from afield.runs.resume import require_same
 from afield.runs.settings import Settings
-from afield.storage.run_folder import RunFolder, locked
+from afield.storage.outputs import OutputFolder
+from afield.storage.run_folder import FOLDS_NAME, RunFolder, locked
 from afield.version import __version__
 from afield.views.chance import FIELDS, VALIDATION
 from afield.views.run_report import RunView, write_run_report
@@ -106,7 +107,9 @@ def claimed(
             require_same(folder, settings, config["data"]["fingerprints"], config["inputs"])
             folder.remove_partial_files()
         else:
-            folder.start(config, overwrite)
+            OutputFolder.for_run(folder.path, overwrite=overwrite).clear()
+            folder.remove_partial_files()
+            folder.start(config)
         if gone := config["derived"].get("removed_stages"):
             log.warning(f"The run continues without {listing(gone)}, which this release lacks.")
         first = folder.read_config().get("environment", {})
@@ -119,7 +122,10 @@ def claimed(
         return not folder.is_finished
 
     with ExitStack() as held:
-        yield prepared.loader.runtime.distributed.on_main(claim)
+        on_main = prepared.loader.runtime.distributed.on_main
+        yield (unfinished := on_main(claim))
+        if unfinished:
+            on_main(lambda: OutputFolder.for_run(folder.path, overwrite=True).record())
 
 
 def report(
@@ -135,12 +141,15 @@ def report(
 ) -> None:
     """Write findings.json, report.html and, last, summary.json. `advice` is for a divergence."""
     reader = prepared.loader.reader
-    findings = gather_findings(model, reader, validation, scores.holdout)
+    # What a fold holds out, the final model of its cross-validation trains on.
+    pictures = folder.path.parent.name != FOLDS_NAME
+    findings = gather_findings(model, reader, validation, scores.holdout, pictures)
     holdout = Evaluation.of(scores.holdout, reader.catalogue, model.classes).to_json()
     pooled = {VALIDATION: Predictions.join(validation.values())} if validation else {}
     validated = Evaluation.of(pooled, reader.catalogue, model.classes).to_json()
     source_bins = findings.reliability.get("sources")
     summary = {
+        "model_id": model.model_id,
         "classes": model.classes,
         "sources": model.sources,
         "validation_accuracy": fitted.validation.accuracy,

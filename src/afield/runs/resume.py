@@ -9,7 +9,7 @@ from typing import Any
 
 from afield.errors import AfieldError, listing
 from afield.runs.settings import DEFAULTS, Settings, effective_values, requested_values
-from afield.storage.run_folder import RunFolder, require_keys
+from afield.storage.run_folder import OtherRunError, RunFolder, require_keys
 
 # The settings that may name files, and the digests in config.json that identify those.
 DIGEST_OF_SETTING = {
@@ -94,7 +94,7 @@ def require_same(
             differences = _data_differences(config["data"]["fingerprints"], fingerprints)
         differences += [f"the {name} changed" for name in changed_inputs(known, inputs)]
     if differences:
-        raise AfieldError(
+        raise OtherRunError(
             f"{folder.path} holds another run: {listing(differences, 6)}. "
             "Choose another --out, or pass --overwrite to replace it."
         )

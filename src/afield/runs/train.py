@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +16,10 @@ from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
 from afield.runs.result import Run
 from afield.runs.resume import first_config, with_stored
-from afield.runs.settings import Settings, resolve_settings
-from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, MODEL_NAME, RunFolder
+from afield.runs.settings import resolve_settings
+from afield.storage.outputs import OutputFolder
+from afield.storage.replacement import pending_folder, stored_runs, train_in
+from afield.storage.run_folder import RunFolder
 from afield.views.warnings import chance_warnings
 
 if TYPE_CHECKING:
@@ -61,7 +64,7 @@ def train(
         backbone: A name, a folder, or your own module from images to features, which is copied.
         method: A name, "FILE.py:Class", or a subclass of `afield.Method`.
         set: Any other settings, as {"optim.lr": 1e-4} or ["optim.lr=1e-4"].
-        overwrite: Replace the run in `out`.
+        overwrite: Replace the run in `out`, once the new one has finished.
         progress: Show progress on stderr.
     """
     name, module = split_backbone(backbone)
@@ -80,15 +83,20 @@ def train(
         "eval_every": eval_every,
         "device": None if device is None else str(device),
     }
-    stored = None if overwrite or out is None else first_config([Path(out)])
+    stored = None if overwrite or out is None else first_config(stored_runs(out))
     settings = with_stored(resolve_settings(flags, config, set, resuming=bool(stored)), stored)
     inputs = RunInputs.open(data, settings.data, module)
     holdout = choose_domains(inputs.catalogue, settings.domains)[1]
     folder = RunFolder(Path("runs", folder_name(holdout) or "all") if out is None else out)
-    require_weights_outside(settings, folder.path)
+    resumes = folder.config.exists() or pending_folder(folder.path).exists()
+    read = [data, config, settings.model.weights]
+    output = OutputFolder.for_run(folder.path, inputs=read, overwrite=overwrite or resumes)
     from afield.runs.pipeline import run_pipeline  # The checks above need not wait for torch.
 
-    run = run_pipeline(inputs, settings, folder, overwrite=overwrite, progress=progress)
+    def work(path: Path, afresh: bool) -> Run:
+        return run_pipeline(inputs, settings, RunFolder(path), overwrite=afresh, progress=progress)
+
+    run = replace(train_in(output, work, overwrite), path=folder.path)
     for warning in chance_warnings(run.summary).values():
         log.warning("%s", warning)
     return run
@@ -102,18 +110,6 @@ def pretrain(data: DataSource, out: PathLike, **options: Any) -> Run:
     """
     options["recipe"] = options.get("recipe") or "pretrain"
     return train(data, out=out, **options)
-
-
-def require_weights_outside(settings: Settings, out: Path) -> None:
-    """Starting afresh in `out` would delete the weights that the run starts from."""
-    if settings.model.weights is None:
-        return
-    path = Path(settings.model.weights).expanduser().resolve()
-    is_model = path.is_dir() or path.name == MODEL_NAME
-    run = path if path.is_dir() else path.parent
-    within = any(run.is_relative_to(out.resolve() / part) for part in (FOLDS_NAME, FINAL_NAME))
-    if is_model and (run == out.resolve() or within):
-        raise AfieldError(f"--weights is in {out}, where it would be lost. Choose another --out.")
 
 
 def folder_name(names: Sequence[str]) -> str:

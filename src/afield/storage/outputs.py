@@ -18,21 +18,24 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from afield.errors import AfieldError, cannot_write, listing, require_known_format
 from afield.files import PathLike, atomic_path, read_json_object, write_json
 from afield.home import cache_folder, private_cache_folder
-from afield.storage.run_folder import LOCK_NAME, MODEL_NAME, FolderInUseError, folder_kind
+from afield.storage.run_folder import (
+    FINAL_NAME,
+    MODEL_NAME,
+    RUN_FILES,
+    DamagedRunError,
+    RunFolder,
+    damaged,
+    folder_kind,
+    locked,
+)
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD_NAME, STAGING_NAME = ".afield.json", ".staging"
-RUN_FILES = (
-    *(MODEL_NAME, "config.json", "results.jsonl", "findings.json", "report.html"),
-    *("decoder.safetensors", "adapted.json", "checkpoint.pt", "summary.json"),
-)
 _ATTRIBUTE, _LEDGER = "user.afield", "outputs"
 _LOCK_SECONDS = 10
 _NOT_OURS = "was edited, or this version of afield has no record of writing it"
@@ -124,18 +127,36 @@ class OutputFolder:
         cls, path: PathLike, *, inputs: Iterable[Any] = (), overwrite: bool = False
     ) -> "OutputFolder":
         """A run's folder. Write it as `RunFolder(staging)`."""
-        return cls(path, "run", RUN_FILES, inputs=inputs, overwrite=overwrite)
+        logs = RunFolder(path).tensorboard.glob("events.out.tfevents.*")
+        names = [*RUN_FILES[:-1], *(f"tensorboard/{file.name}" for file in logs), RUN_FILES[-1]]
+        return cls(path, "run", names, inputs=inputs, overwrite=overwrite)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield an empty folder, whose files take the old ones' place when the block has ended."""
+        with locked(self.path, _LOCK_SECONDS), self._staging() as new:
+            yield new
+
+    def clear(self) -> None:
+        """Delete afield's files. The caller holds the folder's lock."""
+        with self._staging():
+            pass
+        (self.path / RECORD_NAME).unlink(missing_ok=True)
+
+    def record(self) -> None:
+        """Note the files that were written in place, so that a later edit is noticed."""
+        self._write_record({n: [_digest(self.path / n)] for n in self.names if self._has(n)})
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
         staging = self.path / STAGING_NAME
-        with _writing_errors(self.path), self._locked():
+        new = staging / "new" / self.path.resolve().name  # Pages are titled after their folder.
+        with _writing_errors(self.path):
             shutil.rmtree(staging, ignore_errors=True)  # A killed process left it.
-            (staging / "new").mkdir(parents=True)
             try:
-                yield staging / "new"
-                self._commit(staging / "new", staging / "old")
+                new.mkdir(parents=True)
+                yield new
+                self._commit(new, staging / "old")
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
 
@@ -144,7 +165,7 @@ class OutputFolder:
         digests, recorded = {name: [_digest(new / name)] for name in staged}, self._record()[1]
         names = list(dict.fromkeys([*self.names[:-1], *recorded, *staged]))
         names = [name for name in names if name != self.names[-1]] + self.names[-1:]
-        edited = self._edited(names)
+        edited = [n for n in self._edited(names) if [_digest(self.path / n)] != digests.get(n)]
         # Until the last file has moved, the record vouches for both sets.
         self._write_record({name: digests.get(name, []) + recorded.get(name, []) for name in names})
         with ExitStack() as undo:
@@ -155,9 +176,12 @@ class OutputFolder:
                     log.warning("%s %s, so it is kept as %s.", file, _NOT_OURS, kept.name)
                 elif os.path.lexists(file) and (number or name not in staged):
                     _move(file, old / name, undo)
-            for name in filter(digests.__contains__, names):
+            arriving = [name for name in names if name in digests]
+            for name in arriving[:1]:
                 _move(new / name, self.path / name)
-                undo.pop_all()
+            undo.pop_all()  # From here on, putting old files back would mix the two sets.
+        for name in arriving[1:]:
+            _move(new / name, self.path / name)
         with suppress(AfieldError):
             self._write_record(digests)
 
@@ -171,25 +195,35 @@ class OutputFolder:
             if (self.path / name).is_dir():
                 raise AfieldError(f"{self.path / name} is a folder. Choose another output folder.")
         if kind not in (None, self.kind) and (present or folder_kind(self.path)):
-            raise AfieldError(f"{self.path} holds afield's {kind} files. Choose another folder.")
+            raise AfieldError(f"{self.path} holds {_a(kind)}. Choose another --out.")
         edited = [n for n in present if _digest(self.path / n) not in recorded.get(n, ())]
         if self.kind == "run" and present:
-            if kind is None:
-                raise AfieldError(
-                    f"{self.path} is not an afield run, and its {listing(present)} would be "
-                    "replaced. Choose another --out."
-                )
-            if not self.overwrite and (edited or self.names[-1] in present):
-                raise AfieldError(
-                    f"{self.path} holds a run. Choose another --out, or pass --overwrite."
-                )
-            return [name for name in edited if name in recorded]  # Training writes some in place.
-        if edited and not self.overwrite:
+            self._require_replaceable_run(present, bool(edited), is_recorded=bool(recorded))
+            # Training writes in place, so a run's usual files may have no record yet.
+            return [name for name in edited if name in recorded or name not in self.names]
+        # Resuming a cross-validation must not need --overwrite, which would train it again.
+        is_resumed = kind == self.kind == "cross-validation" and not recorded
+        if edited and not (self.overwrite or is_resumed):
             raise AfieldError(
-                f"{self.path / edited[0]} exists, and {_NOT_OURS}. Choose another folder, or pass "
-                f"--overwrite, which keeps {listing(edited)} under another name."
+                f"{self.path / edited[0]} exists, and {_NOT_OURS}. Move it, choose another "
+                f"folder, or pass --overwrite, which keeps {listing(edited)} under another name."
             )
         return edited
+
+    def _require_replaceable_run(self, present: list[str], edited: bool, is_recorded: bool) -> None:
+        run = RunFolder(self.path)
+        if not (is_recorded or run.is_afields()):
+            raise AfieldError(
+                f"{self.path} is no afield run, and its {listing(present)} would be replaced. "
+                "Choose another --out."
+            )
+        if run.config.exists() and run.is_afields():
+            with suppress(DamagedRunError):
+                run.read_config()  # A newer afield's run is refused.
+        if not self.overwrite and (edited or run.summary.exists()):
+            if not run.config.exists():
+                raise damaged(run.config, "it is missing")
+            raise AfieldError(f"{self.path} holds a run. Choose another --out or pass --overwrite.")
 
     def _has(self, name: str) -> bool:
         return (self.path / name).exists()
@@ -211,17 +245,9 @@ class OutputFolder:
         record = {"format_version": FORMAT_VERSION, "kind": self.kind, "files": files}
         write_json(self.path / RECORD_NAME, record)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(self.path / LOCK_NAME).acquire(_LOCK_SECONDS)
-        except Timeout:
-            raise FolderInUseError(
-                f"{self.path} is in use by another process. Wait for it, or choose another --out."
-            ) from None
-        with held:
-            yield
+
+def _a(kind: str) -> str:
+    return f"{'an' if kind[:1] in 'aeiou' else 'a'} {kind}"
 
 
 def _digest(file: Path) -> str:
@@ -253,8 +279,9 @@ def _identities(inputs: Iterable[Any]) -> set[tuple[int, int]]:
             found |= _identities(each)
         elif isinstance(path := getattr(each, "path", each), str | os.PathLike):
             path = os.path.expanduser(path)  # noqa: PTH111 (Path's raises on an unknown user)
-            is_run = os.path.lexists(Path(path, MODEL_NAME))
-            for file in [Path(path, name) for name in RUN_FILES] if is_run else [Path(path)]:
+            folders = Path(path), Path(path, FINAL_NAME)
+            runs = [folder for folder in folders if os.path.lexists(folder / MODEL_NAME)]
+            for file in [Path(run, name) for run in runs for name in RUN_FILES] or [Path(path)]:
                 with suppress(OSError, ValueError):
                     found.add((file.stat().st_dev, file.stat().st_ino))
     return found

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from afield.errors import AfieldError, listing
+from afield.errors import AfieldError
 from afield.files import (
     PARTIAL_SUFFIX,
     PathLike,
@@ -23,6 +22,10 @@ from afield.storage.migrations.run import FORMAT_VERSION, migrate_config
 
 LOCK_NAME = ".lock"
 MODEL_NAME = "model.safetensors"
+RUN_FILES = (
+    *(MODEL_NAME, "config.json", "results.jsonl", "findings.json", "report.html"),
+    *("decoder.safetensors", "adapted.json", "checkpoint.pt", "summary.json"),
+)
 # A cross-validation's runs: one for each fold, and the one on all the data.
 FOLDS_NAME, FINAL_NAME = "folds", "final"
 _SUMMARY_KEYS = (
@@ -36,6 +39,10 @@ _SUMMARY_KEYS = (
 
 class FolderInUseError(AfieldError):
     """Another process holds the folder's lock."""
+
+
+class OtherRunError(AfieldError):
+    """The folder holds a run with other settings or data."""
 
 
 class DamagedRunError(AfieldError):
@@ -61,22 +68,31 @@ def require_keys(file: Path, document: Any, keys: Iterable[str]) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, seconds: float = 0.5) -> Iterator[None]:
     """Hold the folder, making it if need be. The system lifts the lock when a process dies."""
-    lock = FileLock(folder / LOCK_NAME, timeout=0.5)  # `is_locked` holds it for a moment.
+    lock = FileLock(folder / LOCK_NAME, timeout=seconds)  # `is_locked` holds it for a moment.
     try:
         folder.mkdir(parents=True, exist_ok=True)
         held = lock.acquire()
     except Timeout:
-        raise FolderInUseError(
-            f"{folder} is in use by another process. Wait for it to end, or choose another --out."
-        ) from None
+        raise _in_use(folder) from None
     except OSError as error:
         raise AfieldError(
             f"Cannot write to {folder}: {error.strerror}. Choose another --out."
         ) from error
     with held:
         yield
+
+
+def require_unlocked(folder: Path) -> None:
+    if is_locked(folder):
+        raise _in_use(folder)
+
+
+def _in_use(folder: Path) -> FolderInUseError:
+    return FolderInUseError(
+        f"{folder} is in use by another process. Wait for it to end, or choose another --out."
+    )
 
 
 def is_locked(folder: Path) -> bool:
@@ -139,31 +155,9 @@ class RunFolder:
         require_keys(self.summary, summary, _SUMMARY_KEYS)
         return summary
 
-    def start(self, config: dict[str, Any], overwrite: bool = False) -> None:
-        """Begin afresh, in place of any run that is here. Needs the lock.
-
-        Only with `overwrite` does it replace a run that has lost its config.json.
-        """
-        if self.config.exists() or (overwrite and self._bears_marks()):
-            self.clear()
-        elif taken := [file.name for file in self._outputs if file.exists()]:
-            if self._bears_marks():
-                raise damaged(self.config, "it is missing")
-            raise AfieldError(
-                f"{self.path} is no afield run, and its {listing(taken)} would be replaced. "
-                "Choose another --out."
-            )
+    def start(self, config: dict[str, Any]) -> None:
+        """Begin a run in a folder that holds none."""
         write_json(self.config, {"format_version": FORMAT_VERSION, **config})
-
-    def clear(self) -> None:
-        """Delete the run, damaged or not, and nothing that afield did not write. Needs the lock."""
-        if self.config.exists():
-            with suppress(DamagedRunError):
-                self.read_config()  # Someone else's files are refused, and a newer afield's.
-        for file in (*self._outputs, self.config):
-            file.unlink(missing_ok=True)
-        shutil.rmtree(self.tensorboard, ignore_errors=True)
-        self.remove_partial_files()
 
     def write_records(self, records: list[dict[str, Any]]) -> None:
         write_text(self.results, "".join(json.dumps(record) + "\n" for record in records))
@@ -182,19 +176,19 @@ class RunFolder:
 
     def remove_partial_files(self) -> None:
         """Delete what a killed process left half written."""
-        for file in (self.config, *self._outputs):
-            for partial in self.path.glob(f".{file.name}.*{PARTIAL_SUFFIX}"):
+        for name in RUN_FILES:
+            for partial in self.path.glob(f".{name}.*{PARTIAL_SUFFIX}"):
                 partial.unlink(missing_ok=True)
 
     def _not_a_config(self, cause: str) -> AfieldError:
-        if self._bears_marks():
+        if self.is_afields():
             return damaged(self.config, cause)
         return AfieldError(
             f"{self.config} is not an afield run's ({cause}). Choose another --out, or delete the "
             "folder if it holds nothing that you need."
         )
 
-    def _bears_marks(self) -> bool:
+    def is_afields(self) -> bool:
         """Whether afield wrote here. Other programs use the same file names, but not these keys."""
         for file in (self.config, self.results, self.summary):
             with suppress(OSError), file.open("rb") as opened:
@@ -202,10 +196,12 @@ class RunFolder:
                     return True
         return False
 
-    @property
-    def _outputs(self) -> tuple[Path, ...]:
-        derived = self.report, self.findings, self.decoder, self.adapted
-        return self.summary, self.checkpoint, self.results, self.model, *derived
+
+def runs_in(folder: Path) -> list[Path]:
+    """The folder itself if it is a run, or else the runs of its cross-validation."""
+    paths = folder, *sorted(folder.glob(f"{FOLDS_NAME}/*/")), folder / FINAL_NAME
+    runs = [path for path in paths if RunFolder(path).is_afields()]
+    return runs[:1] if folder in runs else runs
 
 
 def folder_kind(folder: Path) -> Literal["site", "sweep", "cross-validation", "run"] | None:

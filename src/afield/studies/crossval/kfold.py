@@ -24,8 +24,10 @@ from afield.runs.domains import choose_domains
 from afield.runs.inputs import RunInputs
 from afield.runs.pipeline import run_pipeline
 from afield.runs.result import Run
+from afield.storage.outputs import OutputFolder
+from afield.storage.replacement import destination
 from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
-from afield.studies.crossval.folder import prepare_folder
+from afield.studies.crossval.folder import require_planned
 from afield.studies.crossval.held_out import Scorer
 from afield.studies.crossval.result import ALL_FOLDS, CrossValidation, training_warnings
 from afield.views.evaluation import domain_charts
@@ -35,16 +37,15 @@ from afield.views.warnings import score_warnings
 
 def run_kfold(
     scorer: Scorer,
-    out: Path,
+    output: OutputFolder,
     count: int,
     command: str | None,
     *,
     final: bool,
     robustness: bool,
-    overwrite: bool,
 ) -> CrossValidation:
     """Each fold is marked as the data's test part, which a run leaves out, and is scored after."""
-    inputs, settings, progress = scorer.inputs, scorer.settings, scorer.progress
+    inputs, settings, progress, out = scorer.inputs, scorer.settings, scorer.progress, output.path
     sources = choose_domains(inputs.catalogue, settings.domains)[0]
     check_batches(settings, len(sources))
     screening = inputs.screener.screen(settings.data, sources, progress)
@@ -59,7 +60,7 @@ def run_kfold(
     folders = {name: out / FOLDS_NAME / f"{i}-of-{count}" for i, name in enumerate(held, 1)}
     own = {folders[name]: _without(inputs, screening, part) for name, part in held.items()}
     planned = {path: (each, settings) for path, each in {**own, out / FINAL_NAME: inputs}.items()}
-    prepare_folder(out, planned, overwrite)
+    require_planned(out, planned)
 
     def train(title: str, path: Path) -> Run:
         if progress:
@@ -98,7 +99,8 @@ def run_kfold(
         folds=[[name] for name in held],
         backbone=first.summary["backbone"],
         pretraining=first.summary["pretraining"],
-        model=str(runs["final"].path) if final else None,
+        model=str(destination(runs["final"].path)) if final else None,
+        model_id=runs["final"].summary.get("model_id") if final else None,
         kfold=count,
         scores=scores,
         robustness=robustness_table(corrupted) if robustness else None,
@@ -109,12 +111,13 @@ def run_kfold(
         for number, each in enumerate(predictions.values(), 1)
         for row in image_rows(each, catalogue, first.classes)
     ]
-    write_rows(out / "images.csv", rows)
     drawn = domain_charts(scores, ALL_FOLDS, pooled, first.classes)
     shown = {"result": result.to_json(), "scores": scores, "all": ALL_FOLDS, "drawn": drawn}
     page = render_page("kfold.html", name=out.resolve().name, command=command, **shown)
-    write_text(out / "report.html", page)
-    write_json(out / "crossval.json", result.to_json())
+    with output.writing() as staging:
+        write_rows(staging / "images.csv", rows)
+        write_text(staging / "report.html", page)
+        write_json(staging / "crossval.json", result.to_json())
     return result
 
 

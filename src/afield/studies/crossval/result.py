@@ -24,7 +24,7 @@ class CrossValidation:
         holdout_interval: 95% intervals, over a domain's groups or images.
         mean_interval: Over the domains, or None if they are too few to bound it. With `kfold`, it
             is that of all folds together.
-        model: The run on all the data.
+        model: The run on all the data, whose id is `model_id`.
         adapted_accuracy: If it was asked for. Nothing else depends on it.
         scores: The fields of `Evaluation`. With `kfold`, they have "all folds" too.
         robustness: The balanced accuracy on held-out images under each kind of corruption.
@@ -47,6 +47,7 @@ class CrossValidation:
     scores: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
     robustness: dict[str, Any] | None = None
     warnings: list[str] = field(default_factory=list)
+    model_id: str | None = None
 
     @property
     def at_chance(self) -> list[str]:

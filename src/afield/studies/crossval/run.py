@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from afield.config.options import Assignments
 from afield.data.names import match_domains
@@ -18,10 +18,15 @@ from afield.runs.inputs import RunInputs
 from afield.runs.result import Run
 from afield.runs.resume import first_config, with_stored
 from afield.runs.settings import FLAGS, Settings, resolve_settings
-from afield.runs.train import folder_name, require_weights_outside, split_backbone
+from afield.runs.train import folder_name, split_backbone
+from afield.storage.outputs import OutputFolder
+from afield.storage.replacement import destination, stored_runs, train_in
 from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
 from afield.studies.crossval.result import CrossValidation, training_warnings
 from afield.views.warnings import accuracy_interval, holdout_scores, score_warnings
+
+if TYPE_CHECKING:
+    from afield.studies.crossval.held_out import Scorer
 
 _MOST_FOLDS_BY_DEFAULT = 10
 _LEAST_DOMAINS_FOR_INTERVAL = 3
@@ -60,11 +65,7 @@ def crossval(
     flags["backbone"], module = split_backbone(flags.get("backbone"))
     out = Path(out).expanduser()
     # Every run of the folder has the same settings, so the first one's hold for those to come.
-    stored = (
-        None
-        if overwrite
-        else first_config([*sorted(out.glob(f"{FOLDS_NAME}/*/")), out / FINAL_NAME])
-    )
+    stored = None if overwrite else first_config(stored_runs(out))
     typed = resolve_settings(flags, config, set, resuming=bool(stored))
     settings = replace(with_stored(typed, stored), domains=typed.domains)
     if kfold is not None:
@@ -74,18 +75,36 @@ def crossval(
 
         require_adaptable(settings.method_class)
     inputs = RunInputs.open(data, settings.data, module)
-    require_weights_outside(settings, out)
     more = ["--folds", str(folds)] * bool(folds) + ["--kfold", str(kfold)] * bool(kfold)
     more += ["--no-final"] * (not final) + ["--adapt"] * adapt
     more += {True: ["--robustness"], False: ["--no-robustness"], None: []}[robustness]
     again = "--out", f"{out.resolve().name}-again"
     command = repeating_command("crossval", data, settings, *more, *again)
-    if kfold is not None:
-        from afield.studies.crossval.held_out import Scorer
-        from afield.studies.crossval.kfold import run_kfold
+    from afield.studies.crossval.folder import results_folder
+    from afield.studies.crossval.held_out import Scorer
+    from afield.studies.crossval.kfold import run_kfold
 
-        wishes = {"final": final, "robustness": robustness is not False, "overwrite": overwrite}
-        return run_kfold(Scorer(inputs, settings, progress), out, kfold, command, **wishes)
+    def work(folder: Path, overwrite: bool) -> CrossValidation:
+        output, scorer = results_folder(folder, overwrite), Scorer(inputs, settings, progress)
+        if kfold is None:
+            return _by_domain(scorer, output, folds, command, final, adapt, bool(robustness))
+        wishes = {"final": final, "robustness": robustness is not False}
+        return run_kfold(scorer, output, kfold, command, **wishes)
+
+    output = results_folder(out, overwrite, [data, config, settings.model.weights])
+    return train_in(output, work, overwrite)
+
+
+def _by_domain(
+    scorer: "Scorer",
+    output: OutputFolder,
+    folds: int | None,
+    command: str | None,
+    final: bool,
+    adapt: bool,
+    robustness: bool,
+) -> CrossValidation:
+    inputs, settings, progress, out = scorer.inputs, scorer.settings, scorer.progress, output.path
     catalogue = inputs.catalogue
     named = settings.domains
     turns = match_domains(named.holdout, catalogue.domains)
@@ -117,14 +136,13 @@ def crossval(
     from afield.runs.build import check_batches
     from afield.runs.pipeline import run_pipeline
     from afield.studies.crossval.adapted import adapted_accuracy
-    from afield.studies.crossval.folder import prepare_folder
-    from afield.studies.crossval.held_out import Scorer
+    from afield.studies.crossval.folder import require_planned
 
     for group in groups:  # No fold may fail after hours of others.
         check_batches(settings, len(choose_domains(catalogue, settings_of(group).domains)[0]))
     planned = {folder_of(held): (inputs, settings_of(held)) for held in (*groups, ())}
-    prepare_folder(out, planned, overwrite)
-    runs, scorer = [run(group) for group in groups], Scorer(inputs, settings, progress)
+    require_planned(out, planned)
+    runs = [run(group) for group in groups]
     result = _summarise(runs, groups, run(()) if final else None)
     if adapt:
         by_fold = (adapted_accuracy(each, scorer) for each in runs)
@@ -132,7 +150,8 @@ def crossval(
         result = replace(result, adapted_accuracy=adapted, adapted_mean=fmean(adapted.values()))
     if robustness:
         result = replace(result, robustness=scorer.robustness(runs))
-    _write(out, runs, result, command)
+    with output.writing() as staging:
+        _write(staging, runs, result, command)
     return result
 
 
@@ -190,7 +209,8 @@ def _summarise(runs: list[Run], folds: list[list[str]], final: Run | None) -> Cr
         folds=folds,
         backbone=runs[0].summary["backbone"],
         pretraining=runs[0].summary["pretraining"],
-        model=str(final.path) if final else None,
+        model=str(destination(final.path)) if final else None,
+        model_id=final.summary.get("model_id") if final else None,
         scores=scores,
         warnings=training_warnings(named) + score_warnings(scores),
     )

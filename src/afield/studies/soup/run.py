@@ -20,7 +20,8 @@ from afield.runs.pipeline import finish
 from afield.runs.prepare import PreparedData, prepare_data, start_runtime
 from afield.runs.result import Run
 from afield.runs.settings import resolve_settings
-from afield.storage.run_folder import RunFolder, folder_kind, locked
+from afield.storage.outputs import OutputFolder
+from afield.storage.run_folder import RunFolder
 from afield.studies.soup.ingredients import Ingredient, find_ingredients, varied_settings
 from afield.training.averaging import RunningMean, Tensors, snapshot
 from afield.training.history import History
@@ -56,10 +57,11 @@ def soup(
         backbone: The module again, if the runs trained your own.
         method: The method again, if it is your own and predicts in its own way.
     """
-    began, folder = time.monotonic(), RunFolder(out)
+    began = time.monotonic()
     runs = [runs] if isinstance(runs, str | os.PathLike) else runs
     found = find_ingredients(runs, [holdout] if isinstance(holdout, str) else holdout or (), seed)
-    _require_free(folder, found, overwrite)
+    read = [data, *(each.folder for each in found)]
+    output = OutputFolder.for_run(out, inputs=read, overwrite=overwrite)
     if greedy:
         if found[0].validation_accuracy is None:
             raise AfieldError("--greedy chooses on source validation, and these runs kept none.")
@@ -90,12 +92,12 @@ def soup(
         step, history = config["derived"]["steps"], History()
         history.record(step, validation, {})
         fitted = Fitted(model, step, validation, history.records, earlier_seconds=0.0)
-        with locked(folder.path):
-            _require_free(folder, found, overwrite)
-            folder.start(config, overwrite)
+        with output.writing() as staging:
+            folder = RunFolder(staging)
+            folder.start(config)
             folder.write_records(history.records)
             finish(inputs, prepared, fitted, folder, config, began)
-    return Run.read(folder)
+    return Run.read(RunFolder(output.path))
 
 
 def _average(
@@ -151,12 +153,3 @@ def _config(found: list[Ingredient], kept: list[Ingredient], greedy: bool) -> di
         "derived": derived,
         "soup": about,
     }
-
-
-def _require_free(folder: RunFolder, ingredients: Sequence[Ingredient], overwrite: bool) -> None:
-    if folder.path.resolve() in {each.folder.path.resolve() for each in ingredients}:
-        raise AfieldError(f"{folder.path} is one of the runs, which stay. Choose another --out.")
-    if (kind := folder_kind(folder.path)) not in (None, "run"):
-        raise AfieldError(f"{folder.path} holds a {kind}. Choose another --out.")
-    if kind and not overwrite and (folder.is_finished or "soup" not in folder.read_config()):
-        raise AfieldError(f"{folder.path} holds a run. Choose another --out, or pass --overwrite.")

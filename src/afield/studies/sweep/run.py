@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from afield.errors import AfieldError, unknown_name
 from afield.files import PathLike
 from afield.runs.settings import recipe_values
+from afield.storage.outputs import OutputFolder
 from afield.storage.run_folder import RunFolder, folder_kind, locked
 from afield.studies.index import FAILURE_NAME, FILE_NAME, SweepIndex, run_folder
 from afield.studies.sweep.expansion import PlannedRun, expand
@@ -68,8 +69,8 @@ def sweep(
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         folder = scratch if out is None else Path(out).expanduser()
-        if folder_kind(folder) not in (None, "sweep"):
-            raise AfieldError(f"{folder} holds a run or a cross-validation. Choose another --out.")
+        if (held := folder_kind(folder)) not in (None, "sweep"):
+            raise AfieldError(f"{folder} holds a {held}. Choose another --out.")
         earlier = SweepIndex.read(folder) if (folder / FILE_NAME).exists() else None
         if earlier and earlier.smoke != smoke:
             kind = "a smoke run" if earlier.smoke else "a real sweep"
@@ -161,8 +162,9 @@ def _to_do(runs: Sequence[PlannedRun], redone: set[str], sweep: Path) -> list[Pl
 def _delete(run: RunFolder) -> None:
     if run.path.is_dir():
         with locked(run.path):
-            run.config.unlink(missing_ok=True)  # However damaged: this folder is the sweep's own.
-            run.clear()
+            for file in () if run.is_afields() else (run.config, run.results):
+                file.unlink(missing_ok=True)  # However damaged: this folder is the sweep's own.
+            OutputFolder.for_run(run.path, overwrite=True).clear()
             (run.path / FAILURE_NAME).unlink(missing_ok=True)
 
 

@@ -17,8 +17,8 @@ from afield.data.settings import LISTING_SETTINGS, DataSettings
 from afield.errors import AfieldError, first_line
 from afield.files import write_json
 from afield.runs.inputs import RunInputs
-from afield.runs.train import require_weights_outside
 from afield.runtime.memory import is_out_of_memory
+from afield.storage.outputs import OutputFolder
 from afield.storage.run_folder import FolderInUseError
 from afield.studies.index import FAILURE_NAME, run_folder
 from afield.studies.sweep.expansion import PlannedRun
@@ -39,7 +39,7 @@ def attempt(
         (folder.path / FAILURE_NAME).unlink(missing_ok=True)
         with nullcontext() if progress else quiet():
             settings = run.settings(device=device)
-            require_weights_outside(settings, folder.path)
+            OutputFolder.for_run(folder.path, inputs=[settings.model.weights], overwrite=True)
             inputs = _inputs_of(run, settings.data, dataset)
             run_pipeline(inputs, settings, folder, progress=progress)
     except FolderInUseError:
