@@ -67,6 +67,14 @@ def test_an_input_is_never_replaced_under_any_name():
         OutputFile("link.csv", "predictions", inputs=["out/images.csv"], overwrite=True)
 
 
+@pytest.mark.parametrize("name", ["site.sqlite", "final/model.safetensors", "model.onnx"])
+def test_a_folder_given_as_the_model_stands_for_its_files(name):
+    (file := Path("model", name)).parent.mkdir(parents=True)
+    file.write_text("needed")
+    with pytest.raises(AfieldError, match="is an input"):
+        OutputFile(file, "predictions", inputs=["model"], overwrite=True)
+
+
 def test_a_copied_folder_is_replaced_whole_and_the_users_files_stay():
     write_report("first", "old")
     shutil.copytree("first", "out", copy_function=shutil.copyfile)

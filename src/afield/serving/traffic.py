@@ -20,8 +20,8 @@ class RecentTraffic:
     One image sent over and over, as a monitor's probe is, would otherwise look like a new site.
     """
 
-    def __init__(self, card: ModelMetadata) -> None:
-        self._card, self._lock = card, threading.Lock()
+    def __init__(self, metadata: ModelMetadata) -> None:
+        self._metadata, self._lock = metadata, threading.Lock()
         self._seen: dict[int, tuple[np.ndarray, str]] = {}
         self._summary: dict[str, Any] | None = None
 
@@ -43,9 +43,9 @@ class RecentTraffic:
     def _summarise(self) -> dict[str, Any]:
         labels = Counter(label for _, label in self._seen.values())
         summary = {"images": len(self._seen), "labels": dict(labels), "verdict": None}
-        if self._card.reference is None or len(self._seen) < _LEAST:
+        if self._metadata.reference is None or len(self._seen) < _LEAST:
             return summary
         features = np.stack([row for row, _ in self._seen.values()])
         return summary | asdict(
-            compare_batch(features, self._card.reference, len(self._card.sources))
+            compare_batch(features, self._metadata.reference, len(self._metadata.sources))
         )

@@ -31,6 +31,7 @@ from afield.storage.run_folder import (
     folder_kind,
     locked,
 )
+from afield.storage.site_folder import DATABASE_NAME
 
 log = logging.getLogger(__name__)
 
@@ -270,7 +271,7 @@ def _is_remembered(file: Path, mark: str) -> bool:
 
 
 def _identities(inputs: Iterable[Any]) -> set[tuple[int, int]]:
-    """The device and inode of each input file, under whatever name. A run stands for its files."""
+    """The device and inode of each input file, under whatever name."""
     found = set()
     for each in inputs:
         if isinstance(each, str) and "," in each:  # DATA may be several manifests: a.csv,b.csv.
@@ -278,13 +279,18 @@ def _identities(inputs: Iterable[Any]) -> set[tuple[int, int]]:
         if isinstance(each, list | tuple):
             found |= _identities(each)
         elif isinstance(path := getattr(each, "path", each), str | os.PathLike):
-            path = os.path.expanduser(path)  # noqa: PTH111 (Path's raises on an unknown user)
-            folders = Path(path), Path(path, FINAL_NAME)
-            runs = [folder for folder in folders if os.path.lexists(folder / MODEL_NAME)]
-            for file in [Path(run, name) for run in runs for name in RUN_FILES] or [Path(path)]:
+            for file in _files_of(Path(os.path.expanduser(path))):  # noqa: PTH111 (never raises)
                 with suppress(OSError, ValueError):
                     found.add((file.stat().st_dev, file.stat().st_ino))
     return found
+
+
+def _files_of(path: Path) -> list[Path]:
+    """A run, a cross-validation or a site stands for the files that its model needs."""
+    if os.path.lexists(database := path / DATABASE_NAME):
+        return [database, *path.glob("versions/*/*")]
+    runs = [run for run in (path, path / FINAL_NAME) if os.path.lexists(run / MODEL_NAME)]
+    return [run / name for run in runs for name in RUN_FILES] or [path, path / "model.onnx"]
 
 
 def _require_no_input(file: Path, inputs: set[tuple[int, int]]) -> None:

@@ -1,12 +1,13 @@
 """The five benchmarks: where they are published, and where the user's copies are."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from afield.data.names import name_key
 from afield.errors import AfieldError
 from afield.files import read_json_object, write_json
-from afield.home import cache_folder
+from afield.home import cache_folder, private_cache_folder
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,8 @@ def find_benchmark(name: str) -> Benchmark | None:
 
 def remember_copy(benchmark: Benchmark, folder: Path) -> None:
     """Record where a benchmark is, so that its name can be used as DATA."""
+    with suppress(OSError):  # Writing the note then names the cause.
+        private_cache_folder("benchmarks")
     write_json(_note(benchmark), {"folder": str(folder.resolve())})
 
 

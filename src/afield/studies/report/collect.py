@@ -102,7 +102,7 @@ def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
             if not folder.is_finished:
                 raise AfieldError("it is not finished")
             if "adapted" in (config := folder.read_config()):
-                raise AfieldError("it is an adapted model")
+                raise AfieldError("it is an adapted model, which `afield evaluate` compares")
             record = _read_run(folder, study.skipped)
             if not record.chosen.test:
                 continue  # Trained on everything, like a cross-validation's final model.
