@@ -176,6 +176,14 @@ def test_a_stated_mix_is_held_to(cli, trained, site, tmp_path):
         assert cause in cli(*arguments, mix).err
 
 
+def test_a_class_prior_that_the_labels_contradict_is_not_used(trained, site, tmp_path):
+    afield.assess(trained, site / "brought", tmp_path / "drawn", count=30, **QUIET)
+    how = {"labels": filled_in(tmp_path / "drawn"), "mix": {"bar": 0.95}}
+    run = afield.adapt(trained, site / "brought", tmp_path / "run", **how, **QUIET)
+    (warning,) = run.summary["adapted"]["warnings"]
+    assert "speak against" in warning and accuracy(run, site) > 0.9
+
+
 def test_too_few_labels_are_counted_and_nothing_is_written(cli, adapted, site, tmp_path):
     arguments = "calibrate", adapted.path, site / "test", "--out", tmp_path / "new"
     assert (

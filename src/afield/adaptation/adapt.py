@@ -4,13 +4,14 @@ import logging
 from typing import Any
 
 import numpy as np
+from scipy.special import chdtrc
 
 from afield.adaptation.assess import fitting_order
 from afield.adaptation.derived import DerivedRun
 from afield.adaptation.fractions import Fractions, parse_fractions
 from afield.adaptation.inputs import TO_FIT, TO_MEASURE, Labels, group_names, groups_of, site_table
 from afield.adaptation.refit import recentre, refit_to_prior
-from afield.adaptation.sampling import stratify
+from afield.adaptation.sampling import sampling_weights, stratify
 from afield.adaptation.source import Source, adapted_model
 from afield.adaptation.tuning import should_tune, try_tuning
 from afield.adaptation.update import Update, update
@@ -84,13 +85,12 @@ def adapt(
     for warning in about["warnings"]:
         log.warning("%s", warning)
     predicted = Target().predict(logits)
-    if prior is None:
+    if prior is None or about["class_mix_basis"] != "stated":
         prior = np.bincount(predicted, minlength=len(model.classes)) / len(site)
     about |= {
         "images": len(site),
         "changed": float(np.mean(predicted != Target().predict(site.logits))),
         "class_mix": dict(zip(model.classes, prior.tolist(), strict=True)),
-        "class_mix_basis": "stated" if mix else "estimated",
         "warnings": [*site.warnings, *(given.table.warnings if given else ()), *about["warnings"]],
     }
     return derived.write(adapted, "adapted", about)
@@ -99,13 +99,14 @@ def adapt(
 def _without_labels(model: Predictor, site: FeatureTable, prior: np.ndarray | None) -> _Adapted:
     source = Source.of(model, original=not _adapting_images(model))
     features = site.features.astype(np.float64)
+    about = {"class_mix_basis": "estimated" if prior is None else "stated", "warnings": []}
     if prior is None:
         head = recentre(source, features)
-        return adapted_model(model, head, features[:0]), head(features), {"warnings": []}
+        return adapted_model(model, head, features[:0]), head(features), about
     if len(site) < _IMAGES_FOR_PRIOR:
         raise AfieldError(f"--mix needs {_IMAGES_FOR_PRIOR} images or more, not {len(site)}.")
     head = refit_to_prior(source, features, prior)
-    return adapted_model(model, head, features), head(features), {"warnings": []}
+    return adapted_model(model, head, features), head(features), about
 
 
 def _with_labels(
@@ -144,9 +145,13 @@ def _with_labels(
     features = np.concatenate([table.features, others.features])
     logits = source.head(features)
     classes = np.append(labels, Target().predict(logits[len(table) :]))
+    strata = stratify(logits)
+    if prior is not None and _contradict(labels[fair], strata, np.flatnonzero(fair), prior):
+        warnings.append("The labels speak against the class prior of --mix, so it is not used.")
+        prior = None
     design: dict[str, Any] = {
         "current": table.logits,
-        "strata": stratify(logits),
+        "strata": strata,
         "groups": groups_of([table, others], classes),
         "fair": fair,
         "seen": seen & afresh,
@@ -162,7 +167,7 @@ def _with_labels(
         if tried.gain > 0:
             start, features, found = tried.model, tried.features, tried.update
             site_features = extract_features(start, site, progress=progress).features
-    if found.harmful:
+    if found.harmful or (found.advice == "keep" and found.gain.value < 0):
         raise AfieldError(
             f"{found.reason} Nothing was written. Keep the current model, or label more images."
         )
@@ -171,6 +176,7 @@ def _with_labels(
     adapted = adapted_model(start, found.head, features, seen=record, parent=model.model_id)
     about = {
         "labels": dict(zip(model.classes, counts.tolist(), strict=True)),
+        "class_mix_basis": "estimated" if prior is None else "stated",
         "skipped": design["skipped"],
         **_estimates(found),
         "tuned": start is not model,
@@ -211,6 +217,20 @@ def _is_fair(model: Predictor, site: FeatureTable, given: Labels) -> bool:
     order = digests_of(site.fingerprints)[fitting_order(model, site)]
     # Another runtime's logits may move a few images between strata.
     return bool(np.isin(asked, order[: int(1.1 * len(asked)) + 1]).mean() >= 0.9)
+
+
+def _contradict(
+    labels: np.ndarray, strata: np.ndarray, rows: np.ndarray, prior: np.ndarray
+) -> bool:
+    """Whether fairly drawn labels reject a class prior, by a χ² test on their effective number."""
+    if not len(labels):
+        return False
+    weights = sampling_weights(strata, rows)
+    observed = np.bincount(labels, weights, len(prior)) * weights.sum() / (weights @ weights)
+    expected = observed.sum() * prior
+    return bool(
+        chdtrc(len(prior) - 1, np.sum((observed - expected) ** 2 / (expected + 0.5))) < 0.01
+    )
 
 
 def _adapting_images(model: Predictor) -> int:

@@ -176,7 +176,7 @@ def compare_site(
     if collapsed := is_most and bdtrc(counts[top] - 1, len(rows), usual[top]) < 0.01:
         warnings.append(
             f"The model predicts '{classes[top]}' for {counts[top] / len(rows):.0%} of the images. "
-            f"It is probably failing here, unless nearly all of them are '{classes[top]}'."
+            "Either that class is so common here, or the model is failing."
         )
     if test.verdict == "familiar" and len(rows) < _FEW_IMAGES:
         warnings.append(

@@ -19,7 +19,8 @@ Advice = Literal["use", "keep", "label more"]
 
 UNLABELLED_IMAGES = 400
 _FOLDS = 10
-_LABELS_TO_JUDGE, _LABELS_FOR_TEMPERATURE = 10, 20
+_LABELS_TO_JUDGE, _LABELS_TO_REFUSE, _LABELS_FOR_TEMPERATURE = 10, 16, 20
+_ASSOCIATION = 1.65  # Shuffled labels exceed this one time in twenty.
 # Advice is given when the other choice is unlikely to be better by more than this.
 _TOLERANCE = 0.05
 # How far towards the end of a 95% interval "unlikely" reaches. Cross-validation understates a gain,
@@ -122,8 +123,11 @@ def update(
     sample = labels[scored], classes, design, groups[rows[scored]]
     scores = [*(balanced_accuracy(each, *sample) for each in right), paired_gain(*right, *sample)]
 
-    doubt = _why_unmeasured(labels[scored], groups[rows[scored]], is_fair, skipped)
-    harm = _harm(scores, labels[scored], groups[rows[scored]], classes)
+    testable = _testable(labels[scored], groups[rows[scored]])
+    doubt, harm = _why_unmeasured(testable, len(scored), is_fair, skipped), ""
+    # With one label a class, a head that is tested without it says little of the head that has it.
+    if testable >= max(2, len(np.unique(labels)) / 2):
+        harm = _harm(scores, [before[scored], after[scored]], labels[scored])
     advice, reason = ("label more", doubt) if doubt else _advise(scores[2])
     if harm:
         advice, reason = "keep" if advice == "keep" else "label more", f"{harm} {doubt}".strip()
@@ -140,32 +144,29 @@ def _testable(labels: np.ndarray, groups: np.ndarray) -> int:
     )
 
 
-def _why_unmeasured(labels: np.ndarray, groups: np.ndarray, is_fair: bool, skipped: int) -> str:
+def _why_unmeasured(testable: int, scored: int, is_fair: bool, skipped: int) -> str:
     start = "Cannot tell what the site gains:"
-    if _testable(labels, groups) < 2:
+    if testable < 2:
         return f"{start} fewer than two classes have two independent labelled images."
     if not is_fair:
         return f"{start} these labels are not known to be a random draw from it."
-    if skipped > _MOST_SKIPPED * (len(labels) + skipped):
-        return f"{start} {skipped:,} of the {len(labels) + skipped:,} drawn images have no label."
+    if skipped > _MOST_SKIPPED * (scored + skipped):
+        return f"{start} {skipped:,} of the {scored + skipped:,} drawn images have no label."
     return ""
 
 
-def _harm(scores: list[Estimate], labels: np.ndarray, groups: np.ndarray, classes: int) -> str:
+def _harm(scores: list[Estimate], logits: list[np.ndarray], labels: np.ndarray) -> str:
     """What the labels say against the new head, if anything.
 
-    With one label a class, a head that is tested without it says little of the head that has it.
+    A dozen labels cross-validate so noisily that most of what they would refuse is a real gain.
     """
-    present = len(np.unique(labels))
-    if len(labels) < _LABELS_TO_JUDGE or _testable(labels, groups) < max(2, present / 2):
-        return ""
-    before, after, gain = scores
-    if max(_at_least(before), _at_least(after)) <= 1 / classes:
+    (before, after, gain), are_many = scores, len(labels) >= _LABELS_TO_REFUSE
+    if are_many and max(_association(each, labels) for each in logits) < _ASSOCIATION:
         return (
-            f"Neither model is clearly better than guessing on the labelled images: "
-            f"{before.value:.0%} before adapting and {after.value:.0%} after. Check the labels."
+            "Neither model does clearly better than guessing on the labelled images, before "
+            "adapting or after. Either the labels are wrong, or the task needs many more."
         )
-    if gain.value < -_TOLERANCE / 2:
+    if _towards(gain, gain.high, _TO_USE) < 0 or (are_many and gain.value < -_TOLERANCE):
         return (
             f"The adapted model is worse than the current one on the labelled images: "
             f"{after.value:.0%} against {before.value:.0%}, cross-validated."
@@ -173,15 +174,26 @@ def _harm(scores: list[Estimate], labels: np.ndarray, groups: np.ndarray, classe
     return ""
 
 
-def _at_least(estimate: Estimate) -> float:
-    return estimate.value + _TO_USE * (estimate.low - estimate.value)
+def _association(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The sum of the labels' own logits, in standard deviations of that for shuffled labels.
+
+    Unlike accuracy, it also sees that a model which predicts one class for all still ranks well.
+    """
+    own = np.eye(logits.shape[1])[labels]
+    logits, own = logits - logits.mean(axis=0), own - own.mean(axis=0)
+    variance = np.sum((logits.T @ logits) * (own.T @ own)) / (len(labels) - 1)
+    return float(np.sum(logits * own) / np.sqrt(max(variance, 1e-30)))
+
+
+def _towards(estimate: Estimate, end: float, fraction: float) -> float:
+    return estimate.value + fraction * (end - estimate.value)
 
 
 def _advise(gain: Estimate) -> tuple[Advice, str]:
-    if gain.value > 0 and _at_least(gain) > -_TOLERANCE:
+    if gain.value > 0 and _towards(gain, gain.low, _TO_USE) > -_TOLERANCE:
         if gain.low > 0:
             return "use", "The adapted model is better."
         return "use", "The adapted model is probably better, and unlikely to be much worse."
-    if gain.value <= 0 and gain.value + _TO_KEEP * (gain.high - gain.value) < _TOLERANCE:
+    if gain.value <= 0 and _towards(gain, gain.high, _TO_KEEP) < _TOLERANCE:
         return "keep", "The adapted model gained nothing, and is unlikely to be much better."
     return "label more", "The labels are too few to tell which model is better."

@@ -225,7 +225,8 @@ def _readers(
             roles[role] = f"the one-hot columns {listing(map(table.name_of, marks), 5)}"
     used = {*columns.values(), *marks}
     spare = [table.name_of(i) for i, n in enumerate(header.cells) if n.strip() and i not in used]
-    return readers, roles, spare, rows
+    # `assess` and its labelling page write these two, which hold no domains.
+    return readers, roles, [name for name in spare if name not in ("purpose", "status")], rows
 
 
 def _with_known_labels(source: Source, table: Manifest, settings: DataSettings) -> DataSettings:
