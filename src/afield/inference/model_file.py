@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +47,10 @@ def describe_model(
     """The content of the model's file."""
     own_way = None
     if isinstance(model, Method) and not model.is_plain():
-        settings: Any = model.settings
         own_way = {
             "name": built_in_name(type(model)),
             "class": type(model).__name__,
-            "settings": asdict(settings) if is_dataclass(settings) else {},  # type: ignore[arg-type]
+            "settings": asdict(model.settings),
             "task": asdict(model.task) | {"num_classes": len(metadata.classes)},
         }
     tensors = {

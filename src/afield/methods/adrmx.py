@@ -11,7 +11,6 @@ pair p, q of each class that has two images. Inference is h1(a), whose last laye
 
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +25,6 @@ _TEMPERATURE, _BETAS = 0.07, (0.5, 0.9)
 
 
 class ADRMX(Method):
-    @dataclass(frozen=True)
     class Settings:
         lr: float = setting(
             3e-5, "Learning rate", at_least=0, search=lambda r: r.choice([2e-5, 3e-5, 4e-5, 5e-5])

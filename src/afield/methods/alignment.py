@@ -1,7 +1,6 @@
 """What CORAL and MMD share:  loss = mean_i L_i + γ · mean_{i<j} D(f_i, f_j)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import combinations
 
 from torch import Tensor
@@ -13,7 +12,6 @@ from afield.methods.contract import Batch, Method, Update
 class Alignment(Method):
     """Base class for feature alignment. Subclasses define the `distance` between two domains."""
 
-    @dataclass(frozen=True)
     class Settings:
         mmd_gamma: float = setting(
             1.0, "Weight of the distance, γ", at_least=0, search=lambda r: 10 ** r.uniform(-1, 1)

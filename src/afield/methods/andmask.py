@@ -5,7 +5,6 @@ gets  m · mean_i g_i / (the mean of m over the tensor).
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +16,6 @@ from afield.methods.gradients import gradients_of
 
 
 class ANDMask(Method):
-    @dataclass(frozen=True)
     class Settings:
         tau: float = setting(
             1.0, "Least agreement, τ", at_least=0, at_most=1, search=lambda r: r.uniform(0.5, 1)

@@ -6,8 +6,7 @@ A group is a run of B images of one domain; at inference, the whole batch if B d
 The context network is trained. DomainBed leaves it at its random start.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +18,7 @@ from afield.methods.contract import Batch, Method, Needs, Update
 class ARM(Method):
     needs = Needs(by_domain=True)
     depends_on_batch = True
-    prefers: ClassVar[Mapping[str, Any]] = {"train.batch_size": 8}
+    prefers = {"train.batch_size": 8}
 
     def setup(self) -> None:
         self.backbone.add_input_channel()

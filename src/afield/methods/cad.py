@@ -8,7 +8,6 @@ An image with no such b is left out. DomainBed also leaves out those with no cla
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +21,6 @@ _BASE_TEMPERATURE = 0.07
 
 
 class CAD(Method):
-    @dataclass(frozen=True)
     class Settings:
         lmbda: float = setting(
             0.1,

@@ -173,6 +173,12 @@ class Method(ClassifierModule):
     # The same, but only under the recipe "domainbed".
     prefers_in_domainbed: ClassVar[Mapping[str, Any]] = {}
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Make the method's `Settings` a frozen dataclass, unless it is declared as one."""
+        super().__init_subclass__(**options)
+        if "__dataclass_fields__" not in vars(cls.Settings):
+            dataclass(frozen=True)(cls.Settings)
+
     def __init__(self, backbone: Backbone, task: Task, settings: Any = None) -> None:
         self.task = task
         self.settings: Any = self.Settings() if settings is None else settings

@@ -2,13 +2,12 @@
 
     loss = w CE + w_f CE(head(mixed features)) + w_x CE(mixed images)
 
-A mix gives each image a partner and a weight λ ~ Beta(β, β), and blends values and labels alike.
+Mixing gives each image a partner and a weight λ ~ Beta(β, β), and blends values and labels alike.
 With r the steps so far over the warm-up's, β = β_max r, kept from 0.1 to β_max. The partner is of
 the same domain with probability 2 − r, and otherwise of the next in a random ring.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -24,7 +23,6 @@ _LEAST_BETA = 0.1
 
 
 class CuMix(Method):
-    @dataclass(frozen=True)
     class Settings:
         plain_weight: float = setting(3.0, "Weight of the plain loss, w", at_least=0)
         feature_weight: float = setting(3.0, "Weight of the mixed features', w_f", at_least=0)

@@ -8,7 +8,6 @@ For three random domains a, b and c:
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +20,6 @@ from afield.methods.lookahead import Lookahead
 
 
 class DADG(Method):
-    @dataclass(frozen=True)
     class Settings:
         adversary_lr: float = setting(1e-5, "Rate of the adversarial step", at_least=0)
         inner_lr: float = setting(5e-4, "Rate of the trial step", at_least=0)

@@ -7,7 +7,6 @@ CE − λ A. Each side has its own optimizer.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +18,6 @@ from afield.methods.layers import mlp
 
 
 class DANN(Method):
-    @dataclass(frozen=True)
     class Settings:
         adversary_weight: float = setting(
             1.0, "λ", at_least=0, search=lambda r: 10 ** r.uniform(-2, 2), search_name="lambda"

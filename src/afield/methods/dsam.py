@@ -9,10 +9,8 @@ takes the mean of all branches' logits. The head holds their classifiers side by
 bias. On a transformer, z_k is the class token.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -25,13 +23,12 @@ from afield.models.dry_run import dry_run
 
 
 class DSAM(Method):
-    @dataclass(frozen=True)
     class Settings:
         dropout: float = setting(0.5, "Dropout in the branches", at_least=0, below=1)
 
     needs = Needs(activations=True, max_sources=8)
     # A probe of all branches together would suit none of them alone.
-    prefers: ClassVar[Mapping[str, Any]] = {"head.fit": False}
+    prefers = {"head.fit": False}
 
     def setup(self) -> None:
         size, domains = self.backbone.spec.image_size, self.task.num_domains

@@ -12,7 +12,6 @@ During the warm-up, only the first term.
 
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,7 +24,6 @@ from afield.methods.layers import Frozen
 
 
 class EpiFCR(Method):
-    @dataclass(frozen=True)
     class Settings:
         feature_weight: float = setting(2.0, "Weight of a specialist head's loss, λ_f", at_least=0)
         head_weight: float = setting(0.05, "Weight of a specialist backbone's, λ_c", at_least=0)

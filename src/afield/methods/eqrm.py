@@ -8,7 +8,6 @@ The gradient is the quantile's own. DomainBed's reaches only the lowest and the 
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from statistics import NormalDist
 
 import torch
@@ -23,7 +22,6 @@ _LEAST_VARIANCE = 1e-12
 
 
 class EQRM(Method):
-    @dataclass(frozen=True)
     class Settings:
         eqrm_quantile: float = setting(
             0.75, "The quantile, α", above=0, below=1, search=lambda r: r.uniform(0.5, 0.99)

@@ -12,7 +12,6 @@ The last three terms' gradients into f are multiplied by −λ_d, −λ_u and λ
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +24,6 @@ from afield.methods.layers import mlp
 
 
 class ER(Method):
-    @dataclass(frozen=True)
     class Settings:
         domain_weight: float = setting(0.1, "Weight of the discriminator, λ_d", at_least=0)
         transfer_weight: float = setting(0.05, "Weight of the T_i, λ_t", at_least=0)

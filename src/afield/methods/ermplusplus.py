@@ -5,8 +5,6 @@ from shortly after T. The authors' cuts of the rate and second run on all the da
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +15,6 @@ from afield.methods.milestones import milestone, step_of
 
 
 class ERMPlusPlus(Method):
-    @dataclass(frozen=True)
     class Settings:
         linear_steps: int | None = milestone(500, "Steps of the head alone, T")
         linear_lr: float = setting(
@@ -25,7 +22,7 @@ class ERMPlusPlus(Method):
         )
 
     # The mean starts at DomainBed's step 600, after 100 of the last phase's 4,500.
-    prefers: ClassVar[Mapping[str, Any]] = {"average.kind": "uniform", "average.start": 1 / 45}
+    prefers = {"average.kind": "uniform", "average.start": 1 / 45}
 
     def phases(self) -> Sequence[int]:
         return [step_of(self, "linear_steps")]

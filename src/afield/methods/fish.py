@@ -5,7 +5,6 @@ The optimizer's state carries over.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,6 @@ from afield.methods.contract import Batch, Method, Needs, Update
 
 
 class Fish(Method):
-    @dataclass(frozen=True)
     class Settings:
         meta_lr: float = setting(
             0.5,

@@ -9,7 +9,6 @@ v_i is the population variance, entry by entry, of domain i's gradients in the h
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +21,6 @@ from afield.methods.milestones import milestone, step_of
 
 
 class Fishr(Method):
-    @dataclass(frozen=True)
     class Settings:
         fishr_lambda: float = setting(
             1000.0,

@@ -6,7 +6,6 @@ When a step has only some of the sources, q is renormalised over those.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from afield.methods.contract import Batch, Method, Needs, Update
 
 
 class GroupDRO(Method):
-    @dataclass(frozen=True)
     class Settings:
         groupdro_eta: float = setting(
             0.01,

@@ -6,7 +6,6 @@
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,7 +16,6 @@ from afield.methods.milestones import milestone, step_of
 
 
 class IBERM(Method):
-    @dataclass(frozen=True)
     class Settings:
         ib_lambda: float = setting(
             100.0, "Weight of the variance, λ", at_least=0, search=lambda r: 10 ** r.uniform(-1, 5)

@@ -4,7 +4,6 @@ Each penalty has its own T, and at each the optimizer starts afresh.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from afield.methods.contract import Batch, Update
 from afield.methods.ib_erm import IBERM, with_bottleneck
@@ -12,7 +11,6 @@ from afield.methods.irm import IRM
 
 
 class IBIRM(IRM):
-    @dataclass(frozen=True)
     class Settings(IBERM.Settings, IRM.Settings):
         pass
 

@@ -6,7 +6,6 @@ g_i is the gradient of L_i in all the weights, and is itself differentiated.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +16,6 @@ from afield.methods.gradients import gradients_of
 
 
 class IGA(Method):
-    @dataclass(frozen=True)
     class Settings:
         penalty: float = setting(
             1000.0, "Weight of the penalty, λ", at_least=0, search=lambda r: 10 ** r.uniform(1, 5)

@@ -7,7 +7,6 @@ and at T the optimizer starts afresh, since the gradient's scale jumps.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -18,7 +17,6 @@ from afield.methods.milestones import milestone, step_of
 
 
 class IRM(Method):
-    @dataclass(frozen=True)
     class Settings:
         irm_lambda: float = setting(
             100.0, "Weight of the penalty, λ", at_least=0, search=lambda r: 10 ** r.uniform(-1, 5)

@@ -7,7 +7,6 @@ intact; otherwise k is uniform on 0 to P, and k > 0 shuffles the tiles by a fixe
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -25,7 +24,6 @@ _CANDIDATES = 20_000
 
 
 class JiGen(Method):
-    @dataclass(frozen=True)
     class Settings:
         jigsaw_weight: float = setting(0.7, "Weight of the order's loss, α", at_least=0)
         intact: float = setting(0.9, "Fraction of images left whole, β", at_least=0, at_most=1)

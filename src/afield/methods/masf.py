@@ -12,7 +12,6 @@ the metric network's on β Q.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +28,6 @@ _LARGEST_NORM, _TEMPERATURE = 2.0, 2.0
 
 
 class MASF(Method):
-    @dataclass(frozen=True)
     class Settings:
         inner_lr: float = setting(1e-5, "Rate of the trial step, η", at_least=0)
         metric_weight: float = setting(0.005, "Weight of the triplet loss, β", at_least=0)

@@ -10,7 +10,6 @@ Two backbones give a (invariant) and s (specific), and the head classifies [a, s
 
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +23,7 @@ from afield.methods.lookahead import Lookahead, adam_step
 class MDSDI(Method):
     needs = Needs(sources=2, by_domain=True)
     training_only = ("discriminator", "domain_head")
-    prefers: ClassVar[Mapping[str, Any]] = {"model.dropout": 0.5}
+    prefers = {"model.dropout": 0.5}
 
     def setup(self) -> None:
         width, domains = self.backbone.num_features, self.task.num_domains

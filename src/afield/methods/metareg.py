@@ -10,7 +10,6 @@ R(W) = Σ φ |W|, with φ shaped like the head. It starts at 0 and never falls b
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +22,6 @@ from afield.methods.layers import Frozen, as_matrix, head_gradient, with_ones
 
 
 class MetaReg(Method):
-    @dataclass(frozen=True)
     class Settings:
         meta_share: float = setting(0.4, "Fraction of the run that learns φ", at_least=0, below=1)
         inner_steps: int = setting(20, "Steps that lead to V, l", at_least=1)

@@ -9,7 +9,6 @@ z are the activations after each stage of the backbone, and z⁰ those of a froz
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +23,6 @@ _FIRST_VARIANCE, _LEAST_VARIANCE = 0.1, 1e-5
 
 
 class MIRO(Method):
-    @dataclass(frozen=True)
     class Settings:
         miro_lambda: float = setting(
             0.1, "Weight of the penalty, λ", at_least=0, search=lambda r: r.choice([0.01, 0.1, 1.0])

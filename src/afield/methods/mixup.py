@@ -8,7 +8,6 @@ averaged over the pairs.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +18,6 @@ from afield.methods.pairs import ring_pairs
 
 
 class Mixup(Method):
-    @dataclass(frozen=True)
     class Settings:
         mixup_alpha: float = setting(
             0.2, "Mixing weight ~ Beta(α, α)", above=0, search=lambda r: 10 ** r.uniform(-1, 1)

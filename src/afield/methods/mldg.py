@@ -6,7 +6,6 @@ For each ring pair of domains (i, j), θ' is θ after one step of a new Adam on 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch.nn.functional as F
 
@@ -17,7 +16,6 @@ from afield.methods.pairs import ring_pairs
 
 
 class MLDG(Method):
-    @dataclass(frozen=True)
     class Settings:
         mldg_beta: float = setting(
             1.0, "Meta-test loss weight, β", at_least=0, search=lambda r: 10 ** r.uniform(-1, 1)

@@ -13,7 +13,6 @@ As a target, f is a constant: otherwise the backbone could lower that term by sh
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from itertools import combinations
 
 import torch
@@ -29,7 +28,6 @@ _BANDWIDTHS = (1 / 2, 1 / 10, 1 / 20)
 
 
 class MMDAAE(Method):
-    @dataclass(frozen=True)
     class Settings:
         reconstruction_weight: float = setting(0.1, "Weight of the decoder's, λ_r", at_least=0)
         mmd_weight: float = setting(2.0, "Weight of the distance, λ_m", at_least=0)

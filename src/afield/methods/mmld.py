@@ -10,7 +10,6 @@ their inverse sizes.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from math import tanh
 
 import numpy as np
@@ -28,7 +27,6 @@ _COMPONENTS = 256
 
 
 class MMLD(Method):
-    @dataclass(frozen=True)
     class Settings:
         clusters: int = setting(3, "Latent domains, K", at_least=2, at_most=1000)
         adversary_weight: float = setting(1.0, "Factor on the reversed gradient", at_least=0)

@@ -6,7 +6,6 @@ At inference e is the mean feature of the batch. DomainBed overwrites e with noi
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from afield.methods.contract import Batch, Method, Needs, Update
 
 
 class MTL(Method):
-    @dataclass(frozen=True)
     class Settings:
         mtl_ema: float = setting(
             0.99,

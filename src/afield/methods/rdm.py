@@ -7,8 +7,6 @@ and then a new optimizer with a rate of its own minimises
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import torch.nn.functional as F
 
@@ -19,7 +17,6 @@ from afield.methods.mmd import BANDWIDTHS, gaussian_mmd
 
 
 class RDM(Method):
-    @dataclass(frozen=True)
     class Settings:
         rdm_lambda: float = setting(
             5.0, "Weight of the distance, λ", at_least=0, search=lambda r: r.uniform(0.1, 10)
@@ -35,7 +32,7 @@ class RDM(Method):
         )
 
     needs = Needs(sources=2, batch_size=2, by_domain=True)
-    prefers_in_domainbed: ClassVar[Mapping[str, Any]] = {"train.batch_size": 88}
+    prefers_in_domainbed = {"train.batch_size": 88}
 
     def groups(self) -> Mapping[str, Group]:
         return {MAIN: Group([self]), "matching": Group([self], self.settings.rdm_lr)}

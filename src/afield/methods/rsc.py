@@ -6,7 +6,6 @@ them:  loss = CE(head(f · mask)).
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +16,6 @@ from afield.methods.contract import Batch, Method, Update
 
 
 class RSC(Method):
-    @dataclass(frozen=True)
     class Settings:
         rsc_f_drop_factor: float = setting(
             1 / 3,

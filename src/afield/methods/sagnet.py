@@ -9,7 +9,6 @@ passes, each with a forward pass and a random partner of its own:
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +22,6 @@ _EPSILON = 1e-5
 
 
 class SagNet(Method):
-    @dataclass(frozen=True)
     class Settings:
         sag_w_adv: float = setting(
             0.1, "Adversarial loss weight, w", at_least=0, search=lambda r: 10 ** r.uniform(-2, 1)
@@ -41,8 +39,8 @@ class SagNet(Method):
         def partners() -> Tensor:
             return to_device(batch.rng.permutation(len(labels)), labels.device)
 
-        own_share = to_device(batch.rng.random((len(labels), 1)).astype("float32"), labels.device)
-        mixed = swap_style(self.features(images), partners(), own_share)
+        own_weight = to_device(batch.rng.random((len(labels), 1)).astype("float32"), labels.device)
+        mixed = swap_style(self.features(images), partners(), own_weight)
         loss = F.cross_entropy(self.head(mixed), labels)
         yield Update(loss, {"content_loss": loss}, moves=("backbone", "head"))
 
@@ -56,9 +54,9 @@ class SagNet(Method):
         yield Update(loss, {"adversarial_loss": loss}, moves="backbone")
 
 
-def swap_style(features: Tensor, partners: Tensor, own_share: Tensor) -> Tensor:
+def swap_style(features: Tensor, partners: Tensor, own_weight: Tensor) -> Tensor:
     content, mean, variance = _decompose(features)
-    mean, variance = (torch.lerp(own[partners], own, own_share) for own in (mean, variance))
+    mean, variance = (torch.lerp(own[partners], own, own_weight) for own in (mean, variance))
     return content * (variance + _EPSILON).sqrt() + mean
 
 

@@ -4,8 +4,6 @@ v is the unbiased variance of the g_i. τ is 0.5 by default: c never exceeds 1, 
 default of 1 masks every gradient.
 """
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
 from afield.config.options import setting
@@ -13,7 +11,6 @@ from afield.methods.andmask import ANDMask
 
 
 class SANDMask(ANDMask):
-    @dataclass(frozen=True)
     class Settings:
         tau: float = setting(
             0.5, "Agreement to exceed, τ", at_least=0, below=1, search=lambda r: r.uniform(0, 1)

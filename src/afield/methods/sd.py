@@ -1,7 +1,6 @@
 """Spectral decoupling (Pezeshki et al., 2021):  loss = CE + λ · mean(logits²)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch.nn.functional as F
 
@@ -10,7 +9,6 @@ from afield.methods.contract import Batch, Method, Update
 
 
 class SD(Method):
-    @dataclass(frozen=True)
     class Settings:
         sd_reg: float = setting(
             0.1, "Weight of the penalty, λ", at_least=0, search=lambda r: 10 ** r.uniform(-5, -1)

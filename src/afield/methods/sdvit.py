@@ -7,7 +7,6 @@ block's class token gets from the same final norm and head. The teacher o is not
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,7 +16,6 @@ from afield.methods.contract import Batch, Method, Needs, Update
 
 
 class SDViT(Method):
-    @dataclass(frozen=True)
     class Settings:
         rb_loss_weight: float = setting(
             0.5,

@@ -3,11 +3,8 @@
 The averaging belongs to the trainer, so any method can have it: `--set average.kind=swad`.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
 from afield.methods.erm import ERM
 
 
 class SWAD(ERM):
-    prefers: ClassVar[Mapping[str, Any]] = {"average.kind": "swad", "train.eval_every": None}
+    prefers = {"average.kind": "swad", "train.eval_every": None}

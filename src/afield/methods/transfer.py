@@ -8,7 +8,6 @@
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +19,6 @@ from afield.methods.layers import as_matrix, with_ones
 
 
 class Transfer(Method):
-    @dataclass(frozen=True)
     class Settings:
         t_lambda: float = setting(
             1.0, "Weight of the gap, λ", at_least=0, search=lambda r: 10 ** r.uniform(-2, 1)

@@ -10,7 +10,6 @@ Both gradients are in h_i's weight. Then a_ij ← a_ij exp(η a_ij CE(h_i(f_j)))
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +25,6 @@ _TERMS, _LARGEST_ENTRY = 10, 10.0
 
 
 class TRM(Method):
-    @dataclass(frozen=True)
     class Settings:
         cos_lambda: float = setting(
             1e-4, "Weight of the matching, λ", at_least=0, search=lambda r: 10 ** r.uniform(-5, 0)

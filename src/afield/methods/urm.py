@@ -7,7 +7,6 @@ f passes a tanh, at inference too, and u is uniform on the tanh's range. Two upd
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -20,7 +19,6 @@ from afield.methods.layers import mlp
 
 
 class URM(Method):
-    @dataclass(frozen=True)
     class Settings:
         urm_adv_lambda: float = setting(
             0.1, "Adversarial weight, λ", at_least=0, search=lambda r: r.uniform(0, 0.2)

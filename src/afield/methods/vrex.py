@@ -7,7 +7,6 @@ afresh.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Needs, Update
@@ -15,7 +14,6 @@ from afield.methods.milestones import milestone, step_of
 
 
 class VREx(Method):
-    @dataclass(frozen=True)
     class Settings:
         vrex_lambda: float = setting(
             10.0, "Weight of the variance, λ", at_least=0, search=lambda r: 10 ** r.uniform(-1, 5)

@@ -133,7 +133,7 @@ def _plan(document: dict[str, Any], folder: Path) -> Plan:
         settings=_settings(_table(document, "settings"), folder),
         per_data={name: _settings(_table(per_data, name), folder) for name in per_data},
         rows=rows,
-        published=_published(_table(document, "published")),
+        published=_published(_table(document, "published"), {*datasets, "all"}),
     )
 
 
@@ -143,7 +143,9 @@ def _extended(own: dict[str, Any]) -> dict[str, Any]:
         return own
     if str(name) not in (shipped := shipped_plans()):
         raise unknown_name("plan to extend:", name, shipped)
-    base = read_toml(shipped[name])
+    base = _extended(read_toml(shipped[name]))
+    if only := base.pop("only_rows", None):  # It must not hide the rows that are added here.
+        base["rows"] = [row for row in base["rows"] if row["label"] in only]
     if "data" in own:  # What the base says of data sets that are left out does not apply.
         data = _as_list(own["data"])
         base["per_data"] = {k: v for k, v in base.get("per_data", {}).items() if k in data}
@@ -280,7 +282,8 @@ def describe(settings: Mapping[str, Any]) -> str:
     )
 
 
-def _published(table: Mapping[str, Any]) -> dict[str, dict[str, dict[str, float]]]:
+def _published(table: Mapping[str, Any], datasets: set[str]) -> dict[str, Any]:
+    """The figures as fractions, without those of other data sets than the plan's."""
     figures: dict[str, dict[str, dict[str, float]]] = {}
     for row in table:
         for dataset in _table(table, row):
@@ -289,5 +292,6 @@ def _published(table: Mapping[str, Any]) -> dict[str, dict[str, dict[str, float]
                     raise AfieldError(
                         f"The published {column} of {row} is no percentage: {value!r}."
                     )
-                figures.setdefault(row, {}).setdefault(dataset, {})[column] = value / 100
+                if dataset in datasets:
+                    figures.setdefault(row, {}).setdefault(dataset, {})[column] = value / 100
     return figures
