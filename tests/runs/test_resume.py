@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from studies.plans import models_in, write_plan
-from support import TINY, interrupted_at, model_bytes, train_tiny
+from support import TINY, TINY_CNN, interrupted_at, model_bytes, train_tiny
 
 import afield
 from afield.runs import settings
@@ -84,7 +84,7 @@ def test_a_sweep_keeps_its_runs_and_recipe(index_is_lost, shapes, tmp_path, chan
 
 
 def test_settings_without_effect_are_named_only_if_the_user_set_them(shapes, tmp_path, caplog):
-    train_tiny(shapes, tmp_path / "a", backbone="test_resnet", set={"model.pretrained": False})
+    train_tiny(shapes, tmp_path / "a", **TINY_CNN)
     assert "No effect" not in caplog.text
     train_tiny(shapes, tmp_path / "b", steps=0, stylize="none", set={"model.tune": "all"})
     assert "model.tune=all (a run of 0 steps does not fine-tune" in caplog.text
