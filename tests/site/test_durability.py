@@ -123,8 +123,21 @@ def test_the_site_and_its_images_can_be_moved(trained, original_site, tmp_path):
         site.query(1)
     assert site.relocate(flat, progress=False) == []
     assert all(Path(x).name.startswith(y) for x, y in site.labels().items())
-    next(flat.iterdir()).unlink()
-    assert len(site.relocate(flat, progress=False)) == 1
+
+
+def test_a_site_goes_on_without_deleted_images_once_it_is_told(trained, original_site, tmp_path):
+    images = shutil.copytree(original_site / "images/dim", tmp_path / "images")
+    site = Site.create(trained, images, tmp_path / "site", progress=False)
+    site.label(given := {path: Path(path).parent.name for path in site.query(20, "test")})
+    shutil.rmtree(images / "dot")
+    for refused in (lambda: site.query(30), site.test):
+        with pytest.raises(AfieldError, match="site relocate"):
+            refused()
+    assert len(site.relocate(images, progress=False)) == 50 and len(site.query(30)) == 30
+    found, lost = site.test(progress=False), list(given.values()).count("dot")
+    assert found.images == {"site": 20 - lost} and f"out {lost} test images" in found.warnings[-1]
+    site.add(original_site / "images", progress=False)
+    assert site.status()["warnings"] == [] and site.test(progress=False).images == {"site": 20}
 
 
 def test_a_file_that_was_replaced_is_another_image(trained, original_site, tmp_path):

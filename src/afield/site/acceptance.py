@@ -10,7 +10,7 @@ from afield.errors import AfieldError
 from afield.evaluation.result import Evaluation
 from afield.site.images import locate, missing_files, places
 from afield.site.labels import usable
-from afield.site.store import LABELLED, NONE_OF_THESE, SKIPPED, Store, Version
+from afield.site.store import LABELLED, NONE_OF_THESE, SKIPPED, WAITING, Store, Version
 from afield.site.versions import describe
 
 
@@ -24,12 +24,14 @@ def held_out_data(store: Store, folder: Path) -> tuple[tuple[list[str], ...], li
             "with the purpose 'test'."
         )
     files = {each.image: locate(store, folder, each.image) for each in answered}
-    if missing := [image for image, path in files.items() if path is None]:
+    missing = [image for image, path in files.items() if path is None]
+    if len(missing) == len(files) or set(missing) - set(store.get("missing", ())):
         example = places(store, folder, missing[0])[0]
         raise AfieldError(missing_files(example, len(missing), len(files) - len(missing)))
+    answered = [each for each in answered if files[each.image]]
     name = folder.resolve().name
     columns = (
-        [str(path) for path in files.values()],
+        [path for path in files.values() if path],
         [each.label or NONE_OF_THESE for each in answered],
         [name] * len(answered),
         [f"site group {each.group}" for each in answered],
@@ -49,6 +51,9 @@ def caveats(store: Store) -> list[str]:
             f"The labeller was not sure of {counted(skipped, 'test image')}, which the figures "
             "leave out. If such images are the hard ones, the figures are too good."
         )
+    missing = set(store.get("missing", ()))
+    if lost := sum(each.image in missing and each.status != WAITING for each in samples):
+        found.append(f"The figures leave out {counted(lost, 'test image')} whose file is missing.")
     if added := store.count() - min(each.population for each in samples):
         found.append(
             f"Since the first test image was drawn, the site has gained {counted(added, 'image')}. "

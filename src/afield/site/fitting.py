@@ -17,6 +17,8 @@ from afield.site.labels import LabelSet
 from afield.site.store import Population, Store, Version
 from afield.targets import Target
 
+_IMAGES_FOR_NOVELTY = 1000  # Their statistics take most of an update's time.
+
 
 @dataclass(frozen=True)
 class SiteUpdate:
@@ -115,7 +117,8 @@ def with_head(now: Snapshot, model: Predictor, found: Update, features: np.ndarr
     seen = model.metadata.seen.without("calibration").add(
         "adapting", *now.seen_record(now.learnable)
     )
-    return adapted_model(model, found.head, features, seen=seen)
+    sample = features[:: -(-len(features) // _IMAGES_FOR_NOVELTY)]
+    return adapted_model(model, found.head, sample, seen=seen)
 
 
 def thresholds(

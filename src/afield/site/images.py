@@ -11,6 +11,8 @@ from afield.data.similarity.fingerprints import DIGEST_BYTES
 from afield.files import PathLike
 from afield.site.store import Store
 
+_FILES_SAMPLED = 100
+
 
 def file_digest(path: PathLike) -> int | None:
     """The digest that begins a file's fingerprint. None if there is no such file."""
@@ -68,9 +70,19 @@ def identify(store: Store, path: PathLike, digest: int | None) -> int | None:
     return row and row[0]
 
 
+def sample_missing(store: Store, folder: Path) -> tuple[list[str], int]:
+    """Of an even sample of the images, the last places of those with no file, and its size.
+
+    Images that `relocate` has already reported as missing are left out.
+    """
+    images = sorted(set(range(store.count())) - set(store.get("missing", ())))
+    sample = [places(store, folder, x) for x in images[:: len(images) // _FILES_SAMPLED or 1]]
+    return [each[0] for each in sample if not any(Path(x).is_file() for x in each)], len(sample)
+
+
 def missing_files(example: str, missing: int, found: int) -> str:
     return (
         f"The files of {missing:,} of the {counted(missing + found, 'image')} looked for have been "
-        f"moved, changed or deleted, such as {example}. If they were moved, run "
-        "`afield site relocate SITE FOLDER`."
+        f"moved, changed or deleted, such as {example}. Run `afield site relocate SITE FOLDER` "
+        "to find those that were moved, and to go on without the others."
     )

@@ -106,6 +106,11 @@ class Intake:
             "UPDATE images SET known = 1 "
             "WHERE group_id IN (SELECT group_id FROM images WHERE known)"
         )
+        present = json.dumps([digest for _, digest, _ in self.files])
+        found = store.execute(
+            "SELECT images.id FROM json_each(?) JOIN images ON digest = value", [present]
+        )
+        store.put("missing", sorted(set(store.get("missing", ())) - {row[0] for row in found}))
         store.put("groups", len(np.unique(groups)))
         store.put("known", store.execute("SELECT sum(known) FROM images").fetchone()[0])
 

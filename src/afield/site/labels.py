@@ -14,13 +14,13 @@ from afield.data.names import name_key, tidy
 from afield.data.problems import counted
 from afield.errors import AfieldError, unknown_name
 from afield.seeds import stream
-from afield.site.images import locate, missing_files, places
+from afield.site.images import locate, missing_files, places, sample_missing
 from afield.site.store import LABELLED, NONE_OF_THESE, SKIPPED, WAITING, Sample, Store
 
 log = logging.getLogger(__name__)
 
 _LONGEST_NAME, _MOST_NEW_CLASSES = 100, 1000
-_MISSING_FILES_TOLERATED = 20
+_MOST_MISSING = 0.1  # With more files missing, a draw from the rest may not stand for the site.
 
 
 class Answer(NamedTuple):
@@ -105,29 +105,33 @@ def ask(store: Store, folder: Path, count: int, purpose: str) -> dict[int, str]:
     found: dict[int, str] = {}
     missing: list[int] = []
     for image in order.tolist():
-        if len(found) == count or len(missing) > len(found) + _MISSING_FILES_TOLERATED:
+        if len(found) == count:
             break
         if path := locate(store, folder, image):
             found[image] = path
             store.add_sample(image, purpose, not known[image])
-        else:
-            missing.append(image)
+            continue
+        if not missing:
+            gone, sampled = sample_missing(store, folder)
+            if len(gone) > _MOST_MISSING * sampled:
+                raise AfieldError(missing_files(gone[0], len(gone), sampled - len(gone)))
+        missing.append(image)
     if missing:
-        message = missing_files(places(store, folder, missing[0])[0], len(missing), len(found))
-        if len(missing) > len(found) and len(found) < count:
-            raise AfieldError(message)
-        log.warning("%s", message)
+        example = places(store, folder, missing[0])[0]
+        log.warning("%s", missing_files(example, len(missing), len(found)))
     return found
 
 
-def record(store: Store, answers: Iterable[Answer], *, random: bool = False) -> None:
-    """Store answers. An image that was not asked for takes the purpose that its group has.
+def record(store: Store, answers: Iterable[Answer], *, random: bool = False) -> int:
+    """Store answers, and return how many labels they replaced.
+
+    An image that was not asked for takes the purpose that its group has.
 
     Args:
         random: Whether the images that were not asked for are a random sample all the same.
     """
     names, samples = _ClassNames(store), store.samples()
-    purpose_of, displaced = {each.group: each.purpose for each in samples}, 0
+    purpose_of, displaced, replaced = {each.group: each.purpose for each in samples}, 0, 0
     latest = {each.image: (each.status, each.label) for each in samples}
     for image, status, label, wanted in answers:
         label = names.find(str(label)) if status == LABELLED else None
@@ -141,12 +145,14 @@ def record(store: Store, answers: Iterable[Answer], *, random: bool = False) -> 
             displaced += purpose != wanted
             store.add_sample(image, purpose, random and purpose == wanted and not known)
         store.add_label(image, status, label)
+        replaced += latest.get(image, (WAITING,))[0] in (LABELLED, NONE_OF_THESE)
         latest[image] = status, label
     if displaced:
         log.warning(
             f"{counted(displaced, 'label')} went to groups that are kept for another purpose. "
             "They are stored, but do not serve the purpose that they were given for."
         )
+    return replaced
 
 
 def store_class(store: Store, name: str) -> str:

@@ -1,7 +1,9 @@
 """`afield.Site`."""
 
+import logging
 import os
 import shutil
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,6 +19,7 @@ from afield.adaptation.rules import Targets
 from afield.adaptation.source import Source
 from afield.config.options import Assignments
 from afield.data.open import DataSource
+from afield.data.problems import counted
 from afield.errors import AfieldError, listing
 from afield.evaluation.evaluate import evaluate
 from afield.evaluation.result import Evaluation
@@ -37,6 +40,10 @@ from afield.site.versions import Models, add_version
 from afield.storage.outputs import OutputFile, OutputFolder
 from afield.storage.run_folder import LOCK_NAME
 from afield.storage.site_folder import DATABASE_NAME, SiteFolder
+
+log = logging.getLogger(__name__)
+
+_exporting = threading.Lock()  # torch's exporter is not safe on two threads.
 
 
 class Site:
@@ -143,9 +150,12 @@ class Site:
         with self.store(write=True) as store:
             remember_files(store, self.path, files)
             rows = store.execute("SELECT id, digest FROM images").fetchall()
-        with self.store() as store:
-            others = (places(store, self.path, x) for x, digest in rows if digest not in found)
-            return [each[0] for each in others if not any(Path(x).is_file() for x in each)]
+            others = (image for image, digest in rows if digest not in found)
+            last = {image: places(store, self.path, image) for image in others}
+        missing = [image for image in last if not any(Path(x).is_file() for x in last[image])]
+        with self.store(write=True) as store:
+            store.put("missing", missing)
+        return [last[image][0] for image in missing]
 
     def query(
         self,
@@ -235,7 +245,9 @@ class Site:
                 )
                 for image, x in zip(found, rows, strict=True)
             ]
-            record(store, answers, random=random)
+            replaced = record(store, answers, random=random)
+        if replaced:
+            log.warning(f"The import replaced {counted(replaced, 'label')} that the site had.")
         return len(dict.fromkeys(found))
 
     def export_labels(
@@ -337,11 +349,12 @@ class Site:
     def export(self, output: PathLike, *, overwrite: bool = False) -> None:
         """Write the current version as an ONNX file. Only a site of a run needs torch for it."""
         source, file = self.model, self._output_file(output, "an ONNX model", overwrite)
-        if not (exported := source.with_name(ONNX_NAME)).is_file():
-            from afield.exporters.export import export
+        with _exporting:
+            if not (exported := source.with_name(ONNX_NAME)).is_file():
+                from afield.exporters.export import export
 
-            options = {k: x for k, x in self._models.options.items() if k != "device"}
-            export(source, exported, **options)
+                options = {k: x for k, x in self._models.options.items() if k != "device"}
+                export(source, exported, **options)
         with file.writing() as partial:
             shutil.copyfile(exported, partial)
 

@@ -6,12 +6,10 @@ from typing import Any
 
 from afield.adaptation.sampling import PURPOSES
 from afield.data.problems import counted
-from afield.site.images import places
+from afield.site.images import sample_missing
 from afield.site.labels import count_labels
 from afield.site.store import Store
 from afield.site.versions import describe
-
-_FILES_LOOKED_FOR = 50
 
 
 def site_status(store: Store, folder: Path) -> dict[str, Any]:
@@ -20,6 +18,7 @@ def site_status(store: Store, folder: Path) -> dict[str, Any]:
     return {
         "name": folder.resolve().name,
         "images": store.count(),
+        "not_asked": store.count() - len(samples),
         "groups": store.get("groups"),
         "classes": classes,
         "new_classes": store.get("new_classes"),
@@ -37,12 +36,13 @@ def site_status(store: Store, folder: Path) -> dict[str, Any]:
 
 def _warnings(store: Store, folder: Path, labels: dict[str, Any]) -> list[str]:
     found, count = [], store.count()
-    looked_for = [places(store, folder, x) for x in range(0, count, -(-count // _FILES_LOOKED_FOR))]
-    if gone := [each[0] for each in looked_for if not any(Path(x).is_file() for x in each)]:
+    if gone := sample_missing(store, folder)[0]:
         found.append(
             f"Some image files have been moved or deleted, such as {gone[0]}. Their labels are "
             "kept. If they were moved, run `afield site relocate SITE FOLDER`."
         )
+    if missing := store.get("missing"):
+        found.append(f"The site has no file for {counted(len(missing), 'image')}.")
     if known := store.get("known"):
         found.append(
             f"The original model has already seen {known:,} of the {counted(count, 'image')}, or "

@@ -142,6 +142,7 @@ function fitPage() {
       advice.replaceChildren(p("", element("b", { className: colour }, title), gain || (found ? "" : " The estimate appears after the first labels.")));
       if (found && !found.measured) advice.append(p("note", found.reason));
       if (counts.new_class + counts.none_of_these) advice.append(p("note", "New classes and “none of these” are saved, but the model does not learn them, and these figures leave them out."));
+      if (site.not_asked < 100 && site.labels.test.labelled < 30) advice.append(p("note", `Only ${counted(site.not_asked, "image")} ${site.not_asked === 1 ? "is" : "are"} left. Keep some for the test.`));
       const use = action(found?.advice === "use" ? "Use the adapted model" : "Use it anyway", async () => {
         const hadRule = site.rule;
         await api("update", {});
