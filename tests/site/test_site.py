@@ -12,6 +12,7 @@ from support import write_shapes
 
 import afield
 from afield import AfieldError, Site
+from afield.models.weight_files import weights_location
 
 PURPOSES = ("fit", "calibration", "test")
 
@@ -191,6 +192,17 @@ def test_a_site_is_never_replaced(site, trained, shapes, cli, tmp_path):
     with pytest.raises(AfieldError, match="as files"):
         Site.create(trained, [Image.new("RGB", (16, 16))], tmp_path / "new")
     assert "is not a site" in cli("site", "status", tmp_path).err
+
+
+def test_a_site_works_as_a_run(site, shapes, cli, tmp_path):
+    label(site, 20)
+    model_id, image = site.update(use=True).model_id, shapes / "grey/bar/0.png"
+    assert cli("predict", site.path, image, "--json").json[0]["model_id"] == model_id
+    assert cli("evaluate", site.path, shapes / "grey", "--json").json["model_id"] == model_id
+    out = ("--out", tmp_path / "out", "--json")
+    assert cli("assess", site.path, shapes / "grey", *out).json["model_id"] == model_id
+    assert len(cli("explain", site.model, site.path, image, "--out", tmp_path, "--json").json) == 2
+    assert weights_location(str(site.path)) == site.model
 
 
 def test_the_commands(trained, original_site, cli, tmp_path):

@@ -44,8 +44,12 @@ def explain(
 
 
 def _is_run(path: Path) -> bool:
-    has_model = (path / "model.safetensors").is_file() or folder_kind(path) == "cross-validation"
-    return path.suffix == ".safetensors" or has_model
+    has_model = (path / "model.safetensors").is_file()
+    return (
+        path.suffix == ".safetensors"
+        or has_model
+        or folder_kind(path) in ("cross-validation", "site")
+    )
 
 
 def _parse_point(text: str) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from afield.errors import AfieldError, first_line
 from afield.runtime.memory import is_out_of_memory
 from afield.storage.run_folder import MODEL_NAME, folder_kind
+from afield.storage.site_folder import current_model
 
 Weights = dict[str, Tensor]
 
@@ -33,8 +34,8 @@ _PLAIN_DATA: list[Any] = [
 
 
 def weights_location(typed: str) -> Path:
-    """The path that `--weights` names. A cross-validation resolves to its final model."""
-    path = Path(typed).expanduser()
+    """The path that `--weights` names. A site or a cross-validation resolves to its model."""
+    path = current_model(typed) or Path(typed).expanduser()
     return path / "final" if folder_kind(path) == "cross-validation" else path
 
 

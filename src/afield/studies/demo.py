@@ -29,7 +29,6 @@ _FROM_SCRATCH = {
     "optim.fresh_lr": 2e-3,
     "optim.clip": 1.0,
     "optim.schedule": "cosine",
-    "style.layers": 2,
     "average.kind": "none",
     "train.balance_classes": False,
     "train.evaluations": 4,
@@ -70,10 +69,11 @@ def demo(
 def tour(out: Path, *, progress: bool = True, device: str | None = None, **training: Any) -> Tour:
     """`training` has keywords of `train`. The digits' own labels stand in for a person's."""
     data = write_digit_styles(out / "data")
-    training |= {"backbone": "vit_micro", "batch_size": 16, "set": _FROM_SCRATCH, "device": device}
+    training |= {"backbone": "vit_micro", "batch_size": 16, "device": device, "progress": progress}
+    settings = {"none": _FROM_SCRATCH, "atfs": _FROM_SCRATCH | {"style.layers": 2}}
     runs = {
-        name: train(data, HELD_OUT_STYLE, out / name, stylize=name, progress=progress, **training)
-        for name in ("none", "atfs")
+        name: train(data, HELD_OUT_STYLE, out / name, stylize=name, set=own, **training)
+        for name, own in settings.items()
     }
     truth = {path.name: digit for path, digit in write_new_site(out / "new-site").items()}
     # An earlier demo's site may hold the user's own labels by now, so it stays.
