@@ -88,4 +88,14 @@ def test_a_cropped_copy_in_the_held_out_domain_is_reported(tmp_path):
     run = afield.train(tmp_path / "data", "t", tmp_path / "run", **QUICK)
     (leak,) = (each for each in run.summary["problems"] if each["kind"] == "near_duplicate_leak")
     assert "of the 18 held-out images of 't'" in leak["message"] and "crop" in leak["path"]
-    assert afield.evaluate(run, tmp_path / "data", domain="t").accuracy == run.holdout_accuracy
+
+
+def test_train_and_evaluate_agree_on_a_held_out_domain_with_copies(thrice, clinic, tmp_path):
+    paths = sorted(thrice.rglob("*.jpg"))
+    held = {"path": map(str, paths), "label": [path.parent.name for path in paths], "domain": "t"}
+    table = pandas.concat([clinic[1][["path", "label"]].assign(domain="s"), pandas.DataFrame(held)])
+    run = afield.train(table, "t", tmp_path, **QUICK)
+    found = afield.evaluate(run, table, domain="t", progress=False)
+    assert found.accuracy == run.holdout_accuracy and not found.seen
+    assert found.groups == run.summary["holdout_groups"] == {"t": 20}
+    assert list(found.interval["t"]["accuracy"]) == run.summary["holdout_interval"]["t"]["accuracy"]

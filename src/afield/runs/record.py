@@ -144,9 +144,16 @@ def report(
     # What a fold holds out, the final model of its cross-validation trains on.
     pictures = folder.path.parent.name != FOLDS_NAME
     findings = gather_findings(model, reader, validation, scores.holdout, pictures)
-    holdout = Evaluation.of(scores.holdout, reader.catalogue, model.classes).to_json()
+    domains = list({**prepared.split.train, **scores.holdout})
+    fingerprints = prepared.screening.image_fingerprints(domains, prepared.metadata.intensity)
+
+    def evaluated(parts: dict[str, Predictions]) -> dict[str, Any]:
+        own = {name: fingerprints[each.indices] for name, each in parts.items()}
+        return Evaluation.of(parts, reader.catalogue, model.classes, fingerprints=own).to_json()
+
+    holdout = evaluated(scores.holdout)
     pooled = {VALIDATION: Predictions.join(validation.values())} if validation else {}
-    validated = Evaluation.of(pooled, reader.catalogue, model.classes).to_json()
+    validated = evaluated(pooled)
     source_bins = findings.reliability.get("sources")
     summary = {
         "model_id": model.model_id,
