@@ -150,6 +150,7 @@ def _costs(target: Target, logits: np.ndarray, labels: np.ndarray) -> dict[str, 
         "balanced_accuracy": target.balanced_accuracy(logits, labels),
         "by_class": {
             name: {
+                "images": int((labels == label).sum()),
                 "sensitivity": rate(predicted[labels == label] == label),
                 "specificity": rate(predicted[labels != label] != label),
                 "precision": rate(labels[predicted == label] == label),

@@ -13,6 +13,7 @@ Z_95 = 1.959964
 # Until there are this many labels, or ten a class, a class with none may still be at the site.
 _LABELS_TO_RULE_OUT = 150
 _UNSEEN_DEVIATION = 0.3
+_IMAGINED = 1.6  # The imagined groups of all classes together weigh as this many real ones.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def _class_mean(
     unseen = (classes - seen) * (len(labels) < max(_LABELS_TO_RULE_OUT, 10 * classes))
     cells = np.bincount(np.unique(groups * seen + labels, return_inverse=True)[1], weights)
     typical = cells @ cells / cells.sum()
-    extra = typical / seen
+    extra = typical * min(1, _IMAGINED / seen)
 
     def end(extreme: float, side: int) -> float:
         means = (sums + extra * extreme) / (totals + extra)

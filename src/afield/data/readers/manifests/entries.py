@@ -223,10 +223,11 @@ def _readers(
         elif role == "label" and marks:
             readers[role] = one_hot_reader(source, header, marks)
             roles[role] = f"the one-hot columns {listing(map(table.name_of, marks), 5)}"
-    used = {*columns.values(), *marks}
+    # `assess` and its labelling page write these two columns, which hold no domains.
+    own = (i for i, name in enumerate(header.cells) if name in ("purpose", "status"))
+    used = {*columns.values(), *marks, *own}
     spare = [table.name_of(i) for i, n in enumerate(header.cells) if n.strip() and i not in used]
-    # `assess` and its labelling page write these two, which hold no domains.
-    return readers, roles, [name for name in spare if name not in ("purpose", "status")], rows
+    return readers, roles, spare, rows
 
 
 def _with_known_labels(source: Source, table: Manifest, settings: DataSettings) -> DataSettings:
