@@ -22,9 +22,9 @@ from afield.inference.novelty import FeatureStatistics
 from afield.inference.scoring import Loader, predict_split
 from afield.metrics.calibration import binned_error, fit_temperature, reliability
 from afield.metrics.predictions import Predictions
-from afield.runs.build import build_backbone, build_method
+from afield.runs.prepare import build_backbone, build_method
 from afield.runs.settings import resolve_settings
-from afield.runtime.context import Runtime
+from afield.runtime.distributed import Runtime
 from afield.training.head import logistic_head
 
 PER_CLASS, VALIDATION = 130, 450

@@ -20,8 +20,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import afield
+from afield.exporters.agreement import drawn_images
 from afield.exporters.onnx import to_onnx
-from afield.exporters.sample import drawn_images
 from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.extract import to_input
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from afield.inference.scoring import predict_split
 from afield.metrics.intervals import mean_interval
-from afield.metrics.scores import accuracy, balanced_accuracy
+from afield.metrics.predictions import accuracy, balanced_accuracy
 from afield.runs.choose import choose
 from afield.runs.fit import fit
 from afield.runs.inputs import RunInputs

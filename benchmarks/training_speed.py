@@ -28,7 +28,7 @@ from PIL import Image
 import afield
 from afield.runtime.devices import choose_device, choose_precision
 from afield.styles.choice import random_tokens, split_by_score
-from afield.styles.probes import ClassTokenProbe
+from afield.styles.layout import ClassTokenProbe
 from afield.styles.statistics import Pairing, stylize_tokens
 from afield.training.loop import Trainer
 

@@ -41,12 +41,12 @@ from .site.site import Site as Site
 from .studies.crossval.result import CrossValidation as CrossValidation
 from .studies.crossval.run import crossval as crossval
 from .studies.demo import demo as demo
+from .studies.index import SweepStatus as SweepStatus
+from .studies.index import sweep_status as sweep_status
 from .studies.report.report import Report as Report
 from .studies.report.report import report as report
-from .studies.soup.run import soup as soup
+from .studies.soup import soup as soup
 from .studies.sweep.run import sweep as sweep
-from .studies.sweep.status import SweepStatus as SweepStatus
-from .studies.sweep.status import sweep_status as sweep_status
 from .styles.tokens import Stylization as Stylization
 from .styles.tokens import stylization_of as stylization_of
 from .styles.tokens import stylize as stylize

@@ -385,15 +385,15 @@ def test_a_method_that_reads_the_batch_is_refused(shapes, tmp_path):
 
 
 def test_crossval_adapts_on_other_images_in_a_column_of_its_own(cli, shapes, tmp_path, monkeypatch):
-    from afield.studies.crossval import adapted
+    from afield.studies.crossval import held_out
 
-    seen, recentre = [], adapted.recentre
+    seen, recentre = [], held_out.recentre
 
     def spy(source, features):
         seen.append({row.tobytes() for row in features})
         return recentre(source, features)
 
-    monkeypatch.setattr(adapted, "recentre", spy)
+    monkeypatch.setattr(held_out, "recentre", spy)
     plain = afield.crossval(shapes, tmp_path, holdout="grey", final=False, progress=False, **TINY)
     arguments = "crossval", shapes, "--out", tmp_path, "--holdout=grey", "--no-final", *TINY_FLAGS
     both = cli(*arguments, "--adapt", "--json").json

@@ -11,7 +11,7 @@ from afield.data.names import match_domains
 from afield.data.open import absolute_location, open_images
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError
-from afield.runs.domains import choose_domains
+from afield.runs.inputs import choose_domains
 from afield.runs.settings import DomainSettings
 
 FILES = ["media/up/1/a b.png", "media/up/2/007.JPG"]

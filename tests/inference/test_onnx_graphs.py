@@ -8,11 +8,10 @@ import torch
 from onnx import helper
 
 from afield import Classifier, Method, Task
+from afield.exporters.agreement import drawn_images
 from afield.exporters.int8 import Quantized, quantize_weights
-from afield.exporters.merging import merge_tokens
 from afield.exporters.onnx import to_onnx
-from afield.exporters.sample import drawn_images
-from afield.exporters.vit import is_plain_vit
+from afield.exporters.vit import is_plain_vit, merge_tokens
 from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.metadata import ModelMetadata
 from afield.inference.onnx_graph import Graph

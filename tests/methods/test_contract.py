@@ -16,10 +16,10 @@ import afield
 from afield.methods.erm import ERM
 from afield.methods.milestones import preferred_settings, step_of
 from afield.methods.registry import find_method
-from afield.runs.build import check_batches
+from afield.runs.prepare import check_batches
 from afield.runs.settings import resolve_settings
 from afield.testing import check_method
-from afield.training.phases import Phases
+from afield.training.schedule import Phases
 
 PLAIN = {"recipe": "tfs-vit", "stylize": "none"}
 

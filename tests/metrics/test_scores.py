@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from afield.metrics import scores
+from afield.metrics import predictions as scores
 from afield.metrics.predictions import Predictions
 
 

@@ -14,12 +14,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import afield
-from afield.models.create import create_backbone, rebuild_backbone
+from afield.models.create import attention_and_norms, create_backbone, rebuild_backbone
 from afield.models.settings import ModelSettings
 from afield.models.spec import Architecture, BackboneSpec
 from afield.models.stylization import attach_stylization
-from afield.models.tuning import attention_and_norms
-from afield.runs.build import build_backbone
+from afield.runs.prepare import build_backbone
 from afield.runs.settings import resolve_settings
 from afield.storage.migrations.backbone import UNRECORDED
 from afield.styles.settings import StyleSettings

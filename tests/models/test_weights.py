@@ -13,7 +13,7 @@ import timm
 import torch
 
 import afield
-from afield.models import published
+from afield.models import repository
 from afield.models.create import create_backbone
 from afield.models.pretrained_spec import find_pretrained_spec
 from afield.models.settings import ConvTranSettings, ModelSettings
@@ -140,7 +140,7 @@ def publish(tmp_path, monkeypatch):
         (site / "w.pth").write_bytes(buffer.getvalue())
         digest = sha256 or hashlib.sha256(buffer.getvalue()).hexdigest()[:8]
         url = f"http://127.0.0.1:{server.server_port}/w.pth"
-        monkeypatch.setitem(published.PUBLISHED, name, published.PublishedFile(url, digest))
+        monkeypatch.setitem(repository.PUBLISHED, name, repository.PublishedFile(url, digest))
         return requests
 
     yield publish

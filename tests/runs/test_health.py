@@ -6,7 +6,7 @@ import pytest
 from support import train_tiny
 
 import afield
-from afield.training.collapse import CollapsedError, require_no_collapse
+from afield.training.history import CollapsedError, require_no_collapse
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from support import TINY_FLAGS, model_bytes, start_afield, train_tiny, weights_o
 
 import afield
 from afield.methods.built_in import BUILT_IN
-from afield.studies.sweep.on_ray import start_local_ray
+from afield.studies.sweep.workers import start_local_ray
 
 pytestmark = pytest.mark.slow
 

@@ -4,7 +4,7 @@ import pytest
 
 import afield
 from afield.methods.registry import find_method
-from afield.runs.build import check_batches
+from afield.runs.prepare import check_batches
 from afield.studies.sweep.expansion import expand
 from afield.studies.sweep.plan import read_plan, shipped_plans
 from afield.studies.sweep.preflight import check_runs, dataset_info

@@ -10,8 +10,8 @@ from support import train_tiny, weights_of
 from torch.testing import assert_close
 
 import afield
-from afield.studies.soup import run as soups
-from afield.studies.soup.run import soup
+from afield.studies import soup as soups
+from afield.studies.soup import soup
 from afield.training.selection import Validation
 
 

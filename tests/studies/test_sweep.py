@@ -8,8 +8,7 @@ from support import interrupted_at, train_tiny, write_shapes
 import afield
 from afield.runs.settings import resolve_settings
 from afield.storage.run_folder import locked
-from afield.studies.sweep.candidates import candidates
-from afield.studies.sweep.expansion import expand
+from afield.studies.sweep.expansion import candidates, expand
 from afield.studies.sweep.plan import Search, read_plan
 
 TWO_ROWS = '[compare]\nstylize = ["none", "tfs"]'

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from afield.styles.choice import eligible_blocks, random_tokens, share_of
+from afield.styles.choice import eligible_blocks, fraction_of, random_tokens
 from afield.styles.mixstyle import MixStyle
 from afield.styles.statistics import Pairing, mix_styles, stylize_regions, stylize_tokens
 
@@ -89,7 +89,7 @@ def test_each_region_takes_the_style_of_the_partners_same_region():
 
 def test_counts():
     assert [eligible_blocks(depth) for depth in (1, 2, 10, 12, 14)] == [1, 1, 7, 8, 9]
-    assert [share_of(0.5, 197), share_of(0.29, 100), share_of(0.1, 9)] == [98, 29, 0]
+    assert [fraction_of(0.5, 197), fraction_of(0.29, 100), fraction_of(0.1, 9)] == [98, 29, 0]
 
 
 def test_random_tokens_differ_by_image_and_include_the_class_token():

@@ -10,7 +10,7 @@ from browsing import press
 from support import TINY, TINY_FLAGS, model_bytes, train_tiny
 
 import afield
-from afield.views.curves import learning_curves
+from afield.views.plots import learning_curves
 from afield.views.warnings import holdout_warnings
 
 HOSTILE = "<img src=x onerror=document.title=1>&amp;"

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from afield.audit.manifest import write_manifest
-from afield.audit.page import PICTURE_SIZE, write_page
 from afield.audit.report import DataReport
 from afield.audit.sheet import write_sheet
 from afield.config.options import Assignments
@@ -23,6 +22,7 @@ from afield.storage.outputs import OutputFile
 
 # A quarter of the usual pixels finds copies and wrong labels about as well.
 DEEP_IMAGE_SIZE = 112
+_PICTURE_SIZE = 192
 
 
 def check(
@@ -71,13 +71,14 @@ def check(
     catalogue, report = screening.catalogue, _report(screening, settings, found.sentence)
     everything, channels = np.arange(len(catalogue)), settings.channels
     intensity = choose_intensity(catalogue, everything, settings.intensity, channels)
-    how = Preprocessing(image_size or PICTURE_SIZE, intensity, channels)
+    how = Preprocessing(image_size or _PICTURE_SIZE, intensity, channels)
     if manifest_file:
         write_manifest(manifest_file, catalogue, found.entries)
     if sheet_file:
         write_sheet(sheet_file, catalogue, how)
     if deep:
         from afield.audit.deep import deep_findings
+        from afield.audit.page import write_page
 
         model.preprocessing = replace(model.preprocessing, intensity=intensity)
         findings = deep_findings(screening, model, progress) if len(catalogue) > 1 else []

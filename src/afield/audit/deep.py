@@ -1,11 +1,11 @@
 """`check --deep`: near-duplicates, likely wrong labels and shortcuts, as problems."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from afield.audit.findings import NearDuplicate, ShortcutProblem, SuspectLabel
 from afield.audit.labels import suspect_labels
 from afield.audit.shortcuts import CUES, find_shortcut, measure_cues
 from afield.data.catalogue import Catalogue
@@ -22,11 +22,39 @@ from afield.inference.image_set import ImageSet
 from afield.inference.predictor import Predictor
 
 _EXAMPLES_PER_CLASS, _CLASSES_SHOWN = 4, 3
-_CURES = {
+_ADVICE = {
     "size": "Resolution leaves traces after resizing, so collect every class at the same sizes.",
     "brightness": "If that comes from the lighting or the scanner, vary it within each class.",
     "border": "If that comes from backgrounds or frames, crop them or vary them in each class.",
 }
+
+
+@dataclass(frozen=True)
+class NearDuplicate(Problem):
+    """`path` shows the same picture as `other`. `across` has any of split, domain and class."""
+
+    other: str
+    likeness: float
+    across: list[str]
+
+
+@dataclass(frozen=True)
+class SuspectLabel(Problem):
+    """`path` has the class `label`, which is wrong with `probability`, and looks `suggested`."""
+
+    label: str
+    suggested: str
+    probability: float
+
+
+@dataclass(frozen=True)
+class ShortcutProblem(Problem):
+    """`cue` gives `classes` away in the domain `path`; in the data as a whole, if that is empty."""
+
+    cue: str
+    classes: list[str]
+    accuracy: float
+    chance: float
 
 
 class Finding(NamedTuple):
@@ -134,7 +162,7 @@ def _shortcut(
     message = (
         f"{where} {cue} of an image alone tells {listing(map(repr, names), 5)} from the other "
         f"classes: {found.accuracy:.0%} balanced accuracy over all classes, where guessing gives "
-        f"{found.chance:.0%}. A model may learn that, and fail elsewhere. {_CURES[cue]}"
+        f"{found.chance:.0%}. A model may learn that, and fail elsewhere. {_ADVICE[cue]}"
     )
     shown = list(dict.fromkeys([*found.classes[: _CLASSES_SHOWN - 1], *np.unique(labels).tolist()]))
     examples = []

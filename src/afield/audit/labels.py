@@ -28,7 +28,7 @@ class Suspect(NamedTuple):
 def suspect_labels(
     features: np.ndarray, labels: np.ndarray, domains: np.ndarray, groups: np.ndarray
 ) -> list[Suspect]:
-    """The suspects, the likeliest first. Copies share a group, and never vouch for each other."""
+    """The suspects, the likeliest first. Copies have one group, so they stay in one fold."""
     judged = np.flatnonzero(np.bincount(labels)[labels] >= _LEAST_PER_CLASS)
     classes, given = np.unique(labels[judged], return_inverse=True)
     if len(classes) < 2:

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from afield.audit.findings import NearDuplicate, SuspectLabel
+from afield.audit.deep import Finding, NearDuplicate, SuspectLabel
 from afield.audit.report import DataReport
 from afield.data.catalogue import Catalogue
 from afield.data.checks.consistency import Duplicate
@@ -15,10 +15,6 @@ from afield.data.stores import FileStore
 from afield.storage.outputs import OutputFile
 from afield.views.pages import image_url, render_page
 
-if TYPE_CHECKING:
-    from afield.audit.deep import Finding
-
-PICTURE_SIZE = 192
 _MOST_SHOWN = 90
 # A picture's longer side: the largest of these at which all of them fit the page's pixels.
 _SIDES, _PAGE_PIXELS = (2048, 1024, 512), 10**8
@@ -48,7 +44,7 @@ _SECTIONS = {
 def write_page(
     output: OutputFile,
     report: DataReport,
-    findings: list["Finding"],
+    findings: list[Finding],
     catalogue: Catalogue,
     how: Preprocessing,
 ) -> None:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from afield.data.problems import Problem, condense, counted
-from afield.views.notebook import data_frame, html_table
+from afield.views.pages import data_frame, html_table
 
 _MOST_DOMAINS_AS_COLUMNS = 8
 

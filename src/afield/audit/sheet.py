@@ -1,13 +1,12 @@
 """A contact sheet: some images of each domain and class, as a model will see them."""
 
-from pathlib import Path
-
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from afield.data.catalogue import Catalogue
 from afield.data.images.preprocess import Preprocessing
 from afield.data.problems import counted
+from afield.interpret.overlay import caption_font, shortened
 from afield.storage.outputs import OutputFile
 
 _COLUMNS, _MOST_ROWS = 8, 60
@@ -21,12 +20,13 @@ def write_sheet(output: OutputFile, catalogue: Catalogue, how: Preprocessing) ->
     every = np.unique(cells)
     shown, pitch = _spread(every, _MOST_ROWS), _TILE + _GAP
     sheet = Image.new("RGB", (_MARGIN + _COLUMNS * pitch, len(shown) * pitch + 32), "#e3e7ec")
-    draw, font = ImageDraw.Draw(sheet), _font()
+    draw, font = ImageDraw.Draw(sheet), caption_font(_FONT_SIZE)
     for row, cell in enumerate(shown):
         members, top = np.flatnonzero(cells == cell), row * pitch + _GAP
         label = catalogue.classes[catalogue.label_ids[members[0]]]
         lines = label, catalogue.domain(members[0]), counted(len(members), "image")
-        draw.text((8, top + 24), "\n".join(_fitted(line, font) for line in lines), "black", font)
+        caption = "\n".join(shortened(line, font, _MARGIN - 16) for line in lines)
+        draw.text((8, top + 24), caption, "black", font)
         for column, index in enumerate(_spread(members, _COLUMNS).tolist()):
             image = Image.fromarray(how(catalogue.source(index))).resize((_TILE, _TILE))
             sheet.paste(image, (_MARGIN + column * pitch, top))
@@ -38,19 +38,3 @@ def write_sheet(output: OutputFile, catalogue: Catalogue, how: Preprocessing) ->
 
 def _spread(values: np.ndarray, count: int) -> np.ndarray:
     return values[np.linspace(0, len(values) - 1, min(count, len(values))).round().astype(int)]
-
-
-def _font() -> ImageFont.FreeTypeFont:
-    """Matplotlib's font, which has more scripts than Pillow's own."""
-    import matplotlib
-
-    return ImageFont.truetype(
-        Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), _FONT_SIZE
-    )
-
-
-def _fitted(text: str, font: ImageFont.FreeTypeFont) -> str:
-    text = "".join(letter if letter.isprintable() else "?" for letter in text[:60])
-    while font.getlength(text) > _MARGIN - 16:
-        text = f"{text[:-2]}…"
-    return text

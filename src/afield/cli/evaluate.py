@@ -18,8 +18,7 @@ from afield.cli.output import (
 )
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
 from afield.metrics.criteria import FAIL, TOO_FEW
-from afield.views.comparison import comparison_rows, comparison_sentence
-from afield.views.outcomes import with_interval
+from afield.views.outcomes import comparison_rows, comparison_sentence, with_interval
 
 if TYPE_CHECKING:
     from afield.evaluation.result import Evaluation

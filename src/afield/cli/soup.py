@@ -21,7 +21,7 @@ def soup(
 ) -> None:
     """Average the weights of runs with the same initialization (DiWA)."""
     options = flags.given(locals())
-    from afield.studies.soup.run import soup
+    from afield.studies.soup import soup
 
     result = soup(**options)
     if json:

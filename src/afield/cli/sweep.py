@@ -11,7 +11,7 @@ from afield.cli.flags import argument, option, switch
 from afield.cli.output import JsonFlag, print_json, printable, quoted
 
 if TYPE_CHECKING:
-    from afield.studies.sweep.status import SweepStatus
+    from afield.studies.index import SweepStatus
 
 _MOST_FAILURES_SHOWN = 20
 
@@ -47,7 +47,7 @@ def sweep(
 
 def status(folder: Path = argument("DIR", "A sweep's folder."), json: JsonFlag = False) -> None:
     """Count a sweep's finished, running and failed runs."""
-    from afield.studies.sweep.status import sweep_status
+    from afield.studies.index import sweep_status
 
     _print_status(sweep_status(folder), json)
 

@@ -18,11 +18,11 @@ from afield.errors import AfieldError, listing
 from afield.evaluation.comparison import compare
 from afield.evaluation.result import Evaluation, image_rows
 from afield.evaluation.robustness import predict_corrupted, robustness_table
-from afield.evaluation.seen import find_seen, knows_its_images
 from afield.files import PathLike, write_json, write_text
 from afield.inference.features import FeatureTable, extract_features
 from afield.inference.image_set import ImageSet
 from afield.inference.open import open_model
+from afield.inference.overlap import find_seen, knows_its_images
 from afield.inference.predictor import Predictor
 from afield.metrics.criteria import overall_verdict, parse_criteria
 from afield.storage.outputs import OutputFolder

@@ -9,14 +9,13 @@ import numpy as np
 from afield.data.catalogue import Catalogue, Columns
 from afield.data.similarity.groups import independent_groups
 from afield.errors import unknown_name
-from afield.metrics import scores
 from afield.metrics.classification import classification_scores
 from afield.metrics.decision import DecisionRule
 from afield.metrics.estimates import proportion_interval
-from afield.metrics.predictions import Predictions
+from afield.metrics.predictions import Predictions, calibration_error
 from afield.targets import Target
-from afield.views.notebook import data_frame, html_table
 from afield.views.outcomes import HEADLINE, score_cells
+from afield.views.pages import data_frame, html_table
 
 if TYPE_CHECKING:
     import pandas
@@ -210,7 +209,7 @@ def _scores(
         "balanced_accuracy": float(np.mean(list(recalls.values()))),
         "class_accuracy": recalls,
         "images": len(truth),
-        "calibration_error": scores.calibration_error(predictions),
+        "calibration_error": calibration_error(predictions),
         "commonest_class": _commonest(spelt, catalogue.classes),
         "commonest_answer": _commonest(labels, classes)
         | {"share_of_other_classes": float(given.mean()) if len(given) else 0.0},

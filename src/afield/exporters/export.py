@@ -84,9 +84,8 @@ def _export_onnx(model: Classifier, file: OutputFile, int8: bool, images: Any) -
     """Write the file once it agrees with PyTorch."""
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise missing_extra("Exporting to ONNX", "onnx onnxscript onnxruntime", "onnx")
-    from afield.exporters.agreement import check_float, check_int8
+    from afield.exporters.agreement import check_float, check_int8, sample_images
     from afield.exporters.onnx import require_exportable, to_onnx
-    from afield.exporters.sample import sample_images
     from afield.inference.backends.onnx import OnnxClassifier
 
     require_exportable(model)

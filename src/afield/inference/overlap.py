@@ -5,6 +5,7 @@ import numpy as np
 from afield.data.similarity.seen import Overlap, Role
 from afield.inference.features import FeatureTable
 from afield.inference.metadata import ModelMetadata
+from afield.inference.predictor import Predictor
 from afield.inference.shift_test import compare_batch
 
 
@@ -34,3 +35,24 @@ def find_overlap(
 
     names = [table.catalogue.group(index) for index in table.ids.tolist()]
     return metadata.seen.find(table.fingerprints, names, same_site)
+
+
+def find_seen(model: Predictor, table: FeatureTable) -> tuple[np.ndarray, list[str]]:
+    """The ids of the images that it was fitted on, their copies and their groups; and warnings."""
+    ids, warnings = [], []
+    for name, part in table.by_domain().items():
+        overlap = find_overlap(model.metadata, part)
+        seen, causes = part.ids[overlap.mask()], overlap.describe()
+        warning = f"On {name} the scores are too good. {' '.join(causes)}"
+        if name in model.sources and not knows_its_images(model):
+            seen = part.ids
+            warning = f"The model was trained on a domain named {name}, which may be these images."
+        ids.append(seen)
+        if len(seen):
+            warnings.append(f"{warning} Criteria and comparisons leave those images out.")
+    return np.concatenate(ids), warnings
+
+
+def knows_its_images(model: Predictor) -> bool:
+    """A model from an earlier release has no record of its training images."""
+    return not model.sources or any(x.role == "training" for x in model.metadata.seen.batches)

@@ -12,8 +12,8 @@ from afield.data.loading.threads import chunks, default_threads, map_batches, or
 from afield.inference.extract import extract, scoring_order
 from afield.metrics.predictions import Predictions
 from afield.models.classifier import ClassifierModule
-from afield.runtime.context import Runtime
 from afield.runtime.devices import batches_ahead
+from afield.runtime.distributed import Runtime
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from afield.errors import AfieldError
 from afield.inference.extract import evaluating
 from afield.models.classifier import ClassifierModule
-from afield.styles.layout import TransformerLayout, find_layout
-from afield.styles.probes import ClassTokenProbe
+from afield.styles.layout import ClassTokenProbe, TransformerLayout, find_layout
 
 
 @dataclass(frozen=True)
@@ -39,14 +38,14 @@ def relation_map(
     return Map("relation", _attention(model, image, block, point))
 
 
-def _anatomy(model: ClassifierModule) -> TransformerLayout | None:
+def _layout(model: ClassifierModule) -> TransformerLayout | None:
     with suppress(AfieldError):
         return find_layout(model.backbone.network)
     return None
 
 
 def _with_class_attention(model: ClassifierModule) -> TransformerLayout | None:
-    layout = _anatomy(model)
+    layout = _layout(model)
     usable = layout and layout.probes and isinstance(layout.probes[0], ClassTokenProbe)
     return layout if usable else None
 
@@ -105,7 +104,7 @@ def _activation(model: ClassifierModule, image: Tensor, label: int) -> np.ndarra
 
 def _spatial_layers(model: ClassifierModule) -> list[tuple[nn.Module, Any]]:
     """Layers to try, each with what turns its output into batch × channels × rows × columns."""
-    backbone, layout = model.backbone, _anatomy(model)
+    backbone, layout = model.backbone, _layout(model)
     channels_last = getattr(backbone.network, "output_fmt", "NCHW") == "NHWC"
 
     def from_maps(maps: Tensor) -> Tensor | None:

@@ -39,7 +39,7 @@ def mark_point(picture: Image.Image, point: tuple[float, float]) -> Image.Image:
 def sheet(rows: Sequence[Sequence[tuple[str, Image.Image]]]) -> Image.Image:
     """Rows of pictures of one size, each under its caption."""
     width, height = rows[0][0][1].size
-    font = _font(max(11, min(width // 13, 40)))
+    font = caption_font(max(11, min(width // 13, 40)))
     caption = round(1.5 * font.size)
     across, down = width + _GAP, height + caption + _GAP
     page = Image.new("RGB", (max(map(len, rows)) * across - _GAP, len(rows) * down - _GAP), "white")
@@ -47,20 +47,21 @@ def sheet(rows: Sequence[Sequence[tuple[str, Image.Image]]]) -> Image.Image:
     for row, cells in enumerate(rows):
         for column, (text, picture) in enumerate(cells):
             left, top = column * across, row * down
-            draw.text((left + 1, top + caption // 2), _cut(text, font, width), "black", font, "lm")
+            text = shortened(text, font, width)
+            draw.text((left + 1, top + caption // 2), text, "black", font, "lm")
             page.paste(picture, (left, top + caption))
     return page
 
 
-def _cut(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
-    text = "".join(c if c.isprintable() else " " for c in text[:200])
+def shortened(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
+    text = "".join(c if c.isprintable() else "?" for c in text[:200])
     while len(text) > 1 and font.getlength(text) > width:
         text = f"{text[:-2]}…"
     return text
 
 
 @cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
+def caption_font(size: int) -> ImageFont.FreeTypeFont:
     """matplotlib's own font, which has more alphabets than Pillow's."""
     from matplotlib import get_data_path
 

@@ -1,4 +1,4 @@
-"""A model's predictions for labelled images."""
+"""A model's predictions for labelled images, and the scores that are functions of them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from afield.metrics.calibration import binned_error, reliability
 from afield.targets import Target
 
 
@@ -54,3 +55,21 @@ class Predictions:
     @property
     def _columns(self) -> list[np.ndarray]:
         return [getattr(self, field.name) for field in fields(self)]
+
+
+def accuracy(predictions: Predictions) -> float:
+    return float(np.mean(predictions.correct))
+
+
+def balanced_accuracy(predictions: Predictions) -> float:
+    return Target().balanced_accuracy(predictions.logits, predictions.labels)
+
+
+def log_loss(predictions: Predictions) -> float:
+    """The mean cross-entropy. An image of a class that the model lacks adds nothing."""
+    return Target().loss(predictions.logits, predictions.labels)
+
+
+def calibration_error(predictions: Predictions) -> float:
+    """The expected calibration error (ECE), over ten bins of confidence."""
+    return binned_error(reliability(predictions.confidence, predictions.correct))

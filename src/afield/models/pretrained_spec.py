@@ -16,17 +16,16 @@ from afield.models.architectures import t2t
 from afield.models.architectures.from_transformers import image_tower, is_transformers_model
 from afield.models.families import timm_network
 from afield.models.names import BACKBONES, CONVTRAN_PREFIX, CONVTRAN_TRUNKS, OWN_ARCHITECTURES
-from afield.models.preprocessing import (
+from afield.models.repository import PUBLISHED, Repository, download_error
+from afield.models.settings import ConvTranSettings, ModelSettings
+from afield.models.spec import OWN_MODULE, Architecture, BackboneSpec
+from afield.models.transformers_format import (
+    architecture_from_config,
     per_channel,
     read_processor,
     stated_input,
     usual_normalization,
 )
-from afield.models.published import PUBLISHED
-from afield.models.repository import Repository, download_error
-from afield.models.settings import ConvTranSettings, ModelSettings
-from afield.models.spec import OWN_MODULE, Architecture, BackboneSpec
-from afield.models.transformers_format import architecture_from_config
 from afield.models.weight_files import Weights, read_weights
 from afield.runtime.memory import is_out_of_memory
 

@@ -34,12 +34,5 @@ class BackboneSpec:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "BackboneSpec":
-        return cls(
-            name=document["name"],
-            architecture=Architecture(**document["architecture"]),
-            image_size=document["image_size"],
-            mean=tuple(document["mean"]),
-            std=tuple(document["std"]),
-            pool=document["pool"],
-            pretraining=document["pretraining"],
-        )
+        inputs = {name: tuple(document[name]) for name in ("mean", "std")}
+        return cls(**document | inputs | {"architecture": Architecture(**document["architecture"])})

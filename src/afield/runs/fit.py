@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from afield.inference.scoring import predict_split
-from afield.metrics.scores import accuracy
+from afield.metrics.predictions import accuracy
 from afield.models.classifier import ClassifierModule
 from afield.runs.prepare import Prepared, PreparedData
 from afield.training.history import DivergedError

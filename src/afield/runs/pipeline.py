@@ -9,12 +9,11 @@ from afield.inference.backends.torch import Classifier
 from afield.inference.model_file import load_model, save_model
 from afield.inference.scoring import predict_split
 from afield.runs.choose import choose
-from afield.runs.domains import choose_domains
 from afield.runs.effects import describe_tuning, lower_rate_advice
 from afield.runs.findings import embed
 from afield.runs.fit import Fitted, Records, fit, track
 from afield.runs.health import unscored_images
-from afield.runs.inputs import RunInputs
+from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.prepare import Prepared, PreparedData, prepare, start_runtime
 from afield.runs.provenance import input_digests
 from afield.runs.record import Scores, claimed, describe, report
@@ -24,8 +23,7 @@ from afield.runs.settings import Settings
 from afield.runs.source_statistics import calibrate
 from afield.runs.tensorboard import TensorBoardLog
 from afield.storage.run_folder import RunFolder, damaged, folder_kind
-from afield.training.collapse import CollapsedError
-from afield.training.history import DivergedError
+from afield.training.history import CollapsedError, DivergedError
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from afield.errors import AfieldError
 from afield.files import read_json_object
 from afield.storage.run_folder import RunFolder
-from afield.views.notebook import data_frame, html_table
+from afield.views.pages import data_frame, html_table
 from afield.views.warnings import chance_warnings
 
 if TYPE_CHECKING:

@@ -12,8 +12,7 @@ from afield.config.options import Assignments
 from afield.data.open import DataSource
 from afield.errors import AfieldError
 from afield.files import PathLike
-from afield.runs.domains import choose_domains
-from afield.runs.inputs import RunInputs
+from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.result import Run
 from afield.runs.resume import first_config, with_stored
 from afield.runs.settings import resolve_settings

@@ -16,10 +16,10 @@ from afield.inference.predictor import Predictor
 from afield.inference.scoring import Loader
 from afield.methods.contract import MAIN, Batch, Group, Method, Task, Update
 from afield.models.classifier import ClassifierModule
-from afield.models.tuning import attention_and_norms
+from afield.models.create import attention_and_norms
 from afield.progress import Progress
-from afield.runtime.context import Runtime
 from afield.runtime.devices import choose_precision
+from afield.runtime.distributed import Runtime
 from afield.training.augmentation.settings import AugmentSettings
 from afield.training.loop import Callbacks, Trainer, TrainerSettings
 from afield.training.optimizers import default_rate

@@ -1,9 +1,9 @@
-"""The processes that share one run under torchrun."""
+"""The device of a piece of work, and the processes that share it under torchrun."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from afield.errors import AfieldError
+from afield.progress import Progress
 
 Value = TypeVar("Value")
 
@@ -71,8 +72,8 @@ class Distributed:
         used = parameters[0].new_tensor([each.grad is not None for each in parameters])
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
         self.average([used, *gradients])
-        for parameter, gradient, share in zip(parameters, gradients, used.tolist(), strict=True):
-            parameter.grad = gradient if share else None
+        for parameter, gradient, is_used in zip(parameters, gradients, used.tolist(), strict=True):
+            parameter.grad = gradient if is_used else None
 
     @contextmanager
     def sharing_buffers(self, model: nn.Module) -> Iterator[None]:
@@ -115,3 +116,13 @@ def init_distributed(device: torch.device) -> Iterator[tuple[Distributed, torch.
     finally:
         if started_here:
             dist.destroy_process_group()
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where work runs. `workers` is the number of decoding threads; None chooses it."""
+
+    device: torch.device
+    progress: Progress = field(default_factory=Progress)
+    distributed: Distributed = field(default_factory=Distributed)
+    workers: int | None = None

@@ -1,7 +1,5 @@
 """Sending arrays to a device without making the CPU wait for it."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,8 +11,3 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor if device.type == "cpu" else tensor.to(device)
-
-
-def to_fractions(pixels: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    """Channels first and from 0 to 1, from height × width × 3 bytes. Only the bytes travel."""
-    return to_device(np.stack(pixels), device).permute(0, 3, 1, 2).contiguous().float().div_(255)

@@ -15,9 +15,8 @@ from afield.errors import AfieldError
 from afield.inference.prediction import Prediction
 from afield.inference.predictor import Predictor
 from afield.serving.batcher import Batcher
-from afield.serving.metrics import Metrics
+from afield.serving.metrics import Metrics, RecentTraffic
 from afield.serving.settings import Limits
-from afield.serving.traffic import RecentTraffic
 from afield.serving.uploads import Upload, decode, receive_uploads, require_small
 
 _DECODED_AT_ONCE = 4

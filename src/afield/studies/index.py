@@ -1,12 +1,14 @@
-"""sweep.json: the index from a study's table cells to its runs."""
+"""sweep.json, the index from a study's table cells to its runs, and the state of those runs."""
 
 import json
+from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from afield.errors import AfieldError, first_line
-from afield.files import read_text, write_text
+from afield.files import PathLike, read_json_object, read_text, write_text
 from afield.storage.migrations.sweep import FORMAT_VERSION, migrate_index
 from afield.storage.run_folder import RunFolder, is_locked
 
@@ -91,3 +93,51 @@ def state_of(folder: RunFolder) -> str:
     if is_locked(folder.path):
         return "running"
     return "failed" if (folder.path / FAILURE_NAME).exists() else "waiting"
+
+
+@dataclass(frozen=True)
+class SweepStatus:
+    """Counts of runs. `seconds` and `disk_bytes` are a dry run's estimates for those not done."""
+
+    runs: int
+    done: int
+    running: int
+    failed: int
+    waiting: int
+    failures: list[dict[str, str]] = field(default_factory=list)
+    smoke: bool = False
+    seconds: float | None = None
+    disk_bytes: int | None = None
+    warnings: list[dict[str, str]] = field(default_factory=list)  # Of runs that are done.
+
+
+def sweep_status(folder: PathLike) -> SweepStatus:
+    """The state of the sweep in `folder`, with the error of each failed run."""
+    path = Path(folder).expanduser()
+    return status_of(SweepIndex.read(path), path)
+
+
+def status_of(index: SweepIndex, sweep: Path) -> SweepStatus:
+    """A finished run whose files are damaged counts as failed."""
+    count: Counter[str] = Counter()
+    failures, warnings = [], []
+    for name, place in {place.run: place for place in index.places}.items():
+        folder = run_folder(sweep, name)
+        state, about = state_of(folder), {"folder": str(folder.path)}
+        if state == "done":
+            try:
+                folder.read_config()
+                said = folder.read_summary().get("training_warnings", [])
+                warnings += [about | {"warning": each} for each in said]
+            except AfieldError as error:
+                title = f"{place.dataset}/{place.column}, {place.row}, seed {place.seed}"
+                failures.append(about | {"run": title, "error": str(error)})
+                state = "failed"
+        elif state == "failed":
+            with suppress(AfieldError):  # It may be tried again at this very moment.
+                failure = read_json_object(folder.path / FAILURE_NAME)
+                failures.append(about | {key: str(failure.get(key)) for key in ("run", "error")})
+        count[state] += 1
+    counts = count["done"], count["running"], count["failed"], count["waiting"]
+    warnings = [] if index.smoke else warnings
+    return SweepStatus(count.total(), *counts, failures, index.smoke, warnings=warnings)

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from afield.styles.draws import take_ticket
+from afield.styles.choice import take_ticket
 from afield.styles.statistics import Pairing, mix_styles
 
 

@@ -10,10 +10,14 @@ from torch.utils.hooks import RemovableHandle
 
 from afield.config.options import build_section
 from afield.errors import AfieldError, unknown_name
-from afield.styles.choice import eligible_blocks, random_tokens, split_by_score
-from afield.styles.draws import BlockLottery, take_ticket
-from afield.styles.layout import TransformerLayout, find_layout
-from afield.styles.probes import Probe
+from afield.styles.choice import (
+    BlockLottery,
+    eligible_blocks,
+    random_tokens,
+    split_by_score,
+    take_ticket,
+)
+from afield.styles.layout import Probe, TransformerLayout, find_layout
 from afield.styles.settings import SELECT_OF_STYLE, Select, StyleSettings
 from afield.styles.statistics import Pairing, mix_styles, stylize_regions, stylize_tokens
 
@@ -37,7 +41,7 @@ def stylize(
     Args:
         model: The transformer, or a module that contains one. Its state dict does not change.
         layers: How many blocks are stylized in each pass (the paper's n).
-        rate: The share of tokens replaced (the paper's d); for "regions", the foreground's share.
+        rate: The fraction of tokens replaced (the paper's d); for "regions", the foreground's.
         select: "random" (TFS), "high" (ATFS), "low", "all" or "regions".
         beta: Mixing weights are drawn from Beta(beta, beta).
         fixed: Take the first `layers` blocks instead of drawing them.

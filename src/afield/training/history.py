@@ -1,4 +1,4 @@
-"""The records of a run: one for each validation, with the mean metrics since the one before."""
+"""The records of a run, one for each validation, and the signs in them that it has diverged."""
 
 import math
 from collections.abc import Mapping
@@ -12,6 +12,8 @@ from afield.errors import AfieldError
 from afield.methods.contract import Update
 from afield.runtime.distributed import Distributed
 from afield.training.selection import Validation
+
+_STANDARD_ERRORS = 3
 
 
 class DivergedError(AfieldError):
@@ -97,3 +99,18 @@ class History:
 
 def _short(value: float) -> str:
     return f"{value:.3f}" if abs(value) < 1e5 else f"{value:.2g}"
+
+
+class CollapsedError(DivergedError):
+    """Training has left the model far worse on the sources than it began."""
+
+
+def require_no_collapse(before: float, after: float, images: int, classes: int) -> None:
+    """Raise if validation accuracy fell over half of the way to chance, and by more than noise."""
+    fall, mean = before - after, (before + after) / 2
+    noise = _STANDARD_ERRORS * math.sqrt(2 * mean * (1 - mean) / images)
+    if fall > max(noise, (before - 1 / classes) / 2):
+        raise CollapsedError(
+            f"Training diverged: validation accuracy on {images:,} source images fell from "
+            f"{before:.1%} before it to {after:.1%}."
+        )

@@ -1,19 +1,21 @@
-"""Augmented batches: for training, and for scoring."""
+"""Batches of a run's images: augmented for training and scoring, and plain for a method's pass."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import tee
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.sampling import Sampler
+from afield.data.loading.threads import chunks
 from afield.errors import AfieldError
-from afield.inference.extract import normalise
+from afield.inference.extract import evaluating, normalise, scoring_order, to_input
 from afield.inference.scoring import Loader
-from afield.methods.contract import Batch
+from afield.methods.contract import Batch, Method
 from afield.models.spec import BackboneSpec
 from afield.runtime.tensors import to_device
 from afield.seeds import stream
@@ -102,3 +104,26 @@ class AugmentedLoader(Loader):
                 indices,
                 list(views.to(torch.uint8).permute(0, 2, 3, 1).contiguous().cpu().numpy()),
             )
+
+
+class SourceImages:
+    """The contract's `TrainingImages`. A run's processes share a pass, and all get its rows."""
+
+    def __init__(self, method: Method, loader: Loader, sampler: Sampler) -> None:
+        self.method, self.loader, self.sampler = method, loader, sampler
+        self.steps_per_epoch = sampler.steps_for(1)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> tuple[np.ndarray, np.ndarray]:
+        runtime, spec = self.loader.runtime, self.method.backbone.spec
+        images, distributed = np.unique(np.concatenate(self.sampler.pools)), runtime.distributed
+        batches = list(chunks(images.tolist(), scoring_order(self.method, 0)[1]))
+        own = []
+        with runtime.progress.task("Passing over the sources", len(images)) as advance:
+            for read, pixels in self.loader.pixels(batches[distributed.rank :: distributed.size]):
+                with evaluating(self.method):
+                    rows = function(to_input(pixels, spec, runtime.device))
+                own.append((self.sampler.ids_of(read), rows.float().cpu().numpy()))
+                advance(len(read) * distributed.size)
+        done = [batch for part in distributed.gather(own) for batch in part]
+        ids, found = map(np.concatenate, zip(*sorted(done, key=lambda x: x[0][0]), strict=True))
+        return ids, found

@@ -18,14 +18,12 @@ from afield.seeds import derive_seed
 from afield.training.augmentation.settings import AugmentSettings
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.checkpoint import load_checkpoint, save_checkpoint
-from afield.training.collapse import require_no_collapse
 from afield.training.head import fit_head, is_clearly_worse
-from afield.training.history import DivergedError, History
-from afield.training.loader import training_batches
+from afield.training.history import DivergedError, History, require_no_collapse
+from afield.training.loader import SourceImages, training_batches
 from afield.training.micro_batches import micro_batch_updates
 from afield.training.optimizers import Optimizers, attention_for, fresh_parameters
-from afield.training.phases import Phases
-from afield.training.schedule import Schedule, sampler_for
+from afield.training.schedule import Phases, Schedule, sampler_for
 from afield.training.selection import BestCheckpoint, Selection, Validation, validate
 from afield.training.settings import (
     AverageSettings,
@@ -33,7 +31,6 @@ from afield.training.settings import (
     OptimSettings,
     TrainSettings,
 )
-from afield.training.source_images import SourceImages
 from afield.training.swad import Swad
 
 # On an accelerator, losses are read back this seldom, and before anything is stored.

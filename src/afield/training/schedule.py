@@ -1,12 +1,14 @@
-"""How long a run is, and when it validates."""
+"""How long a run is, when it validates, and the phases into which its method divides it."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from afield.data.loading.sampling import Sampler
+from afield.methods.contract import Method
 from afield.training.settings import AverageSettings, TrainSettings
 
 # SWAD finds the valley by validating often: every 100 steps, and ten times in a short run.
@@ -45,3 +47,30 @@ def sampler_for(
 ) -> Sampler:
     pools, evened = list(training.values()), labels if train.balance_classes else None
     return Sampler(pools, train.sampling, train.batch_size, train.max_domains, train.seed, evened)
+
+
+@dataclass(frozen=True)
+class Phases:
+    """The first step of each phase, and the run's length."""
+
+    starts: tuple[int, ...]
+    steps: int
+
+    @classmethod
+    def of(cls, method: Method, steps: int) -> "Phases":
+        return cls((0, *sorted({step for step in method.phases() if 0 < step < steps})), steps)
+
+    @property
+    def last(self) -> int:
+        """The first step of the last phase."""
+        return self.starts[-1]
+
+    def position(self, step: int) -> tuple[int, int]:
+        """The step's number within its phase, and that phase's length."""
+        number = bisect_right(self.starts, step)
+        start, end = (*self.starts, self.steps)[number - 1 : number + 1]
+        return step - start, end - start
+
+    def counts(self, done: int) -> bool:
+        """Whether the weights after `done` steps may be averaged and selected."""
+        return done > self.last or not self.last

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from afield.inference.scoring import Loader, predict_split
-from afield.metrics.scores import accuracy, log_loss
+from afield.metrics.predictions import accuracy, log_loss
 from afield.models.classifier import ClassifierModule
 from afield.training.augmentation.settings import AugmentSettings
 from afield.training.averaging import RunningMean, Tensors, changing, snapshot, swapped_in

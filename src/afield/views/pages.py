@@ -1,15 +1,17 @@
-"""HTML pages that are one file, open offline, and keep users' text as text."""
+"""HTML that is one file, opens offline and keeps users' text as text; and tables for notebooks."""
 
 import base64
 import inspect
 import io
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 
+from afield.errors import missing_extra
 from afield.version import __version__
-from afield.views import comparison, outcomes
+from afield.views import outcomes
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,7 +24,7 @@ def render_page(template: str, **values: Any) -> str:
 
 def data_url(figure: "Figure") -> str:
     """A figure as the source of an <img>."""
-    from afield.views.fonts import save_figure
+    from afield.views.plots import save_figure
 
     png = io.BytesIO()
     save_figure(figure, png, format="png", dpi=130, metadata={"Software": None})
@@ -58,7 +60,24 @@ def _templates() -> jinja2.Environment:
     )
     templates.filters["percent"] = lambda value: "–" if value is None else f"{value:.1%}"
     templates.filters["count"] = "{:,}".format
-    for module in (comparison, outcomes):
-        templates.filters.update(inspect.getmembers(module, inspect.isfunction))
+    templates.filters.update(inspect.getmembers(outcomes, inspect.isfunction))
     templates.globals["version"] = __version__
     return templates
+
+
+def data_frame(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] | None = None) -> Any:
+    """A `pandas.DataFrame` of rows."""
+    try:
+        import pandas
+    except ImportError:
+        raise missing_extra("to_pandas()", "pandas", "tables") from None
+    return pandas.DataFrame(list(rows), columns=columns)
+
+
+def html_table(
+    caption: str, header: Sequence[str], rows: Iterable[Sequence[object]], notes: Iterable[str] = ()
+) -> str:
+    """What `_repr_html_` returns: a caption, a table and a list of notes, all escaped."""
+    return render_page(
+        "notebook.html", caption=caption, header=header, rows=rows, notes=list(notes)
+    )

@@ -9,9 +9,9 @@ from typing import Any
 from afield.config.options import parse_assignments
 from afield.files import write_text
 from afield.views.charts import confusion_chart, reliability_chart, scatter_chart
-from afield.views.curves import learning_curves
 from afield.views.findings import MISTAKES_SHOWN, Findings
 from afield.views.pages import data_url, render_page
+from afield.views.plots import learning_curves
 from afield.views.warnings import accuracy_interval, holdout_scores, holdout_warnings
 
 _MOST_DOMAINS_BY_CLASS = 8

@@ -9,19 +9,20 @@ from contextlib import suppress
 from pathlib import Path
 
 from afield.data.benchmarks.arrange import arrange
-from afield.data.benchmarks.origins import fetch_origin, fetch_remote
 from afield.data.benchmarks.registry import (
     BENCHMARKS,
     READY_FOLDER,
     WORK_FOLDER,
     Benchmark,
     HubCopy,
+    Origin,
+    RemoteFile,
     find_benchmark,
     remember_copy,
 )
 from afield.data.readers.walk import is_litter
-from afield.data.transfer import checksum_fault, exclusive
-from afield.errors import AfieldError, cannot_write, unknown_name
+from afield.data.transfer import checksum_fault, exclusive, fetch_file
+from afield.errors import AfieldError, cannot_write, first_line, unknown_name
 from afield.files import PathLike, read_text
 from afield.home import cache_folder
 from afield.seeds import derive_seed
@@ -166,3 +167,55 @@ def _compare_checksums(benchmark: Benchmark, archives: list[Path]) -> None:
         known = published.get(archive.name)
         if known and (fault := checksum_fault(archive, known.sha256, known.md5)):
             logger.warning("%s is not the published file: %s. It is used as it is.", archive, fault)
+
+
+def fetch_origin(origin: Origin, folder: Path) -> list[Path]:
+    """Download an origin's files into `folder`."""
+    files = _hub_files(origin) if isinstance(origin, HubCopy) else origin
+    return [fetch_remote(file, folder) for file in files]
+
+
+def fetch_remote(file: RemoteFile, folder: Path) -> Path:
+    """Download one published file into `folder`."""
+    return fetch_file(file.url, folder / file.name, sha256=file.sha256, md5=file.md5)
+
+
+def _hub_files(copy: HubCopy) -> tuple[RemoteFile, ...]:
+    from huggingface_hub import hf_hub_url
+
+    hashes = {copy.file: copy.sha256} if copy.file and copy.sha256 else _listed_hashes(copy)
+    return tuple(
+        RemoteFile(
+            Path(path).name,
+            hf_hub_url(copy.repository, path, repo_type="dataset", revision=copy.revision),
+            sha256=sha256,
+        )
+        for path, sha256 in sorted(hashes.items())
+    )
+
+
+def _listed_hashes(copy: HubCopy) -> dict[str, str]:
+    """The wanted files of a mirror, with the checksums that the Hub states for them."""
+    from huggingface_hub import HfApi
+
+    try:
+        entries = list(
+            HfApi(token=False).list_repo_tree(
+                copy.repository,
+                copy.file.rpartition("/")[0] if copy.file else None,
+                recursive=True,
+                revision=copy.revision,
+                repo_type="dataset",
+            )
+        )
+    except Exception as error:  # Its errors are those of whichever HTTP library it is built on.
+        raise AfieldError(f"Cannot list {copy.repository}: {first_line(error)}.") from error
+    hashes = {
+        entry.path: stored.sha256
+        for entry in entries
+        if (entry.path == copy.file if copy.file else entry.path.endswith(".parquet"))
+        and (stored := getattr(entry, "lfs", None))
+    }
+    if not hashes:
+        raise AfieldError(f"{copy.repository} no longer has {copy.file or 'Parquet files'}.")
+    return hashes

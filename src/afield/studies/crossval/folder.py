@@ -7,8 +7,7 @@ from typing import Any
 
 from afield.errors import AfieldError, require_known_format
 from afield.files import read_json_object
-from afield.runs.domains import choose_domains
-from afield.runs.inputs import RunInputs
+from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.provenance import input_digests
 from afield.runs.resume import require_same
 from afield.runs.settings import Settings

@@ -19,10 +19,9 @@ from afield.files import write_json, write_text
 from afield.inference.features import extract_features
 from afield.metrics.folds import VARIANCE_INFLATION, deal_folds
 from afield.metrics.predictions import Predictions
-from afield.runs.build import check_batches
-from afield.runs.domains import choose_domains
-from afield.runs.inputs import RunInputs
+from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.pipeline import run_pipeline
+from afield.runs.prepare import check_batches
 from afield.runs.result import Run
 from afield.storage.outputs import OutputFolder
 from afield.storage.replacement import destination

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from afield.runs.result import Run
 from afield.views.chance import at_chance
-from afield.views.notebook import data_frame, html_table
 from afield.views.outcomes import HEADLINE, score_cells
+from afield.views.pages import data_frame, html_table
 
 if TYPE_CHECKING:
     import pandas

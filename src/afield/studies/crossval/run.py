@@ -13,8 +13,7 @@ from afield.data.open import DataSource
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, write_json
 from afield.runs.command import repeating_command
-from afield.runs.domains import choose_domains
-from afield.runs.inputs import RunInputs
+from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.result import Run
 from afield.runs.resume import first_config, with_stored
 from afield.runs.settings import FLAGS, Settings, resolve_settings
@@ -71,7 +70,7 @@ def crossval(
     if kfold is not None:
         _check_kfold(settings, folds, adapt)
     if adapt:
-        from afield.studies.crossval.adapted import require_adaptable
+        from afield.studies.crossval.held_out import require_adaptable
 
         require_adaptable(settings.method_class)
     inputs = RunInputs.open(data, settings.data, module)
@@ -133,10 +132,10 @@ def _by_domain(
         own, folder = settings_of(held), RunFolder(folder_of(held))
         return run_pipeline(inputs, own, folder, progress=progress)
 
-    from afield.runs.build import check_batches
     from afield.runs.pipeline import run_pipeline
-    from afield.studies.crossval.adapted import adapted_accuracy
+    from afield.runs.prepare import check_batches
     from afield.studies.crossval.folder import require_planned
+    from afield.studies.crossval.held_out import adapted_accuracy
 
     for group in groups:  # No fold may fail after hours of others.
         check_batches(settings, len(choose_domains(catalogue, settings_of(group).domains)[0]))

@@ -4,17 +4,19 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean, pstdev
-from typing import Any
+from itertools import accumulate
+from statistics import fmean, pstdev, stdev
+from typing import Any, NamedTuple
 
 from afield.errors import listing
+from afield.metrics.intervals import mean_interval
 from afield.studies.index import RunSlot
-from afield.studies.report.comparisons import holm, paired_test
 from afield.studies.report.records import Study
 from afield.studies.report.selection import Candidate, Target, select
 
 AVERAGE = "average"
 ALL_DATA = "all"
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -190,3 +192,36 @@ def _against(baseline: str, cells: Sequence[Cell]) -> list[Cell]:
                 p_holm=p_holm,
             )
     return compared
+
+
+class PairedTest(NamedTuple):
+    """The mean difference, with Student's 95% interval and the two-sided p-value."""
+
+    difference: float
+    interval: tuple[float, float] | None = None
+    p_value: float | None = None
+
+
+def paired_test(gaps: Sequence[float]) -> PairedTest:
+    """From each seed's difference in accuracy.
+
+    Accuracies are counts, so a few seeds can give equal differences by chance. Those say nothing of
+    the spread, and get neither interval nor p-value, unless the rows agree in every seed.
+    """
+    from scipy.special import stdtr
+
+    mean, interval = fmean(gaps), mean_interval(gaps)
+    if interval is None or stdev(gaps) < _ROUNDING:
+        return PairedTest(mean, None if any(gaps) else interval)
+    statistic = abs(mean) / stdev(gaps) * math.sqrt(len(gaps))
+    low, high = interval
+    p_value = 2 * float(stdtr(len(gaps) - 1, -statistic))
+    return PairedTest(mean, (max(low, -1.0), min(high, 1.0)), p_value)
+
+
+def holm(p_values: Sequence[float | None]) -> list[float | None]:
+    """Each p-value adjusted for all these comparisons. One without a p-value counts among them."""
+    rising = sorted((p, place) for place, p in enumerate(p_values) if p is not None)
+    scaled = (min(1.0, (len(p_values) - rank) * p) for rank, (p, _) in enumerate(rising))
+    adjusted = dict(zip((place for _, place in rising), accumulate(scaled, max), strict=True))
+    return [adjusted.get(place) for place in range(len(p_values))]

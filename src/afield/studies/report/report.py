@@ -17,8 +17,7 @@ from afield.studies.report.collect import collect
 from afield.studies.report.records import Study
 from afield.studies.report.selection import RULES
 from afield.studies.report.tables import heading, tables_of
-from afield.views.notebook import data_frame
-from afield.views.pages import data_url, render_page
+from afield.views.pages import data_frame, data_url, render_page
 from afield.views.spreadsheet import as_csv
 from afield.views.tables import FORMATS as TABLE_FORMATS
 
@@ -70,7 +69,7 @@ class Report:
     def save_plots(self, folder: PathLike, *, overwrite: bool = False) -> list[Path]:
         """For each data set, bars by column, and accuracy against each setting of a grid."""
         from afield.runs.train import folder_name
-        from afield.views.fonts import save_figure
+        from afield.views.plots import save_figure
 
         plots = {
             OutputFile(Path(folder, f"{folder_name([name])}.png"), "a plot", overwrite=overwrite): x
@@ -82,7 +81,7 @@ class Report:
         return [output.path for output in plots]
 
     def _figures(self) -> Iterator[tuple[str, "Figure"]]:
-        from afield.views.study_plots import bars, lines
+        from afield.views.plots import bars, lines
 
         index, rule = self.study.index, self.cells[0].selection
         mark = " (smoke run)" if index.smoke else " (oracle)" if rule == "oracle" else ""

@@ -12,8 +12,7 @@ from afield.data.loading.sampling import Sampler
 from afield.inference.extract import evaluating
 from afield.methods.contract import Batch
 from afield.models.backbone import set_precision
-from afield.runs.build import build_backbone, build_method
-from afield.runs.prepare import precision_of
+from afield.runs.prepare import build_backbone, build_method, precision_of
 from afield.runs.settings import Settings
 from afield.runtime.devices import choose_device, repeatable
 from afield.studies.sweep.expansion import PlannedRun
@@ -39,10 +38,7 @@ def estimate(
     kept: int | None,
     device: str | None,
 ) -> tuple[float, int]:
-    """Seconds on one device, decoding aside, and bytes on disk if only `kept` models stay.
-
-    A run that `auto.*` finds to need stronger tuning takes longer: that depends on its images.
-    """
+    """Seconds on one device, decoding aside, and bytes on disk if only `kept` models stay."""
     costs: dict[tuple[object, ...], Cost] = {}
     seconds = model_bytes = 0.0
     for run in runs:

@@ -16,8 +16,7 @@ from afield.data.open import absolute_location
 from afield.data.settings import DataSettings
 from afield.data.splits.split import split_data
 from afield.errors import AfieldError
-from afield.runs.domains import choose_domains
-from afield.runs.inputs import RunInputs
+from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.resume import changed_inputs
 from afield.runs.settings import Settings
 from afield.studies.index import RunSlot, run_folder
@@ -80,7 +79,7 @@ def check_runs(
     """Build each distinct network and split once. A dry run downloads no weights."""
     import torch
 
-    from afield.runs.build import build_backbone, check_batches
+    from afield.runs.prepare import build_backbone, check_batches
 
     seen: set[str] = set()
 

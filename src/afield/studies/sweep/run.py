@@ -12,10 +12,16 @@ from afield.files import PathLike
 from afield.runs.settings import recipe_values
 from afield.storage.outputs import OutputFolder
 from afield.storage.run_folder import RunFolder, folder_kind, locked
-from afield.studies.index import FAILURE_NAME, FILE_NAME, SweepIndex, run_folder
+from afield.studies.index import (
+    FAILURE_NAME,
+    FILE_NAME,
+    SweepIndex,
+    SweepStatus,
+    run_folder,
+    status_of,
+)
 from afield.studies.sweep.expansion import PlannedRun, expand
 from afield.studies.sweep.names import RunNames
-from afield.studies.sweep.on_ray import import_ray, run_on_ray
 from afield.studies.sweep.plan import Plan, read_plan
 from afield.studies.sweep.preflight import (
     DatasetInfo,
@@ -26,8 +32,7 @@ from afield.studies.sweep.preflight import (
 )
 from afield.studies.sweep.pruning import Pruner
 from afield.studies.sweep.smoke import shrink
-from afield.studies.sweep.status import SweepStatus, status_of
-from afield.studies.sweep.workers import local_devices, run_locally
+from afield.studies.sweep.workers import import_ray, local_devices, run_locally, run_on_ray
 
 
 def sweep(

@@ -1,4 +1,4 @@
-"""Named readers for the JSON that labelling tools export. Each gives one record per image."""
+"""Named readers for what labelling tools export. Each gives one record per image."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -6,11 +6,22 @@ from typing import Any, NamedTuple
 
 from afield.data.images.formats import has_image_suffix
 from afield.data.names import name_key
+from afield.data.readers.manifests.columns import likeliest_labels, may_be_label, peeked
+from afield.data.readers.manifests.table import Manifest, Row
 
 Record = dict[str, Any]
 
 LABEL_STUDIO = "a Label Studio export"
 _FIFTYONE_FIELDS = {"label", "classifications", "detections", "polylines", "keypoints"}
+_OWN_COLUMNS = {
+    "id",
+    "annotator",
+    "annotationid",
+    "createdat",
+    "updatedat",
+    "leadtime",
+    "agreement",
+}
 
 
 class Export(NamedTuple):
@@ -172,3 +183,31 @@ EXPORTS = (
         lambda document: _fiftyone({"labels": document}),
     ),
 )
+
+
+def one_row_per_task(table: Manifest) -> Manifest:
+    """The table with each task's newest annotation."""
+    names = [name.strip() for name in table.header.cells]
+    head, rows = peeked(_first_rows(table.rows, list(map(name_key, names)).index("id")))
+    annotations = table.annotations
+    if not annotations:  # A CSV does not say which columns were imported and which annotated.
+        annotations = tuple(
+            name
+            for position, name in enumerate(names)
+            if name_key(name) not in _OWN_COLUMNS
+            and may_be_label(name, [row.cell(position) for row in head])
+        )
+        best = likeliest_labels(annotations)
+        if list(map(name_key, best)) == ["choice"]:  # The name in Label Studio's template.
+            annotations = best
+    return table._replace(rows=rows, kind=LABEL_STUDIO, skips_blanks=True, annotations=annotations)
+
+
+def _first_rows(rows: Iterable[Row], position: int) -> Iterator[Row]:
+    """Ids start again in each project, so in joined exports the image must be the same too."""
+    seen = set()
+    for row in rows:
+        task = (row.cell(position), *filter(has_image_suffix, row.cells))
+        if task not in seen or not task[0]:
+            seen.add(task)
+            yield row

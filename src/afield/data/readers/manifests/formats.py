@@ -4,8 +4,7 @@ from pathlib import Path
 
 from afield.data.images.formats import HEADER_BYTES, looks_like_html, sniff_format
 from afield.data.readers.manifests.excel import read_workbook
-from afield.data.readers.manifests.exports import is_flat_label_studio
-from afield.data.readers.manifests.label_studio import one_row_per_task
+from afield.data.readers.manifests.exports import is_flat_label_studio, one_row_per_task
 from afield.data.readers.manifests.parquet import PARQUET_START, read_parquet
 from afield.data.readers.manifests.table import Manifest
 from afield.data.readers.manifests.text import read_text_table
