@@ -37,10 +37,11 @@ class _Connection(H11Protocol):
 
     def shutdown(self) -> None:
         super().shutdown()
-        if request := self.cycle:
-            self.loop.call_later(
-                GRACE_SECONDS, lambda: request.more_body and self.transport.close()
-            )
+        self.loop.call_later(GRACE_SECONDS, self._close_if_uploading)
+
+    def _close_if_uploading(self) -> None:
+        if self.cycle and self.cycle.more_body:
+            self.transport.close()
 
     def _await_header(self) -> None:
         def close_unless_it_came(previous: object) -> None:
