@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class AfieldError(Exception):
@@ -36,6 +38,14 @@ def missing_extra(purpose: str, package: str, extra: str) -> AfieldError:
     return AfieldError(
         f"{purpose} needs {package}, part of afield's extra '{extra}'. Run: pip install {package}"
     )
+
+
+def import_extra(module: str, purpose: str, extra: str) -> Any:
+    """Import an optional dependency, or raise `missing_extra`."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise missing_extra(purpose, module.partition(".")[0].replace("_", "-"), extra) from error
 
 
 def cannot_write(path: object, error: OSError) -> AfieldError:

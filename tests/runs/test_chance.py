@@ -7,7 +7,7 @@ import pytest
 from data.making import grid, make_tree
 from support import TINY_FLAGS
 
-from afield.views.chance import at_chance
+from afield.views.warnings import at_chance
 
 
 @pytest.fixture(scope="module")

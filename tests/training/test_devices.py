@@ -4,7 +4,6 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from afield.training.fast import compiling
 from torch.testing import assert_close
 
 import afield
@@ -49,13 +48,6 @@ def test_only_gpus_with_kernels_get_runs(install):
     install((7, 0), (8, 9), (10, 0), (9, 0), (13, 0))
     assert choose_device("auto") == torch.device("cuda:1")
     assert local_devices(None, None) == ["cuda:1", "cuda:3", "cuda:4"]
-
-
-@pytest.mark.parametrize(("card", "compiles"), [((7, 5), False), ((8, 0), True)])
-def test_triton_needs_capability_8(card, compiles, install, monkeypatch):
-    install(card)
-    monkeypatch.setattr(compiling, "find_spec", lambda name: name)
-    assert (compiling.why_not_compilable(CUDA) is None) == compiles
 
 
 def test_gloo_stands_in_where_there_is_no_nccl(monkeypatch):

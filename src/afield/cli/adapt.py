@@ -1,13 +1,13 @@
 """`afield adapt`."""
 
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from afield.cli import flags
 from afield.cli.assess import repeated
-from afield.cli.output import JsonFlag, SetOption, percent, print_json, print_table, quoted
+from afield.cli.flags import option
+from afield.cli.output import percent, print_json, print_table, quoted
 from afield.views.outcomes import adapted_sentences
 
 _MOST_CLASSES_SHOWN = 10
@@ -16,30 +16,18 @@ _MOST_CLASSES_SHOWN = 10
 def adapt(
     run: flags.RunFolder,
     images: flags.Images,
-    out: Annotated[Path, typer.Option(metavar="RUN2", help="Output folder for the adapted run.")],
-    labels: Annotated[
-        str | None,
-        typer.Option(metavar="DATA", help="Labelled images: labels.csv, a manifest or folders."),
-    ] = None,
-    mix: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="CLASS=FRACTION", help="The site's class prior, or 'even'. May be repeated."
-        ),
-    ] = None,
-    tune: Annotated[
-        bool | None,
-        typer.Option(help="Try tuning the backbone too. Default: if the labels are many."),
-    ] = None,
+    out: Path = option("RUN2", "Output folder for the adapted run.", ...),
+    labels: str | None = option("DATA", "Labelled images: labels.csv, a manifest or folders."),
+    mix: list[str] | None = option("CLASS=FRACTION", "The class prior, or 'even'. Repeatable."),
+    tune: bool | None = typer.Option(None, help="Try fine-tuning too. Default: with many labels."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
-    set: SetOption = None,
+    set: flags.Set = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Adapt a model to a new site, with a few labels or with none."""
     options = flags.given(locals())
-    options["device"] = device or "auto"
     from afield.adaptation.adapt import adapt
 
     adapted = adapt(**options)

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from afield.cli import flags
-from afield.cli.output import JsonFlag, SetOption, percent, print_json, printable, quoted
+from afield.cli.flags import option, switch
+from afield.cli.output import percent, print_json, printable, quoted
 from afield.errors import listing
 from afield.views.outcomes import verdict_sentence
 
@@ -20,26 +19,18 @@ _MOST_PATHS_REPEATED, _MOST_CLASSES_SHOWN = 3, 10
 def assess(
     run: flags.RunFolder,
     images: flags.Images,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Output folder for the two pages.")],
-    count: Annotated[
-        int | None,
-        typer.Option(metavar="N", help="Images to draw for labelling. Default: five a class."),
-    ] = None,
-    random: Annotated[
-        bool, typer.Option("--random", help="Equal probabilities, for calibrate and evaluate.")
-    ] = False,
-    labels: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Labels so far. They are not drawn again.")
-    ] = None,
+    out: Path = option("DIR", "Output folder for the report and the labelling page.", ...),
+    count: int | None = option("N", "Images to draw for labelling. Default: five a class."),
+    random: bool = switch("--random", "Draw uniformly at random, as calibrate and evaluate need."),
+    labels: str | None = option("DATA", "Images that are labelled already, and are not drawn."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
-    set: SetOption = None,
+    set: flags.Set = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Test whether a new site is like the training data, and draw images to label."""
     options = flags.given(locals())
-    options["device"] = device or "auto"
     from afield.adaptation.assess import assess
 
     found = assess(**options)

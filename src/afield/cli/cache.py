@@ -2,13 +2,14 @@
 
 import shutil
 
+from afield.cli import flags
 from afield.cli.flags import switch
-from afield.cli.output import JsonFlag, print_json, printable
+from afield.cli.output import print_json, printable
 
 
 def cache(
     clear: bool = switch("--clear", "Delete the cached features and unpacked archives."),
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Show the size of the cache, or clear it."""
     from afield.data.readers.unpacking import unpacked_folder

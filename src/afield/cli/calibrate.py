@@ -8,20 +8,12 @@ import typer
 
 from afield.cli import flags
 from afield.cli.evaluate import Domain
-from afield.cli.output import (
-    JsonFlag,
-    SetOption,
-    percent,
-    print_json,
-    print_table,
-    printable,
-    quoted,
-)
+from afield.cli.output import percent, print_json, print_table, printable, quoted
 from afield.views.outcomes import cost_rows, guarantee_sentence, threshold_rows
 
 
 def _by_class(text: str) -> Any:
-    return typer.Option(metavar="CLASS=FRACTION", help=f"{text} May be repeated.")
+    return typer.Option(metavar="CLASS=FRACTION", help=f"{text} Repeatable.")
 
 
 Recall = Annotated[list[str] | None, _by_class("Minimum recall for a class.")]
@@ -43,7 +35,7 @@ Confidence = Annotated[
 def calibrate(
     run: flags.RunFolder,
     data: flags.Data,
-    out: Annotated[Path, typer.Option(metavar="RUN2", help="Output folder for the new run.")],
+    out: Path = flags.option("RUN2", "Output folder for the new run.", ...),
     recall: Recall = None,
     false_alarms: FalseAlarms = None,
     max_error: MaxError = None,
@@ -52,13 +44,12 @@ def calibrate(
     domain: Domain = None,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
-    set: SetOption = None,
+    set: flags.Set = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Choose a decision rule that guarantees a recall, a false alarm rate or an error rate."""
     options = flags.given(locals())
-    options["device"] = device or "auto"
     from afield.adaptation.calibrate import calibrate
 
     calibrated = calibrate(**options)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import JsonFlag, SetOption, print_json, print_table, printable, quoted
+from afield.cli.output import print_json, print_table, printable, quoted
 from afield.errors import AfieldError
 
 if TYPE_CHECKING:
@@ -24,27 +24,17 @@ def check(
     backbone: flags.Backbone = None,
     image_size: flags.ImageSize = None,
     device: flags.Device = None,
-    assignments: SetOption = None,
+    set: flags.Set = None,
     overwrite: flags.Overwrite = False,
-    as_json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Count the images in a data set, and report its problems."""
-    from afield.audit.check import check as check_data
-
     page = page or (_DEFAULT_PAGE if deep else None)
-    report = check_data(
-        data,
-        set=assignments,
-        manifest=manifest,
-        sheet=sheet,
-        deep=deep,
-        page=page,
-        backbone=backbone,
-        image_size=image_size,
-        device=device,
-        overwrite=overwrite,
-    )
-    if as_json:
+    options = flags.given(locals())
+    from afield.audit.check import check
+
+    report = check(**options)
+    if json:
         print_json(report.to_json())
     else:
         print(f"{printable(report.reading)}\n")

@@ -7,10 +7,10 @@ import typer
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import JsonFlag, SetOption, percent, print_json, printable, quoted
+from afield.cli.output import percent, print_json, printable, quoted
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
-from afield.views.chance import verdict
 from afield.views.outcomes import with_interval
+from afield.views.warnings import verdict
 
 
 def crossval(
@@ -38,9 +38,9 @@ def crossval(
     eval_every: flags.EvalEvery = None,
     device: flags.Device = None,
     config: flags.Config = None,
-    set: SetOption = None,
+    set: flags.Set = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Cross-validate by domain or in k folds, then train on all data.
 

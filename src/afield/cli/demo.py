@@ -2,13 +2,12 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
 from afield.cli import flags
 from afield.cli.evaluate import finish_evaluation
-from afield.cli.output import JsonFlag, percent, print_json, print_table, printable, quoted
+from afield.cli.output import percent, print_json, print_table, printable, quoted
 from afield.cli.site import comparison_sentences, print_update
 from afield.views.outcomes import guarantee_sentence
 
@@ -16,14 +15,12 @@ _STEPS = 500
 
 
 def demo(
-    out: Annotated[
-        Path, typer.Option(metavar="DIR", help="Output folder for the images, runs and pages.")
-    ] = Path("afield-demo"),
+    out: Path = flags.option("DIR", "Output folder for the images, runs and pages.", "afield-demo"),
     steps: flags.Steps = None,
     seed: flags.Seed = None,
     device: flags.Device = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Train on built-in data and take the model to a new site, with no download."""
     from afield.studies.demo import CRITERION, HELD_OUT_STYLE, MAX_ERROR, tour

@@ -7,15 +7,7 @@ import typer
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import (
-    JsonFlag,
-    SetOption,
-    percent,
-    print_json,
-    print_table,
-    printable,
-    quoted,
-)
+from afield.cli.output import percent, print_json, print_table, printable, quoted
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
 from afield.metrics.criteria import FAIL, TOO_FEW
 from afield.views.outcomes import comparison_rows, comparison_sentence, with_interval
@@ -46,9 +38,9 @@ def evaluate(
     robustness: bool = switch("--robustness", "Also score under blur, noise, colour and scale."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
-    set: SetOption = None,
+    set: flags.Set = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Test a model on labelled images, against criteria or other models.
 
@@ -57,22 +49,12 @@ def evaluate(
     With --require, the exit status is 0 if every criterion passes, 1 if one fails, and 3 if the
     images are too few to decide.
     """
+    options = flags.given(locals())
     from afield.evaluation.evaluate import evaluate
 
-    *baselines, data = data, *(more or ())
-    scores = evaluate(
-        [run, *baselines, *(compare or ())],
-        data,
-        domain=domain,
-        out=out,
-        require=require,
-        notes=note,
-        robustness=robustness,
-        set=set,
-        overwrite=overwrite,
-        device=device or "auto",
-        method=method,
-    )
+    *runs, data = options.pop("run"), options.pop("data"), *options.pop("more", ())
+    runs += options.pop("compare", ())
+    scores = evaluate(runs, data, notes=options.pop("note", None), **options)
     advice = None if require or scores.seen else _next_command(scores, quoted(run))
     finish_evaluation(scores, out, json, advice)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import option
-from afield.cli.output import JsonFlag, percent, print_json, print_table
+from afield.cli.output import percent, print_json, print_table
 from afield.errors import AfieldError
 from afield.storage.run_folder import folder_kind
 
@@ -21,7 +21,7 @@ def explain(
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Draw attention maps, or Grad-CAM class activation maps, over images.
 
@@ -29,11 +29,10 @@ def explain(
     """
     if compare is None and len(images) > 1 and _is_run(images[0]):
         compare, *images = images
-    pixel = None if point is None else _parse_point(point)
+    options = flags.given(locals()) | {"point": None if point is None else _parse_point(point)}
     from afield.interpret.explain import explain
 
-    options = {"device": device or "auto", "method": method, "overwrite": overwrite}
-    found = explain(run, images, out, compare=compare, block=block, point=pixel, **options)  # type: ignore[arg-type]
+    found = explain(**options)
     if json:
         print_json([asdict(each) for each in found])
         return
@@ -44,12 +43,8 @@ def explain(
 
 
 def _is_run(path: Path) -> bool:
-    has_model = (path / "model.safetensors").is_file()
-    return (
-        path.suffix == ".safetensors"
-        or has_model
-        or folder_kind(path) in ("cross-validation", "site")
-    )
+    has_model = path.suffix == ".safetensors" or (path / "model.safetensors").is_file()
+    return has_model or folder_kind(path) in ("cross-validation", "site")
 
 
 def _parse_point(text: str) -> tuple[float, float]:

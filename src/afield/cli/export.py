@@ -5,7 +5,7 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import JsonFlag, percent, print_json, printable, quoted
+from afield.cli.output import percent, print_json, printable, quoted
 
 
 def export(
@@ -16,7 +16,7 @@ def export(
     timm: Path | None = option("DIR", "Write the backbone for plain timm."),
     overwrite: flags.Overwrite = False,
     method: flags.OwnMethod = None,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Write a model for onnxruntime, or its backbone for timm."""
     options = flags.given(locals())

@@ -58,8 +58,10 @@ EvalEvery = Annotated[int | None, _flag("--eval-every", "N", "Steps between vali
 Device = Annotated[str | None, _flag("--device", "NAME", "auto, cpu, cuda, cuda:N or mps.")]
 Config = Annotated[Path | None, _flag("--config", "FILE.toml", "Read settings from a TOML file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing output.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+Set = Annotated[list[str] | None, _flag("--set", "SECTION.KEY=VALUE", "Any other setting.")]
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A command's arguments as keywords for the matching Python function."""
-    return {name: value for name, value in arguments.items() if name != "json"}
+    """A command's arguments as keywords for its Python function, which has the defaults."""
+    return {name: x for name, x in arguments.items() if name != "json" and x is not None}

@@ -5,16 +5,19 @@ from dataclasses import fields
 from json import dumps
 from typing import Any
 
+from afield.cli import flags
 from afield.cli.flags import argument
-from afield.cli.output import JsonFlag, print_json, print_table
+from afield.cli.output import print_json, print_table
 from afield.errors import unknown_name
+from afield.methods.built_in import BUILT_IN, FAMILIES, NEEDS, Entry
+from afield.methods.registry import find_method, installed_methods
 
 _KINDS = ("methods", "backbones", "recipes", "benchmarks", "plans")
 
 
 def list_things(
     what: str | None = argument("[WHAT]", "One of those kinds, or a name.", None),
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """List methods, backbones, recipes, benchmarks, plans or settings.
 
@@ -28,7 +31,7 @@ def list_things(
             )
         for kind, names in () if json else found.items():
             if kind == "methods":
-                _print_methods(names)
+                _print_methods()
             else:
                 print_table((kind, ""), names.items(), left=2)
             print()
@@ -55,8 +58,6 @@ def list_things(
 def _names(kind: str) -> dict[str, str]:
     from afield.config.recipes import recipes
     from afield.data.benchmarks.registry import BENCHMARKS
-    from afield.methods.built_in import BUILT_IN
-    from afield.methods.registry import installed_methods
     from afield.models.names import BACKBONE_PATTERNS, BACKBONES
 
     if kind == "methods":
@@ -71,28 +72,22 @@ def _names(kind: str) -> dict[str, str]:
 
 
 def _method_details() -> dict[str, dict[str, Any]]:
-    """Each built-in method's family and needs, unless a package has its name."""
-    from afield.methods.built_in import FAMILIES, NEEDS
-    from afield.methods.registry import installed_methods
+    """Each built-in method's family and needs."""
 
     return {
         name: {"family": family, "needs": [NEEDS[letter] for letter in entry.needs.split()]}
         for family, members in FAMILIES.items()
         for name, entry in members.items()
-        if name not in installed_methods()
     }
 
 
-def _print_methods(about: dict[str, str]) -> None:
-    from afield.methods.built_in import NEEDS
-
-    letters = {need: letter for letter, need in NEEDS.items()}
-    details, rows, previous = _method_details(), [], None
-    for name in dict.fromkeys([*details, *about]):
-        family, needs = details.get(name, {"family": "Installed", "needs": ()}).values()
-        shown = "" if family == previous else family
-        rows.append((shown, name, " ".join(map(letters.__getitem__, needs)), about[name]))
-        previous = family
+def _print_methods() -> None:
+    installed = {name: Entry("", about) for name, about in installed_methods().items()}
+    rows = [
+        ("" if number else family, name, entry.needs, entry.about)
+        for family, members in (FAMILIES | {"Installed": installed}).items()
+        for number, (name, entry) in enumerate(members.items())
+    ]
     print_table(("family", "method", "needs", ""), rows, left=4)
     print("Needs: " + "; ".join(f"{letter}, {need}" for letter, need in NEEDS.items()) + ".")
 
@@ -100,7 +95,6 @@ def _print_methods(about: dict[str, str]) -> None:
 def _settings(what: str) -> dict[str, dict[str, Any]]:
     from afield.config.options import parse_assignments
     from afield.config.recipes import read_recipe
-    from afield.methods.registry import find_method
     from afield.runs.settings import SECTIONS
 
     methods, recipes = _names("methods"), _names("recipes")

@@ -13,7 +13,6 @@ import typer
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import JsonFlag, SetOption
 from afield.errors import AfieldError, listing
 
 if TYPE_CHECKING:
@@ -33,9 +32,9 @@ def predict(
     novelty: bool = switch("--novelty", "Add an out-of-distribution score."),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
-    set: SetOption = None,
+    set: flags.Set = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Predict a label and a confidence for each image.
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import argument, option
-from afield.cli.output import JsonFlag, SetOption, quoted
+from afield.cli.output import quoted
 from afield.cli.train import print_run
 
 
@@ -22,9 +22,9 @@ def pretrain(
     eval_every: flags.EvalEvery = None,
     device: flags.Device = None,
     config: flags.Config = None,
-    set: SetOption = None,
+    set: flags.Set = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Pretrain a backbone from scratch, to pass as --weights.
 

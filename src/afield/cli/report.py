@@ -5,7 +5,7 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import argument, option, switch
-from afield.cli.output import JsonFlag, printable
+from afield.cli.output import printable
 from afield.errors import AfieldError, listing
 
 _FORMAT_OF_SUFFIX = {".md": "markdown", ".tex": "latex", ".txt": "terminal"}
@@ -21,7 +21,7 @@ def report(
     published: bool = switch("--published", "Also show the papers' figures."),
     plots: Path | None = option("DIR", "Draw plots here."),
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Tabulate a study's results: mean ± standard error over seeds."""
     from afield.storage.outputs import OutputFile

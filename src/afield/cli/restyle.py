@@ -5,7 +5,7 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import JsonFlag, print_json, print_table
+from afield.cli.output import print_json, print_table
 
 
 def restyle(
@@ -18,13 +18,13 @@ def restyle(
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Visualize token stylization by decoding the tokens to images.
 
     The first call fits a decoder, in a minute or two, and keeps it in the run's folder.
     """
-    options = {name: value for name, value in flags.given(locals()).items() if value is not None}
+    options = flags.given(locals())
     from afield.interpret.restyle import restyle
 
     done = restyle(**options)

@@ -4,7 +4,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import typer
 
@@ -25,7 +24,7 @@ def serve(
     method: flags.OwnMethod = None,
 ) -> None:
     """Serve a model over HTTP: POST /predict, GET /health and a page to try it."""
-    options: dict[str, Any] = flags.given(locals()) | {"device": device or "auto"}
+    options = flags.given(locals())
     from afield.serving.server import serve
 
     with stopping_cleanly():

@@ -10,7 +10,7 @@ import typer
 from afield.cli import flags
 from afield.cli.calibrate import Confidence, FalseAlarms, MaxError, Recall, Threshold
 from afield.cli.evaluate import Require, finish_evaluation
-from afield.cli.output import JsonFlag, SetOption, print_json, print_table, printable, quoted
+from afield.cli.output import print_json, print_table, printable, quoted
 from afield.cli.serve import stopping_cleanly
 from afield.data.problems import counted
 from afield.errors import listing
@@ -44,8 +44,8 @@ def init(
     seed: int = flags.option("N", "Random seed for drawing images.", 0),
     device: flags.Device = None,
     method: flags.OwnMethod = None,
-    set: SetOption = None,
-    json: JsonFlag = False,
+    set: flags.Set = None,
+    json: flags.Json = False,
 ) -> None:
     """Create a site from a model and unlabelled images."""
     from afield.site.site import Site
@@ -76,7 +76,7 @@ def open_site(
 
 
 @site.command()
-def status(folder: Folder, json: JsonFlag = False) -> None:
+def status(folder: Folder, json: flags.Json = False) -> None:
     """Show the site's images, labels, versions and tests."""
     _print_status(_open(folder), folder, json)
 
@@ -87,8 +87,8 @@ def add(
     images: flags.Images,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
-    set: SetOption = None,
-    json: JsonFlag = False,
+    set: flags.Set = None,
+    json: flags.Json = False,
 ) -> None:
     """Add images. Those that the site has already are not read again."""
     added = _open(folder, device, method).add(images, set=set)
@@ -96,7 +96,7 @@ def add(
 
 
 @site.command()
-def relocate(folder: Folder, images: flags.Images, json: JsonFlag = False) -> None:
+def relocate(folder: Folder, images: flags.Images, json: flags.Json = False) -> None:
     """Find images that were moved or renamed, by their content."""
     missing = _open(folder).relocate(images)
     text = f"Still missing: {counted(len(missing), 'image')}, last at {listing(missing, 3)}."
@@ -110,7 +110,7 @@ def query(
     purpose: str = flags.option("NAME", f"What their labels are for: {_PURPOSES}.", "fit"),
     page: Path | None = flags.option("FILE.html", "Also write a labelling page to send by mail."),
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Draw images to label elsewhere, and print their paths."""
     paths = _open(folder).query(count, purpose, page=page, overwrite=overwrite)
@@ -124,8 +124,8 @@ def import_labels(
     purpose: str = flags.option("NAME", f"For images that were not drawn: {_PURPOSES}.", "fit"),
     random: bool = flags.switch("--random", "Those images are a random sample of the site."),
     add_class: list[str] | None = flags.option("NAME", "A label that is a new class. Repeatable."),
-    set: SetOption = None,
-    json: JsonFlag = False,
+    set: flags.Set = None,
+    json: flags.Json = False,
 ) -> None:
     """Store labels from a table or from class folders."""
     how: dict[str, Any] = {"purpose": purpose, "random": random, "add_class": add_class or ()}
@@ -150,7 +150,7 @@ def update(
     folder: Folder,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Refit the model to the labels as a new version, and use it if it is better."""
     found = _open(folder, device, method).update()
@@ -172,7 +172,7 @@ def calibrate(
     confidence: Confidence = 0.95,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Choose a decision rule on the calibration labels, as a new current version."""
     rule: dict[str, Any] = {"recall": recall, "false_alarms": false_alarms, "threshold": threshold}
@@ -190,7 +190,7 @@ def test(
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Score the current version on the test labels, and judge it by the criteria."""
     found = _open(folder, device, method).test(require or None, out, overwrite=overwrite)

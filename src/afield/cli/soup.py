@@ -4,7 +4,7 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import argument, option, switch
-from afield.cli.output import JsonFlag, percent, print_json, print_table, printable, quoted
+from afield.cli.output import percent, print_json, print_table, printable, quoted
 
 
 def soup(
@@ -17,7 +17,7 @@ def soup(
     device: flags.Device = None,
     method: flags.OwnMethod = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Average the weights of runs with the same initialization (DiWA)."""
     options = flags.given(locals())

@@ -8,7 +8,7 @@ import typer
 
 from afield.cli import flags
 from afield.cli.flags import argument, option, switch
-from afield.cli.output import JsonFlag, print_json, printable, quoted
+from afield.cli.output import print_json, printable, quoted
 
 if TYPE_CHECKING:
     from afield.studies.index import SweepStatus
@@ -27,7 +27,7 @@ def sweep(
     ray_address: str | None = option("ADDRESS", "Run on this Ray cluster."),
     redo: list[str] | None = option("ROW", "Retrain this row's runs. Repeatable."),
     device: flags.Device = None,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Run a sweep over methods, hyperparameters, domains and seeds.
 
@@ -45,7 +45,7 @@ def sweep(
         raise typer.Exit(1)
 
 
-def status(folder: Path = argument("DIR", "A sweep's folder."), json: JsonFlag = False) -> None:
+def status(folder: Path = argument("DIR", "A sweep's folder."), json: flags.Json = False) -> None:
     """Count a sweep's finished, running and failed runs."""
     from afield.studies.index import sweep_status
 

@@ -5,19 +5,10 @@ from typing import TYPE_CHECKING
 
 from afield.cli import flags
 from afield.cli.flags import option
-from afield.cli.output import (
-    JsonFlag,
-    SetOption,
-    percent,
-    print_json,
-    print_table,
-    printable,
-    quoted,
-)
+from afield.cli.output import percent, print_json, print_table, printable, quoted
 from afield.cli.scores import print_scores, print_warnings
 from afield.storage.run_folder import RunFolder
-from afield.views.chance import verdict
-from afield.views.warnings import chance_warnings, holdout_scores, holdout_warnings
+from afield.views.warnings import chance_warnings, holdout_scores, holdout_warnings, verdict
 
 if TYPE_CHECKING:
     from afield.runs.result import Run
@@ -42,9 +33,9 @@ def train(
     eval_every: flags.EvalEvery = None,
     device: flags.Device = None,
     config: flags.Config = None,
-    set: SetOption = None,
+    set: flags.Set = None,
     overwrite: flags.Overwrite = False,
-    json: JsonFlag = False,
+    json: flags.Json = False,
 ) -> None:
     """Train on some domains and test on another.
 

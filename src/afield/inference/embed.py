@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from afield.config.options import Assignments, build_section
-from afield.data.images.read import UnreadableImageError
 from afield.data.settings import DataSettings, data_settings
 from afield.files import PathLike
 from afield.inference.backends.torch import Classifier
 from afield.inference.metadata import ModelMetadata
+from afield.inference.predictor import refuse
 from afield.models.classifier import ClassifierModule
 from afield.models.create import create_backbone
 from afield.models.settings import DEFAULT_BACKBONE, ModelSettings
@@ -41,7 +41,7 @@ def embed(
     model = feature_extractor(settings, backbone, weights, image_size, device)
     rows = []
     with Progress(progress).task("Computing features", None) as advance:
-        for output in model.outputs(images, _raise, cached=True):
+        for output in model.outputs(images, refuse, cached=True):
             rows.append(output.features)
             advance(1)
     return np.array(rows, np.float32).reshape(len(rows), model.num_features)
@@ -68,7 +68,3 @@ def feature_extractor(
         module = ClassifierModule(create_backbone(model), 1)
     metadata = ModelMetadata((), (), settings.intensity, channels=settings.channels)
     return Classifier(module.eval(), metadata, device or "auto")
-
-
-def _raise(error: UnreadableImageError) -> None:
-    raise error

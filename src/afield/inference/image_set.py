@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from afield.config.options import Assignments, parse_assignments
+from afield.config.options import Assignments, build_section, parse_assignments
 from afield.data.catalogue import Catalogue
 from afield.data.names import match_domains
 from afield.data.open import DataSource, absolute_location, location_of, open_data, open_images
@@ -120,6 +121,17 @@ class ImageSet:
     def by_domain(self) -> dict[str, Self]:
         domains, names = self.domains, self.catalogue.domains
         return {names[each]: self.take(domains == each) for each in dict.fromkeys(domains.tolist())}
+
+
+def source_images(run: Path, count: int, rng: np.random.Generator) -> list[Any]:
+    """A random sample of the files that a run trained on; none if they cannot be found."""
+    with suppress(AfieldError, KeyError, TypeError):  # A model file may stand alone.
+        config = RunFolder(run).read_config()
+        settings = build_section(DataSettings, "data", config["settings"]["data"])
+        catalogue = open_data(config["data"]["absolute_location"], settings)
+        indices = rng.permutation(catalogue.indices_of(config["data"]["sources"]))
+        return [catalogue.source(index) for index in indices[:count]]
+    return []
 
 
 def _labels(catalogue: Catalogue, model: Predictor) -> np.ndarray:

@@ -4,10 +4,9 @@ import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from afield.errors import missing_extra
+from afield.errors import import_extra
 
 if TYPE_CHECKING:
     import pandas
@@ -112,10 +111,7 @@ class PredictionList(list[Prediction]):
 
     def to_pandas(self) -> "pandas.DataFrame":
         """A row for each image, with every probability, and its table's columns and index."""
-        if not find_spec("pandas"):
-            raise missing_extra("to_pandas", "pandas", "tables")
-        import pandas
-
+        pandas = import_extra("pandas", "to_pandas()", "tables")
         how = self._format(probabilities=True)
         index = [getattr(each.columns, "index", None) for each in self]
         rows = [how.flat(each) for each in self]

@@ -160,7 +160,7 @@ class Predictor(ABC):
 
         An unreadable image is an error here, so that results never slip out of line with inputs.
         """
-        return PredictionList(self.stream(images, on_unreadable=_raise))
+        return PredictionList(self.stream(images, on_unreadable=refuse))
 
     def stream(
         self, images: Any, on_unreadable: OnUnreadable | None = None, *, novelty: bool = True
@@ -199,7 +199,7 @@ class Predictor(ABC):
 
     def embed(self, images: Any) -> np.ndarray:
         """The features that the head classifies: a float32 row for each of `predict`'s images."""
-        rows = [output.features for output in self.outputs(images, _raise)]
+        rows = [output.features for output in self.outputs(images, refuse)]
         return np.array(rows, np.float32).reshape(len(rows), self.num_features)
 
     def outputs(
@@ -272,7 +272,8 @@ class Predictor(ABC):
             yield Output(outcome[2], *outcome[:2]) if isinstance(outcome, tuple) else outcome
 
 
-def _raise(error: UnreadableImageError) -> None:
+def refuse(error: UnreadableImageError) -> None:
+    """An `on_unreadable` that makes an unreadable image an error."""
     raise error
 
 

@@ -13,16 +13,14 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from afield.config.options import build_section
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.threads import chunks
-from afield.data.open import open_data
-from afield.data.settings import DataSettings
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.inference.backends.torch import Classifier, load
 from afield.inference.extract import to_input
+from afield.inference.image_set import source_images
 from afield.inference.locate import find_model_file
 from afield.inference.model_file import checksum
 from afield.interpret.decoder import PICTURE_SIDE, Decoder, fit_decoder, load_decoder, save_decoder
@@ -85,7 +83,7 @@ def restyle(
     subjects = iter(inputs)
     first, second = next(subjects), next(subjects, None)
     if partner is None and second is None:
-        partner = next(iter(_source_images(folder, 1)), None)
+        partner = next(iter(source_images(folder.path, 1, stream("decoder"))), None)
         if partner is None:
             raise AfieldError("One image has no partner. Give a second, or --partner FILE.")
     fixed = None
@@ -95,7 +93,7 @@ def restyle(
 
     fitted_to = checksum({}, model.module.backbone.state_dict())
     if refit or (decoder := load_decoder(folder.decoder, fitted_to)) is None:
-        if not (sources := _source_images(folder, fit_images)):
+        if not (sources := source_images(folder.path, fit_images, stream("decoder"))):
             log.warning(
                 "The run's data cannot be found, so the decoder is fitted on the given images. "
                 "If they are few, give more with --refit."
@@ -119,17 +117,6 @@ def restyle(
             done.append(Restyled(item.path, other.path, str(item.save("restyled", page))))
             advance(1)
     return done
-
-
-def _source_images(folder: RunFolder, count: int) -> list[str]:
-    """A fixed sample of the files that the run trained on; none if they cannot be found."""
-    with suppress(AfieldError, KeyError, TypeError):
-        config = folder.read_config()
-        settings = build_section(DataSettings, "data", config["settings"]["data"])
-        catalogue = open_data(config["data"]["absolute_location"], settings)
-        indices = stream("decoder").permutation(catalogue.indices_of(config["data"]["sources"]))
-        return [catalogue.name(index) for index in indices[:count]]
-    return []
 
 
 def _fit(

@@ -17,6 +17,7 @@ from afield.data.names import tidy
 from afield.data.readers.frames import as_list
 from afield.errors import AfieldError, cannot_write, listing
 from afield.files import PathLike
+from afield.inference.predictor import refuse
 from afield.runs.train import split_backbone, train
 
 
@@ -126,7 +127,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         """Calibrated probabilities, images × `classes_`."""
         check_is_fitted(self)
         model, images = self.model_, _images(X)
-        found = [model.decide(output) for output in model.outputs(images, _raise, cached=True)]
+        found = [model.decide(output) for output in model.outputs(images, refuse, cached=True)]
         if len(found) != len(images):
             raise AfieldError("X lists a folder or a table. List each image by itself.")
         rows = [[each.probabilities.get(name, 0.0) for name in self._names] for each in found]
@@ -162,7 +163,3 @@ def _images(column: Any) -> list[Any]:
             raise AfieldError(f"X has {width} columns. Give just the one that holds the images.")
         column = np.asarray(column)[:, 0]
     return as_list(column)
-
-
-def _raise(error: AfieldError) -> None:
-    raise error

@@ -12,11 +12,10 @@ from afield.runs.choose import choose
 from afield.runs.effects import describe_tuning, lower_rate_advice
 from afield.runs.findings import embed
 from afield.runs.fit import Fitted, Records, fit, track
-from afield.runs.health import unscored_images
 from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.prepare import Prepared, PreparedData, prepare, start_runtime
 from afield.runs.provenance import input_digests
-from afield.runs.record import Scores, claimed, describe, report
+from afield.runs.record import Scores, claimed, describe, report, unscored_images
 from afield.runs.result import Run
 from afield.runs.resume import as_begun, first_config, require_same, with_stored
 from afield.runs.settings import Settings

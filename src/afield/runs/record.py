@@ -1,14 +1,17 @@
-"""What a run writes about itself: config.json when it starts, and its report when it ends."""
+"""What a run writes: config.json when it starts; its report and warnings at the end."""
 
 import logging
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from afield.data.open import absolute_location, location_of
-from afield.errors import listing
+from afield.errors import AfieldError, listing
 from afield.evaluation.result import Evaluation
 from afield.inference.backends.torch import Classifier
 from afield.metrics.calibration import binned_error
@@ -16,7 +19,6 @@ from afield.metrics.predictions import Predictions
 from afield.runs.command import repeating_command
 from afield.runs.findings import gather_findings
 from afield.runs.fit import Fitted
-from afield.runs.health import training_warnings
 from afield.runs.inputs import RunInputs
 from afield.runs.prepare import Prepared, PreparedData
 from afield.runs.provenance import environment, input_digests
@@ -25,11 +27,12 @@ from afield.runs.settings import Settings
 from afield.storage.outputs import OutputFolder
 from afield.storage.run_folder import FOLDS_NAME, RunFolder, locked
 from afield.version import __version__
-from afield.views.chance import FIELDS, VALIDATION
 from afield.views.run_report import RunView, write_run_report
-from afield.views.warnings import chance_warnings
+from afield.views.warnings import FIELDS, VALIDATION, chance_warnings
 
 log = logging.getLogger(__name__)
+# Guessing has a cross-entropy of ln(classes). No sound model comes near this many times as much.
+_DIVERGED_LOSS = 20
 
 
 @dataclass(frozen=True)
@@ -179,3 +182,44 @@ def report(
     findings.write(folder.findings)
     write_run_report(folder.report, RunView(summary, config, fitted.records, findings))
     folder.finish(summary)
+
+
+def training_warnings(
+    records: Sequence[Mapping[str, Any]],
+    validation: Mapping[str, Predictions],
+    classes: Sequence[str],
+    advice: str,
+) -> list[str]:
+    """Warnings that training diverged, or that the model predicts one class for every image."""
+    found, limit = [], _DIVERGED_LOSS * math.log(max(len(classes), 2))
+    if blown := next((each for each in records if (each["validation_loss"] or 0) > limit), None):
+        found.append(
+            f"Training diverged: the validation loss was {blown['validation_loss']:.3g} at step "
+            f"{blown['step']:,}. {advice}"
+        )
+    if validation:
+        joined = Predictions.join(validation.values())
+        predicted = np.unique(joined.predicted)
+        if len(predicted) == 1 < len(np.unique(joined.labels)):
+            found.append(
+                f"The model calls all {len(joined.labels):,} source validation images "
+                f"'{classes[predicted[0]]}': training collapsed, or was too short."
+            )
+    return found
+
+
+def unscored_images(
+    wanted: Mapping[str, np.ndarray], scored: Mapping[str, Predictions]
+) -> dict[str, int]:
+    """By held-out domain, how many images could not be read. Over half of one is an error."""
+    counts = {
+        domain: len(indices) - (len(scored[domain].labels) if domain in scored else 0)
+        for domain, indices in wanted.items()
+    }
+    if lost := [domain for domain, count in counts.items() if 2 * count > len(wanted[domain])]:
+        parts = (f"{counts[name]:,} of the {len(wanted[name]):,} of '{name}'" for name in lost)
+        raise AfieldError(
+            f"Held-out images can no longer be read: {listing(parts)}. "
+            "Put them back and give the same command again: the training is kept."
+        )
+    return {domain: count for domain, count in counts.items() if count}

@@ -1,18 +1,16 @@
 """A run's records as TensorBoard scalars."""
 
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from afield.config.options import parse_assignments
-from afield.errors import missing_extra
+from afield.errors import import_extra
 
 
 class TensorBoardLog:
     def __init__(self, folder: Path) -> None:
-        if find_spec("tensorboard") is None:
-            raise missing_extra("train.tensorboard", "tensorboard", "tensorboard")
+        import_extra("tensorboard", "train.tensorboard", "tensorboard")
         self.folder = folder
         self._written = 0
 

@@ -15,7 +15,7 @@ from afield.files import PathLike
 from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.result import Run
 from afield.runs.resume import first_config, with_stored
-from afield.runs.settings import resolve_settings
+from afield.runs.settings import FLAGS, resolve_settings
 from afield.storage.outputs import OutputFolder
 from afield.storage.replacement import pending_folder, stored_runs, train_in
 from afield.storage.run_folder import RunFolder
@@ -66,22 +66,9 @@ def train(
         overwrite: Replace the run in `out`, once the new one has finished.
         progress: Show progress on stderr.
     """
-    name, module = split_backbone(backbone)
-    flags = {
-        "holdout": holdout,
-        "source": source,
-        "recipe": recipe,
-        "backbone": name,
-        "weights": weights,
-        "method": method,
-        "stylize": stylize,
-        "steps": steps,
-        "seed": seed,
-        "image_size": image_size,
-        "batch_size": batch_size,
-        "eval_every": eval_every,
-        "device": None if device is None else str(device),
-    }
+    flags = {name: x for name, x in locals().copy().items() if name in (*FLAGS, "recipe")}
+    flags["backbone"], module = split_backbone(backbone)
+    flags["device"] = None if device is None else str(device)
     stored = None if overwrite or out is None else first_config(stored_runs(out))
     settings = with_stored(resolve_settings(flags, config, set, resuming=bool(stored)), stored)
     inputs = RunInputs.open(data, settings.data, module)

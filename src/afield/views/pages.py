@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from afield.errors import missing_extra
+from afield.errors import import_extra
 from afield.version import __version__
 from afield.views import outcomes
 
@@ -67,10 +67,7 @@ def _templates() -> jinja2.Environment:
 
 def data_frame(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] | None = None) -> Any:
     """A `pandas.DataFrame` of rows."""
-    try:
-        import pandas
-    except ImportError:
-        raise missing_extra("to_pandas()", "pandas", "tables") from None
+    pandas = import_extra("pandas", "to_pandas()", "tables")
     return pandas.DataFrame(list(rows), columns=columns)
 
 

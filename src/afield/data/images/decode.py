@@ -19,7 +19,7 @@ from afield.data.images.tiff import (
     read_bands,
     to_image,
 )
-from afield.errors import missing_extra
+from afield.errors import import_extra
 
 MAX_PIXELS = 210_000_000  # Phones reach 200 megapixels.
 MAX_FILE_BYTES = MAX_DECODED_BYTES = 2**31
@@ -122,10 +122,7 @@ def _open(file: BinaryIO, kind: str) -> ImageFile.ImageFile:
 
 
 def _open_heif(file: BinaryIO) -> Any:
-    try:
-        import pillow_heif
-    except ImportError:
-        raise missing_extra("HEIF", "pillow-heif", "heif") from None
+    pillow_heif = import_extra("pillow_heif", "HEIF", "heif")
     file.seek(0)
     heif = pillow_heif.open_heif(file)
     _checked(*heif.size)

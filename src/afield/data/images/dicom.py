@@ -6,17 +6,14 @@ import numpy as np
 from PIL import Image
 
 from afield.data.images.intensity import Levels, Scaler, Window, to_8_bits
-from afield.errors import missing_extra
+from afield.errors import import_extra, missing_extra
 
 _COLOURS = ("Red", "Green", "Blue")
 
 
 def read_dataset(file: BinaryIO, **options: Any) -> Any:
     """A `pydicom.Dataset`. `options` are those of `pydicom.dcmread`."""
-    try:
-        import pydicom
-    except ImportError:
-        raise missing_extra("DICOM", "pydicom", "dicom") from None
+    pydicom = import_extra("pydicom", "DICOM", "dicom")
     file.seek(0)
     return pydicom.dcmread(file, force=True, **options)
 

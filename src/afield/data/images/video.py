@@ -9,7 +9,7 @@ import numpy as np
 
 from afield.data.images.decode import MAX_PIXELS
 from afield.data.images.read import open_binary, unreadable_as_error
-from afield.errors import missing_extra
+from afield.errors import import_extra
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".wmv", ".flv", ".ogv"}
@@ -36,10 +36,7 @@ def is_video(source: Any) -> bool:
 
 def read_frames(path: Path) -> Iterator[Frame]:
     """Each frame of the first video stream. Raises `UnreadableImageError` where it is damaged."""
-    try:
-        import av
-    except ImportError:
-        raise missing_extra(f"Reading the video {path}", "av", "video") from None
+    av = import_extra("av", f"Reading the video {path}", "video")
     with (
         unreadable_as_error(os.fsdecode(path)),
         open_binary(path) as file,

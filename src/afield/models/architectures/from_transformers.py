@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from afield.errors import missing_extra
+from afield.errors import import_extra
 
 # By model_type, the class of its image tower.
 TOWERS = {
@@ -29,10 +29,7 @@ class TransformersNetwork(nn.Module):
 
     def __init__(self, num_classes: int, model_type: str, config: dict[str, Any]) -> None:
         super().__init__()
-        try:
-            import transformers
-        except ImportError as error:
-            raise missing_extra(f"A {model_type} model", "transformers", "transformers") from error
+        transformers = import_extra("transformers", f"A {model_type} model", "transformers")
         tower = getattr(transformers, TOWERS[model_type])
         # Swin's windows are too small to gain from fused attention, which ONNX export fails on.
         attention = {"attn_implementation": "eager"} if model_type.startswith("swin") else {}

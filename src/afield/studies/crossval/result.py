@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from afield.runs.result import Run
-from afield.views.chance import at_chance
 from afield.views.outcomes import HEADLINE, score_cells
 from afield.views.pages import data_frame, html_table
+from afield.views.warnings import at_chance
 
 if TYPE_CHECKING:
     import pandas

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 from afield.data.open import absolute_location
 from afield.data.settings import LISTING_SETTINGS, DataSettings
-from afield.errors import AfieldError, first_line, missing_extra
+from afield.errors import AfieldError, first_line, import_extra
 from afield.files import write_json
 from afield.runs.inputs import RunInputs
 from afield.runtime.memory import is_out_of_memory
@@ -158,11 +158,7 @@ def import_ray(local: bool) -> Any:
     if local:  # A cluster of one machine listens on the loopback address only, and reports nothing.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
-        import ray
-    except ImportError as error:
-        raise missing_extra("A sweep on Ray", "ray", "ray") from error
-    return ray
+    return import_extra("ray", "A sweep on Ray", "ray")
 
 
 def start_local_ray(**resources: Any) -> str:

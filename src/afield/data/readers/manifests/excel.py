@@ -13,7 +13,13 @@ from afield.data.readers.manifests.columns import header_score
 from afield.data.readers.manifests.header import find_table, first_rows, lists_image
 from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size
 from afield.data.settings import DataSettings
-from afield.errors import AfieldError, first_line, listing, missing_extra, unknown_name
+from afield.errors import (
+    AfieldError,
+    first_line,
+    import_extra,
+    listing,
+    unknown_name,
+)
 
 # A sheet's XML is about twice as long as the same rows in a CSV file.
 _MARKUP_FACTOR = 2
@@ -48,10 +54,7 @@ def _read_rows(path: Path, settings: DataSettings) -> list[Row]:
         )
     markup = sum(member.file_size for member in members if "/media/" not in member.filename)
     check_size(path, size=markup // _MARKUP_FACTOR)
-    try:
-        import openpyxl
-    except ImportError:
-        raise missing_extra(f"Reading {path}", "openpyxl", "tables") from None
+    openpyxl = import_extra("openpyxl", f"Reading {path}", "tables")
     with path.open("rb") as file, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions.
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)

@@ -9,7 +9,7 @@ from typing import Any
 from afield.data.readers.manifests.columns import find_columns, find_path_column
 from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size
 from afield.data.settings import DataSettings
-from afield.errors import AfieldError, first_line, missing_extra
+from afield.errors import AfieldError, first_line, import_extra
 
 PARQUET_START = b"PAR1"
 
@@ -17,15 +17,13 @@ PARQUET_START = b"PAR1"
 @contextmanager
 def open_parquet(path: Path, **options: Any) -> Iterator[Any]:
     """A `pyarrow.parquet.ParquetFile`. Damage found while it is open becomes a clear error."""
-    try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError:
-        raise missing_extra(f"Reading {path}", "pyarrow", "tables") from None
+    parquet = import_extra("pyarrow.parquet", f"Reading {path}", "tables")
+    from pyarrow import ArrowException
+
     try:
         with path.open("rb") as file:
             yield parquet.ParquetFile(file, **options)
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+    except (ArrowException, OSError, ValueError) as error:
         raise AfieldError(
             f"Cannot read {path} as Parquet: {first_line(error)}. Copy or write it again."
         ) from error
