@@ -140,6 +140,10 @@ def prepare_data(
 
 
 def precision_of(settings: Settings, method: Method, device: torch.device) -> str:
+    # On a CPU, a strided bfloat16 convolution of a 1 × 1 map gets a wrong gradient.
+    tiny = device.type == "cpu" and method.backbone.spec.image_size <= 32
+    if tiny and settings.train.precision == "auto":
+        return "float32"
     plain_loss = method.is_separable() and not method.needs.second_order
     return choose_precision(settings.train.precision, device, plain_loss)
 
