@@ -99,12 +99,14 @@ def adapt(
 def _without_labels(model: Predictor, site: FeatureTable, prior: np.ndarray | None) -> _Adapted:
     source = Source.of(model, original=not _adapting_images(model))
     features = site.features.astype(np.float64)
-    about = {"class_mix_basis": "estimated" if prior is None else "stated", "warnings": []}
+    warnings = []
+    if prior is not None and len(site) < _IMAGES_FOR_PRIOR:
+        warnings.append(f"--mix needs {_IMAGES_FOR_PRIOR} images or more, so it is not used.")
+        prior = None
+    about = {"class_mix_basis": "estimated" if prior is None else "stated", "warnings": warnings}
     if prior is None:
         head = recentre(source, features)
         return adapted_model(model, head, features[:0]), head(features), about
-    if len(site) < _IMAGES_FOR_PRIOR:
-        raise AfieldError(f"--mix needs {_IMAGES_FOR_PRIOR} images or more, not {len(site)}.")
     head = refit_to_prior(source, features, prior)
     return adapted_model(model, head, features), head(features), about
 
@@ -247,7 +249,7 @@ def _estimates(found: Update) -> dict[str, Any]:
         "interval": {name: [each.low, each.high] for name, each in scores.items()},
     }
     return {
-        "cross_validation": validation if found.measured else None,
+        "cross_validation": validation,
         "outcome": outcome if found.measured else "unmeasured",
         "advice": found.advice,
         "reason": found.reason,

@@ -67,7 +67,8 @@ def adapted_sentences(about: Mapping[str, Any]) -> list[str]:
             f"On {tuning['images']:,} held-out labels, tuning scored {tuning['after']:.1%} and the "
             f"head alone {tuning['before']:.1%}."
         )
-    if scores := about["cross_validation"]:
+    if about["outcome"] != "unmeasured":
+        scores = about["cross_validation"]
         ends = scores["interval"]
         before, after = (with_interval(scores[key], ends[key]) for key in ("before", "after"))
         found.append(
