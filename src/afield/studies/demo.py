@@ -15,9 +15,9 @@ from afield.site.fitting import SiteUpdate
 from afield.site.site import Site
 from afield.site.store import Version
 
-MAX_ERROR, CRITERION = 0.1, "balanced_accuracy>=0.7"
-# They leave a quarter of the site's images for the user to label.
-_FITTING_ROUNDS, _CALIBRATION_IMAGES, _TEST_IMAGES = (30, 30), 120, 150
+MAX_ERROR, CRITERION = 0.2, "balanced_accuracy>=0.6"
+# They leave a fifth of the site's images for the user to label.
+_FITTING_ROUNDS, _CALIBRATION_IMAGES, _TEST_IMAGES = (30, 60), 120, 150
 _FROM_SCRATCH = {
     "model.pool": "token+mean",
     "model.drop_patches": 0.0,

@@ -187,8 +187,11 @@ async function thresholdPage() {
     const choose = threshold => threshold === null ? api("current", { version: plain.number }) : api("threshold", { name, threshold });
     const use = threshold => (threshold === null ? !site.rule : site.rule?.thresholds[name] === threshold) ? inUse()
       : (threshold !== null || !plain.details.rule) && action("Use", async () => { await choose(threshold); await route(); }, { busy: "Saving…" });
+    // A threshold that finds fewer, with no fewer false alarms, is never the one to choose.
+    const isWorse = (row, other) => row.recall.value < other.recall.value && row.false_alarms.value >= other.false_alarms.value;
+    const useful = found.filter(row => row.threshold === null || row.threshold === site.rule?.thresholds[name] || !found.some(other => isWorse(row, other)));
     rows.replaceChildren(
-      table("", ["Threshold", "Found", "False alarms", ""], found.map(row =>
+      table("", ["Threshold", "Found", "False alarms", ""], useful.map(row =>
         [row.threshold === null ? "None" : exactPercent(row.threshold), [figure(row.recall), bar("new", row.recall)], [figure(row.false_alarms), bar("", row.false_alarms)], use(row.threshold)])),
       p("note", `Found (recall) is the percentage of all “${name}” images that the model calls “${name}”. False alarms is the percentage of all other images that it calls “${name}”. The ranges are 95% intervals, and narrow with more labels.`));
   }

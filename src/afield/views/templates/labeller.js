@@ -119,7 +119,7 @@ class Labeller {
     this.keys = classKeys(this.classes, this.added);
     this.search.hidden = this.keys.size > 0;
     this.buttons = new Map([...this.classes, ...this.added].map(name =>
-      [name, this.button("", this.keys.get(name), name, () => this.answer("labelled", name))]));
+      [name, this.button("", this.keys.get(name) !== name && this.keys.get(name), name, () => this.answer("labelled", name))]));
     this.classList.style.setProperty("--longest", Math.max(...[...this.buttons.keys()].map(name => name.length)));
     this.classList.replaceChildren(...this.buttons.values());
   }
@@ -173,6 +173,8 @@ class Labeller {
     }
     const enlarge = this.button("zoom", "Space", "Zoom", () => this.zoom());
     enlarge.className = "enlarge";
+    // A tiny image that fills the screen is only a blur.
+    image.style.maxWidth = image.style.maxHeight = `${Math.max(image.naturalWidth, image.naturalHeight, 28) * 10}px`;
     this.stage.replaceChildren(image, enlarge);
     if (!this.search.hidden && matchMedia("(hover: hover)").matches) this.search.focus({ preventScroll: true });
     requestAnimationFrame(() => setTimeout(() => {
