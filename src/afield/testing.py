@@ -178,12 +178,8 @@ def _check_inference(prepared: Prepared, module: nn.Module | None, path: Path) -
     loaded, _ = load_model(path, module, type(method))
     images = torch.randn(4, 3, size, size)
     with evaluating(method), evaluating(loaded):
-        logits, again, reloaded, alone = (
-            method(images),
-            method(images),
-            loaded(images),
-            loaded(images[:1]),
-        )
+        logits, again = method(images), method(images)
+        reloaded, alone = loaded(images), loaded(images[:1])
     _require(
         logits.shape == (len(images), _CLASSES) and bool(logits.isfinite().all()),
         f"`forward` must give a finite logit for each image and class, not {logits}.",

@@ -11,7 +11,7 @@ from PIL import Image
 from afield.audit import labels as probe
 from afield.audit.check import check
 from afield.audit.shortcuts import find_shortcut
-from afield.data.similarity import neighbours
+from afield.data.similarity import near_duplicates
 from afield.errors import AfieldError
 
 TINY = ["--backbone", "vit_micro", "--image-size", "16"]
@@ -93,9 +93,9 @@ def test_clustered_search_finds_the_neighbours_that_all_pairs_would(monkeypatch)
     rows = rng.normal(size=(600, 16))
     rows = np.vstack([rows, rows + 0.05 * rng.normal(size=rows.shape)])
     twins = [[i, i + 600] for i in range(600)]
-    assert neighbours.neighbour_pairs(rows, 1).tolist() == twins
-    monkeypatch.setattr(neighbours, "_EXACT_UP_TO", 100)
-    assert neighbours.neighbour_pairs(rows, 1).tolist() == twins
+    assert near_duplicates.neighbour_pairs(rows, 1).tolist() == twins
+    monkeypatch.setattr(near_duplicates, "_EXACT_UP_TO", 100)
+    assert near_duplicates.neighbour_pairs(rows, 1).tolist() == twins
 
 
 def clusters(count=300):

@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 from support import model_bytes, train_tiny
 
-from afield.data.images import cache as decoded
 from afield.data.images.preprocess import Preprocessing
+from afield.data.loading import reader as decoded
 
 
 @pytest.fixture

@@ -262,7 +262,7 @@ def test_a_domain_that_the_split_never_trains_on_is_held_out(root):
 def test_rows_need_no_labels(root, content):
     found = open_images(write(root / "m.csv", content), DataSettings())
     assert (found.label_ids.tolist(), found.name(1)) == ([-1, -1], str(root / FILES[1]))
-    assert list(found.row(1)) == found.column_names and "007" in found.row(1)[found.column_names[0]]
+    assert list(found.row(1)) == list(found.row(0)) and "007" in next(iter(found.row(1).values()))
 
 
 def test_unlabelled_images_keep_their_order_groups_and_columns(root):

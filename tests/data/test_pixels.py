@@ -9,8 +9,8 @@ import tifffile
 from data.making import dicom, encoded, noise
 from PIL import Image
 
+from afield.data.checks.inspection import what_is_lost
 from afield.data.images import read
-from afield.data.images.losses import what_is_lost
 from afield.data.images.preprocess import Preprocessing
 from afield.data.images.read import UnreadableImageError, read_image
 from afield.errors import AfieldError

@@ -11,9 +11,9 @@ from PIL import Image
 from pydicom import pixels as reference
 from pydicom.data import get_testdata_file
 
+from afield.data.checks.inspection import what_is_lost
 from afield.data.images import decode
 from afield.data.images.decode import stated_extent
-from afield.data.images.losses import what_is_lost
 from afield.data.images.read import UnreadableImageError, read_image
 
 RAMP = np.arange(4096, dtype=np.uint16).reshape(64, 64)

@@ -65,7 +65,7 @@ def test_a_sweeps_runs_are_chosen_by_seed(shapes, tmp_path):
     more = "[search]\noptim.weight_decay = [0, 0.1]"
     plan = write_plan(tmp_path, shapes, 'holdout = "grey"\nseeds = 2', more)
     afield.sweep(plan, tmp_path / "sweep", progress=False)
-    with pytest.raises(afield.AfieldError, match=r"do not share a start: .* in train\.seed"):
+    with pytest.raises(afield.AfieldError, match=r"started differently: .* in train\.seed"):
         soup(tmp_path / "sweep", tmp_path / "soup")
     with pytest.raises(afield.AfieldError, match="and has 0"):
         soup(tmp_path / "sweep", tmp_path / "soup", holdout="red")

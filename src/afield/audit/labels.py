@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from afield.data.similarity.neighbours import unit_rows
+from afield.data.similarity.near_duplicates import unit_rows
 from afield.heads import Head, ridge_solver
 from afield.metrics.folds import deal_folds
 

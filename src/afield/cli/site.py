@@ -130,7 +130,7 @@ def import_labels(
     """Store labels from a table or from class folders."""
     how: dict[str, Any] = {"purpose": purpose, "random": random, "add_class": add_class or ()}
     count = _open(folder).import_labels(data, set=set, **how)
-    _print(json, {"imported": count}, f"Stored the answers for {counted(count, 'image')}.")
+    _print(json, {"imported": count}, f"Stored the labels of {counted(count, 'image')}.")
 
 
 @site.command("export")

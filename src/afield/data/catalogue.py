@@ -93,11 +93,6 @@ class Catalogue:
         """Per image, a hash of its group's name, or 0 if it has no group."""
         return self.rows["group"]
 
-    @property
-    def column_names(self) -> list[str]:
-        """The columns of the tables that listed unlabelled images."""
-        return list(dict.fromkeys(name for row in self.table_rows for name in row or ()))
-
     def indices(self, domain: str) -> np.ndarray:
         """The images of one domain."""
         if domain not in self.domains:

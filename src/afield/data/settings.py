@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from string import Formatter
 from typing import Literal
 
@@ -15,32 +15,6 @@ from afield.errors import AfieldError, listing
 NO_COLUMN = "-"
 SKIP = "skip"
 _NAMED_ROLES = ("label", "domain", "group")
-
-# These decide which images there are, and their classes and domains.
-READING_SETTINGS = (
-    "layout",
-    "exact_names",
-    "root",
-    "encoding",
-    "sheet",
-    "path_column",
-    "label_column",
-    "domain_column",
-    "path_template",
-    "name_pattern",
-    "include",
-    "exclude",
-    "keep_masks",
-    "blank_label",
-    "blank_domain",
-    "rename",
-    "drop",
-    "positive",
-    "split_column",
-    "split_names",
-)
-# These decide the whole catalogue, groups and parts included.
-LISTING_SETTINGS = (*READING_SETTINGS, "group_column", "groups_from_names")
 
 
 @dataclass(frozen=True)
@@ -166,6 +140,14 @@ class DataSettings:
             ) from None
 
 
+_AFTER_LISTING = {"split", "validation", "max_validation", "group_near_duplicates", "lists"}
+_AFTER_LISTING |= {"intensity", "channels", "max_unreadable", "cache_gb"}
+# These decide the whole catalogue, groups and parts included.
+LISTING_SETTINGS = tuple(x.name for x in fields(DataSettings) if x.name not in _AFTER_LISTING)
+# These decide which images there are, and their classes and domains.
+READING_SETTINGS = tuple(name for name in LISTING_SETTINGS if not name.startswith("group"))
+
+
 def pairs_of(name: str, pairs: Sequence[str]) -> dict[str, str]:
     """A setting's items OLD=NEW as a mapping."""
     split = [[side.strip() for side in pair.rpartition("=")] for pair in pairs]
@@ -176,10 +158,10 @@ def pairs_of(name: str, pairs: Sequence[str]) -> dict[str, str]:
 
 def _check_template(template: str) -> None:
     try:
-        fields = [(n, d) for _, n, d, _ in Formatter().parse(template) if n is not None]
+        named = [(n, d) for _, n, d, _ in Formatter().parse(template) if n is not None]
     except ValueError:
-        fields = []
-    is_valid = fields and all(n and re.fullmatch(r"(0\d\d?d?)?", d or "") for n, d in fields)
+        named = []
+    is_valid = named and all(n and re.fullmatch(r"(0\d\d?d?)?", d or "") for n, d in named)
     if template and not is_valid:
         raise AfieldError(
             "Setting data.path_template names columns in braces, as in images/{id}.jpg, or "

@@ -181,7 +181,7 @@ def _network_errors(partial: Path) -> Iterator[None]:
         if error.code == 416:  # What we have is as long as the file, or longer.
             partial.unlink(missing_ok=True)
         passing = error.code == 416 or error.code in _PASSING_STATUSES
-        cause = f"the server answered {error.code} {error.reason}"
+        cause = f"the server responded with {error.code} {error.reason}"
         raise _TransferError(cause, passing=passing) from error
     except (OSError, http.client.HTTPException, ValueError) as error:
         reason = error.reason if isinstance(error, urllib.error.URLError) else error

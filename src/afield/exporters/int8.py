@@ -21,7 +21,7 @@ def quantize_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     Without VNNI, x86 sums the products of each two neighbouring inputs in 16 bits, saturating.
     That is exact for any input bytes if the two weights' sum is within ±128, which leaves half a
-    bit more than the usual cure of 7-bit weights.
+    bit more than the usual remedy of 7-bit weights.
     """
     pairs = np.add.reduceat(weights, np.arange(0, len(weights), 2))
     largest = np.maximum(np.abs(weights).max(axis=0), np.abs(pairs).max(axis=0))

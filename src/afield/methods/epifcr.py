@@ -1,4 +1,4 @@
-"""Episodic training (Li et al., 2019): backbone and head each learn to work with a stranger.
+"""Episodic training (Li et al., 2019): backbone and head each learn to work with a new partner.
 
 Each source has a specialist backbone F_i and head H_i, and R is a random head that never trains.
 

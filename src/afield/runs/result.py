@@ -50,11 +50,8 @@ class Run:
 
     def _repr_html_(self) -> str:
         rows = (
-            [
-                cell if isinstance(cell, str) else "–" if cell is None else f"{cell:.1%}"
-                for cell in row.values()
-            ]
-            for row in self._rows()
+            [name, role, *("–" if x is None else f"{x:.1%}" for x in scores)]
+            for name, role, *scores in self._rows()
         )
         caption = (
             f"{self.path}: {self.summary.get('backbone')}, {len(self.classes)} classes, "
@@ -64,20 +61,12 @@ class Run:
         notes += (problem["message"] for problem in self.summary.get("problems", ()))
         return html_table(caption, ["domain", "role", "accuracy", "balanced"], rows, notes)
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def _rows(self) -> list[tuple[str, str, float | None, float | None]]:
         on_sources = self.summary.get("source_accuracy") or {}
         balanced = self.summary.get("holdout_balanced_accuracy") or {}
         scores = [(name, "source", on_sources.get(name)) for name in self.sources]
         scores += [(name, "holdout", score) for name, score in self.holdout_accuracy.items()]
-        return [
-            {
-                "domain": name,
-                "role": role,
-                "accuracy": score,
-                "balanced_accuracy": balanced.get(name),
-            }
-            for name, role, score in scores
-        ]
+        return [(name, role, score, balanced.get(name)) for name, role, score in scores]
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -241,12 +241,12 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        cure = (
+        fix = (
             'Give each key once. Beside a method\'s settings, write [method] name = "...".'
             if "overwrite" in str(error)
             else "Use plain spaces, and straight quotes: single ones around backslashes."
         )
-        raise AfieldError(f"{path} is not valid TOML: {error}. {cure}") from error
+        raise AfieldError(f"{path} is not valid TOML: {error}. {fix}") from error
 
 
 def _without_obsolete(given: dict[str, Any], resuming: bool) -> dict[str, Any]:

@@ -47,26 +47,26 @@ def usable_gpus() -> list[int]:
 
 
 def _has_kernels(index: int) -> bool:
-    """Machine code serves the later cards of its generation, and PTX all later cards."""
-    card = torch.cuda.get_device_capability(index)
+    """Machine code serves the later GPUs of its generation, and PTX all later GPUs."""
+    own = torch.cuda.get_device_capability(index)
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    return not built or any(  # ROCm names its cards otherwise.
-        (int(major), int(minor)) <= card and (kind == "compute" or int(major) == card[0])
+    return not built or any(  # ROCm names its GPUs otherwise.
+        (int(major), int(minor)) <= own and (kind == "compute" or int(major) == own[0])
         for kind, major, minor in built
     )
 
 
 def _why_unusable(index: int) -> str:
-    cure = "install a PyTorch build that suits it, from https://pytorch.org/get-started"
+    fix = "install a PyTorch build that suits it, from https://pytorch.org/get-started"
     if not torch.cuda.is_available():
         return (
             f"CUDA {torch.version.cuda} does not start, most likely because the NVIDIA driver is "
-            f"too old. Update the driver, or {cure}. --device cpu does without."
+            f"too old. Update the driver, or {fix}. Or pass --device cpu."
         )
     major, minor = torch.cuda.get_device_capability(index)
     return (
         f"This PyTorch has no kernels for the {torch.cuda.get_device_name(index)} (compute "
-        f"capability {major}.{minor}). To use it, {cure}. --device cpu does without."
+        f"capability {major}.{minor}). To use it, {fix}. Or pass --device cpu."
     )
 
 

@@ -1,10 +1,12 @@
 """Handling requests: the queue, the decoding threads and the model's thread."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Generic, TypeVar
 
 import numpy as np
 from starlette.exceptions import HTTPException
@@ -14,12 +16,13 @@ from afield.data.loading.threads import default_threads
 from afield.errors import AfieldError
 from afield.inference.prediction import Prediction
 from afield.inference.predictor import Predictor
-from afield.serving.batcher import Batcher
 from afield.serving.metrics import Metrics, RecentTraffic
 from afield.serving.settings import Limits
 from afield.serving.uploads import Upload, decode, receive_uploads, require_small
 
 _DECODED_AT_ONCE = 4
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Service:
@@ -102,3 +105,41 @@ class Service:
             self.traffic.add(image, output.features, prediction.label)
         self.metrics.batch(predictions)
         return predictions
+
+
+class Batcher(Generic[Item, Result]):
+    """Calls `function` on one thread, with up to `size` of the items that are waiting.
+
+    It never waits for a batch to fill: items gather while the batch before them is computed.
+    """
+
+    def __init__(self, function: Callable[[list[Item]], Sequence[Result]], size: int) -> None:
+        self._function, self._size = function, size
+        self._waiting: deque[tuple[Item, Future[Result]]] = deque()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="afield-model")
+
+    def submit(self, items: Sequence[Item]) -> list[Future[Result]]:
+        futures: list[Future[Result]] = [Future() for _ in items]
+        self._waiting.extend(list(zip(items, futures, strict=True)))
+        self._thread.submit(self._drain)
+        return futures
+
+    def close(self) -> None:
+        """Finish what is waiting, and end the thread."""
+        self._thread.shutdown()
+
+    def _drain(self) -> None:
+        while self._waiting:
+            taken = [self._waiting.popleft() for _ in range(min(self._size, len(self._waiting)))]
+            if wanted := [each for each in taken if each[1].set_running_or_notify_cancel()]:
+                self._compute(*zip(*wanted, strict=True))
+
+    def _compute(self, items: Sequence[Item], futures: Sequence[Future[Result]]) -> None:
+        try:
+            results = list(zip(futures, self._function(list(items)), strict=True))
+        except Exception as error:  # Each request must get a result, and the thread must go on.
+            for future in futures:
+                future.set_exception(error)
+        else:
+            for future, result in results:
+                future.set_result(result)

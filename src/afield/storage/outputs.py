@@ -167,7 +167,7 @@ class OutputFolder:
         names = list(dict.fromkeys([*self.names[:-1], *recorded, *staged]))
         names = [name for name in names if name != self.names[-1]] + self.names[-1:]
         edited = [n for n in self._edited(names) if [_digest(self.path / n)] != digests.get(n)]
-        # Until the last file has moved, the record vouches for both sets.
+        # Until the last file has moved, the record lists both sets.
         self._write_record({name: digests.get(name, []) + recorded.get(name, []) for name in names})
         with ExitStack() as undo:
             for number, name in reversed(list(enumerate(names))):
@@ -230,7 +230,7 @@ class OutputFolder:
         return (self.path / name).exists()
 
     def _record(self) -> tuple[str | None, dict[str, list[str]]]:
-        """The kind, and each file's digests. A missing or damaged record vouches for nothing."""
+        """The kind, and each file's digests. A missing or damaged record lists no file."""
         try:
             record = read_json_object(self.path / RECORD_NAME)
             version, kind = int(record["format_version"]), str(record["kind"])

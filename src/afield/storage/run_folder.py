@@ -50,7 +50,7 @@ class DamagedRunError(AfieldError):
 
 
 def damaged(file: Path, cause: str) -> DamagedRunError:
-    """The error for a damaged file of a run, with the cure."""
+    """The error for a damaged file of a run, with the fix."""
     return DamagedRunError(
         f"{file} is damaged ({cause}). To train the run again, pass --overwrite; in a sweep or "
         f"a cross-validation, delete {file.parent} instead and give the same command."

@@ -96,7 +96,7 @@ def find_ingredients(
     for other in found[1:]:
         if differing := _differing(found[0].start(), other.start()):
             raise AfieldError(
-                f"{found[0].folder.path} and {other.folder.path} do not share a start: they differ "
+                f"{found[0].folder.path} and {other.folder.path} started differently: they differ "
                 f"in {listing(differing, 4)}. Average runs of one seed that differ in how they "
                 "trained, as in the learning rate. --holdout and --seed choose among a sweep's."
             )

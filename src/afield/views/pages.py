@@ -3,7 +3,7 @@
 import base64
 import inspect
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -65,8 +65,8 @@ def _templates() -> jinja2.Environment:
     return templates
 
 
-def data_frame(rows: Iterable[Mapping[str, Any]], columns: Sequence[str] | None = None) -> Any:
-    """A `pandas.DataFrame` of rows."""
+def data_frame(rows: Iterable[Any], columns: Sequence[str] | None = None) -> Any:
+    """A `pandas.DataFrame` of rows, each a mapping or a value for each of `columns`."""
     pandas = import_extra("pandas", "to_pandas()", "tables")
     return pandas.DataFrame(list(rows), columns=columns)
 

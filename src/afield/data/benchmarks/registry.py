@@ -179,12 +179,12 @@ def remember_copy(benchmark: Benchmark, folder: Path) -> None:
 
 def downloaded_copy(benchmark: Benchmark) -> Path:
     """The folder that `afield download` last made of this benchmark."""
-    cure = f"Run `afield download {benchmark.name} FOLDER`, or give the path of your copy."
+    fix = f"Run `afield download {benchmark.name} FOLDER`, or give the path of your copy."
     if not _note(benchmark).is_file():
-        raise AfieldError(f"The benchmark {benchmark.name} has not been downloaded. {cure}")
+        raise AfieldError(f"The benchmark {benchmark.name} has not been downloaded. {fix}")
     folder = Path(str(read_json_object(_note(benchmark)).get("folder")))
     if not folder.is_dir():
-        raise AfieldError(f"The benchmark {benchmark.name} is no longer in {folder}. {cure}")
+        raise AfieldError(f"The benchmark {benchmark.name} is no longer in {folder}. {fix}")
     return folder
 
 

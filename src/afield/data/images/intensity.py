@@ -162,7 +162,7 @@ def _shared_window(
         f"has values from {levels.low:.6g} to {levels.high:.6g}, "
         f"and the training images had {low:.6g} to {high:.6g}."
     )
-    cure = (
+    fix = (
         "If it was recorded at another bit depth or gain, or in other units, give the values of "
         "black and white with data.intensity=LOW:HIGH."
     )
@@ -177,10 +177,10 @@ def _shared_window(
             else:
                 gain = 2.0 ** math.floor(math.log2(levels.high / (dimmest / _NEAR)))
         change = f"divided by {gain:g}" if gain > 1 else f"multiplied by {1 / gain:g}"
-        return (low * gain, high * gain), f"{found} Its values are {change}, as a guess. {cure}"
+        return (low * gain, high * gain), f"{found} Its values are {change}, as a guess. {fix}"
     margin = _MARGIN * (high - low)
     black, white = np.mean(sample < low - margin), np.mean(sample > high + margin)
     if is_off_scale or black + white > _MOSTLY_OUTSIDE:
         shade = "white" if white > black or levels.high > high * OTHER_SCALE else "black"
-        return (low, high), f"{found} Much of it turns {shade}. {cure}"
+        return (low, high), f"{found} Much of it turns {shade}. {fix}"
     return (low, high), None

@@ -11,8 +11,13 @@ from afield.data.images.formats import DICOM_SUFFIXES
 from afield.data.names import Part, common_folder, name_key, part_named, tidy
 from afield.data.problems import Problem, counted
 from afield.data.readers.archives import is_archive
-from afield.data.readers.label_files import labels_by_file, unread_labels
-from afield.data.readers.label_tables import LabelTable, choose_tables, find_tables
+from afield.data.readers.label_tables import (
+    LabelTable,
+    choose_tables,
+    find_tables,
+    labels_by_file,
+    unread_labels,
+)
 from afield.data.readers.layouts import (
     ClassRoot,
     find_class_roots,

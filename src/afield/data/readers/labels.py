@@ -129,8 +129,8 @@ def _unknown_classes(
     ):
         for name in (name for name in names if key(name) not in known):
             nearest = get_close_matches(name, seen, n=1)
-            cure = f"Did you mean '{nearest[0]}'?" if nearest else "Check the spelling."
-            message = f"data.{setting} names '{name}', which is no class of {where}. {cure}"
+            fix = f"Did you mean '{nearest[0]}'?" if nearest else "Check the spelling."
+            message = f"data.{setting} names '{name}', which is no class of {where}. {fix}"
             yield Problem("unknown_class", where, message)
 
 

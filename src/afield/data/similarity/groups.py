@@ -11,10 +11,7 @@ _LARGEST_CHAIN = 2 / 3
 
 
 def independent_groups(
-    fingerprints: np.ndarray,
-    groups: np.ndarray | None = None,
-    labels: np.ndarray | None = None,
-    aligned: np.ndarray | None = None,
+    fingerprints: np.ndarray, groups: np.ndarray | None = None, labels: np.ndarray | None = None
 ) -> np.ndarray:
     """Per image a number from 0, which it shares with its group, copies and near-duplicates.
 
@@ -22,10 +19,8 @@ def independent_groups(
         groups: Per image, a number for the group that the data names, or 0 for none.
         labels: Per image, its class or predicted class. A fixed camera makes all of a class alike,
             and that is no reason to make one group of it.
-        aligned: More pairs of near-duplicates, found by aligning thumbnails.
     """
-    count = len(fingerprints)
-    pairs = near_duplicate_pairs(fingerprints, labels, aligned)
+    count, pairs = len(fingerprints), near_duplicate_pairs(fingerprints, labels)
     return components(count, pairs, *([] if groups is None else [pairs_of_equals(groups)]))
 
 

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from afield.errors import listing
 from afield.metrics.intervals import mean_interval
 from afield.studies.index import RunSlot
-from afield.studies.report.records import Study
-from afield.studies.report.selection import Candidate, Target, select
+from afield.studies.report.selection import Candidate, Study, Target, select
 
 AVERAGE = "average"
 ALL_DATA = "all"

@@ -11,7 +11,7 @@ from afield.errors import AfieldError, first_line
 from afield.runs.settings import requested_values
 from afield.storage.run_folder import RunFolder
 from afield.studies.index import FILE_NAME, RunSlot, SweepIndex, run_folder, state_of
-from afield.studies.report.records import Checkpoint, RunRecord, Study, accuracy, read_lines
+from afield.studies.report.selection import Checkpoint, RunRecord, Study, accuracy, read_lines
 from afield.studies.sweep.plan import describe
 
 _DEEPEST_RUN = 3
@@ -191,17 +191,8 @@ def read_domainbed_runs(folders: Sequence[Path], skipped: list[str]) -> Study:
         study.index.domains[run.dataset] = list(run.domains)
         for column in run.held_out:
             other = next((each for each in run.held_out if each != column), None)
-            study.index.places.append(
-                RunSlot(
-                    name,
-                    run.dataset,
-                    run.algorithm,
-                    column,
-                    run.trial_seed,
-                    run.hparams_seed,
-                    other,
-                )
-            )
+            cell = run.dataset, run.algorithm, column, run.trial_seed
+            study.index.places.append(RunSlot(name, *cell, run.hparams_seed, other))
     study.index.places.sort(key=lambda place: (place.dataset, place.row != "ERM", place.row))
     return study
 

@@ -14,8 +14,7 @@ from afield.files import PathLike
 from afield.storage.outputs import OutputFile
 from afield.studies.report.cells import AVERAGE, Cell, tabulate, target_of
 from afield.studies.report.collect import collect
-from afield.studies.report.records import Study
-from afield.studies.report.selection import RULES
+from afield.studies.report.selection import RULES, Study
 from afield.studies.report.tables import heading, tables_of
 from afield.views.pages import data_frame, data_url, render_page
 from afield.views.spreadsheet import as_csv

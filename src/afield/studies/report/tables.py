@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from afield.errors import listing
 from afield.studies.index import SMOKE_NOTICE
 from afield.studies.report.cells import ALL_DATA, AVERAGE, Cell
-from afield.studies.report.records import Study
-from afield.studies.report.selection import TITLES
+from afield.studies.report.selection import TITLES, Study
 from afield.views.tables import Table
 
 _COLUMNS_ARE = {

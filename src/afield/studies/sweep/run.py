@@ -20,8 +20,7 @@ from afield.studies.index import (
     run_folder,
     status_of,
 )
-from afield.studies.sweep.expansion import PlannedRun, expand
-from afield.studies.sweep.names import RunNames
+from afield.studies.sweep.expansion import PlannedRun, RunNames, expand
 from afield.studies.sweep.plan import Plan, read_plan
 from afield.studies.sweep.preflight import (
     DatasetInfo,

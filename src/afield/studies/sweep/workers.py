@@ -119,11 +119,8 @@ def _in_processes(
             for slot in set(range(len(devices))) - {slot for _, slot in busy.values()}:
                 if waiting:
                     run = waiting.pop()
-                    busy[
-                        pools[slot].submit(
-                            attempt, run, datasets[run.dataset], sweep, devices[slot]
-                        )
-                    ] = run, slot
+                    arguments = run, datasets[run.dataset], sweep, devices[slot]
+                    busy[pools[slot].submit(attempt, *arguments)] = run, slot
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
                 run, slot = busy.pop(future)
                 try:

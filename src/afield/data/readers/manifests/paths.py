@@ -285,14 +285,14 @@ def _none_found(source: Source, wanted: Wanted, root: Path, settings: DataSettin
     if _URL.match(wanted.paths[0]):
         return _url_error(source, wanted, 0, root)
     example = example_image(root)
-    cure = "That folder holds no images: set data.root to the one that does."
+    fix = "That folder holds no images: set data.root to the one that does."
     if example:
         way = "Correct" if settings.path_template else "Build the paths from columns with"
-        cure = (
+        fix = (
             f"The images there have paths like {example}. {way} data.path_template, as in "
             "FOLDER/{COLUMN}.jpg; if the listed images are elsewhere, set data.root."
         )
     return AfieldError(
         f"None of the files that {source} lists is in or below {root}; the first is "
-        f"'{wanted.paths[0]}'. {cure}"
+        f"'{wanted.paths[0]}'. {fix}"
     )

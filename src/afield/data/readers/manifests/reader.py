@@ -164,12 +164,12 @@ def _find_domains(
         if len({entry.domain for entry in entries}) > 1:
             found.reading.append("domains from the folders in the paths")
     elif table.kind in (PLAIN, "a DataFrame") and (table.spare or is_expected):
-        cure = "If it has several, add a column `domain`."
+        fix = "If it has several, add a column `domain`."
         if table.spare:
-            cure = f"If a column holds them ({listing(table.spare, 8)}), set data.domain_column."
+            fix = f"If a column holds them ({listing(table.spare, 8)}), set data.domain_column."
         message = (
             f"No column of {table.source} is known to hold domains, so it is one domain, "
-            f"'{found.entries[0].domain}'. {cure}"
+            f"'{found.entries[0].domain}'. {fix}"
         )
         found.problems.append(Problem("one_domain", str(table.source), message))
 

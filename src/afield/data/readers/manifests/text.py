@@ -10,7 +10,7 @@ from pathlib import Path
 from afield.data.images.formats import IMAGE_SUFFIXES, has_image_suffix
 from afield.data.names import name_key
 from afield.data.readers.manifests.columns import has_known_name, header_score, is_by_position
-from afield.data.readers.manifests.cvat import cvat_table
+from afield.data.readers.manifests.exports import cvat_table
 from afield.data.readers.manifests.header import HEADER_WITHIN, find_table
 from afield.data.readers.manifests.json_records import JSON_START, json_table
 from afield.data.readers.manifests.table import (
