@@ -36,6 +36,7 @@ from .runs.estimator import ImageClassifier as ImageClassifier
 from .runs.result import Run as Run
 from .runs.train import pretrain as pretrain
 from .runs.train import train as train
+from .runs.zero_shot import zero_shot as zero_shot
 from .serving.server import serve as serve
 from .site.site import Site as Site
 from .studies.crossval.result import CrossValidation as CrossValidation

@@ -104,6 +104,12 @@ def _without_labels(model: Predictor, site: FeatureTable, prior: np.ndarray | No
         warnings.append(f"--mix needs {_IMAGES_FOR_PRIOR} images or more, so it is not used.")
         prior = None
     about = {"class_mix_basis": "estimated" if prior is None else "stated", "warnings": warnings}
+    if prior is None and source.reference is None:
+        about["warnings"] = [
+            "A zero-shot model has no source images to measure a shift from, so its predictions "
+            "stay as they are. State the class prior with --mix, or give --labels."
+        ]
+        return adapted_model(model, source.head, features), source.head(features), about
     if prior is None:
         head = recentre(source, features)
         return adapted_model(model, head, features[:0]), head(features), about

@@ -59,7 +59,8 @@ class Assessment:
 
     Attributes:
         images: How many were tested. Of more than 2,000, that many are drawn from those `listed`.
-        verdict: "familiar" or "shifted". It is shifted if `agreement` is over `limit`.
+        verdict: "familiar" or "shifted". It is shifted if `agreement` is over `limit`. A zero-shot
+            model has nothing to compare with: every site is shifted, and the figures are None.
         to_label: The files to label, drawn at random. The first few are a fair sample too.
         novel: The fraction of the images whose novelty is above 1, which is 5% at the sources.
         answers: Each class's fraction of the model's predictions.
@@ -71,9 +72,9 @@ class Assessment:
 
     images: int
     verdict: str
-    agreement: float
-    limit: float
-    novel: float
+    agreement: float | None
+    limit: float | None
+    novel: float | None
     answers: dict[str, float]
     collapsed: str | None
     differences: dict[str, str]
@@ -164,7 +165,8 @@ def compare_site(
 ) -> Assessment:
     """The assessment of a site, with nothing to label. Only a few of the `images` are read."""
     rows = stream("assess").permutation(len(features))[:MOST_IMAGES]
-    test = compare_batch(features[rows], reference_of(model), len(model.sources))
+    reference, sources = reference_of(model), max(len(model.sources), 1)
+    test = reference and compare_batch(features[rows], reference, sources)
     classes, measured = model.classes, [images[row] for row in rows[:IMAGES_MEASURED]]
     in_files = all(isinstance(each, str | os.PathLike) for each in measured)
     appearance = measure_appearance(measured, model.preprocessing, threads=in_files)
@@ -178,17 +180,17 @@ def compare_site(
             f"The model predicts '{classes[top]}' for {counts[top] / len(rows):.0%} of the images. "
             "Either that class is so common here, or the model is failing."
         )
-    if test.verdict == "familiar" and len(rows) < _FEW_IMAGES:
+    if test and test.verdict == "familiar" and len(rows) < _FEW_IMAGES:
         warnings.append(
             f"With {len(rows)} image(s), only a large shift would show. Give {_FEW_IMAGES} or "
             "more, drawn at random."
         )
     return Assessment(
         images=len(rows),
-        verdict=test.verdict,
-        agreement=test.agreement,
-        limit=test.limit,
-        novel=test.novel,
+        verdict=test.verdict if test else "shifted",
+        agreement=test.agreement if test else None,
+        limit=test.limit if test else None,
+        novel=test.novel if test else None,
         answers=dict(zip(classes, predicted.tolist(), strict=True)),
         collapsed=classes[top] if collapsed else None,
         differences=differences(model.metadata.appearance or {}, appearance or {}),
@@ -239,7 +241,9 @@ def _draw(
 
 
 def _class_prior(model: Predictor) -> np.ndarray:
-    counts = np.array(model.metadata.class_prior or reference_of(model).features.counts, float)
+    reference, counts = model.metadata.reference, np.ones(len(model.classes))
+    if reference and model.sources:
+        counts = np.array(model.metadata.class_prior or reference.features.counts, float)
     return counts / counts.sum()
 
 

@@ -44,7 +44,8 @@ def refit_labelled(
         class_prior: Each class's fraction of the site, if the user has stated it.
     """
     classes, site = len(source.head.bias), np.concatenate([labelled, unlabelled])
-    means = source.reference.features.means[source.reference.features.counts > 0]
+    known = source.class_means
+    means = np.array(list(known.values())) if len(known) > 1 else site
     prior = _like_one_hot(source.head, means)
     penalty = _penalty(site if np.ptp(site, axis=0).any() else means, classes)
     frequencies = np.bincount(labels, weights, classes)
@@ -52,7 +53,7 @@ def refit_labelled(
         len(labels) + classes / 2
     )
 
-    points, extended = _with_missing_classes(labelled, labels, source)
+    points, extended = _with_missing_classes(labelled, labels, source, site)
     counts, targets = np.bincount(extended), np.eye(classes)[extended]
     balance = counts[counts > 0].mean() / counts[extended]
     head = ridge_solver(prior, points, balance, penalty)(targets)
@@ -93,8 +94,9 @@ def recentre(source: Source, features: np.ndarray) -> Head:
     """
     from scipy.optimize import nnls
 
-    gaussians = source.reference.features
-    logits = source.head(np.vstack([gaussians.means[gaussians.counts > 0], features.mean(axis=0)]))
+    if len(means := source.class_means) < 2:
+        return source.head
+    logits = source.head(np.vstack([*means.values(), features.mean(axis=0)]))
     logits -= logits.mean(axis=1, keepdims=True)
     corners = logits[:-1] - logits[-1]
     # The nearest point of a hull, as non-negative least squares (Lawson and Hanson, 1974).
@@ -159,9 +161,18 @@ def _offsets(logits: np.ndarray, class_prior: np.ndarray) -> np.ndarray:
 
 
 def _with_missing_classes(
-    points: np.ndarray, labels: np.ndarray, source: Source
+    points: np.ndarray, labels: np.ndarray, source: Source, site: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A class with no label gets one: its source mean, moved as the labelled classes have moved."""
+    """A class with no label gets one: its source mean, moved as the labelled classes have moved.
+
+    With no source means, it is the mean of the site's images that the head gives to the class.
+    """
+    if source.reference is None or len(source.class_means) < 2:
+        others = site[len(points) :]
+        predicted = Target().predict(source.head(others))
+        missing = np.setdiff1d(predicted, labels)
+        guesses = (others[predicted == c].mean(axis=0) for c in missing)
+        return np.vstack([points, *guesses]), np.append(labels, missing)
     gaussians = source.reference.features
     means, known = _CONTRACTION * gaussians.means, gaussians.counts > 0
     if not len(missing := np.setdiff1d(np.flatnonzero(known), labels)):

@@ -15,11 +15,19 @@ _IMAGES_FOR_STATISTICS = (40, 2000)
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A head, and the statistics of the features that it was fitted on."""
+    """A head, and the statistics of the features that it was fitted on, unless it is zero-shot."""
 
     head: Head
-    reference: FeatureStatistics
+    reference: FeatureStatistics | None
     temperature: float = 1.0
+
+    @property
+    def class_means(self) -> dict[int, np.ndarray]:
+        """The mean feature of each class that had source images."""
+        if self.reference is None:
+            return {}
+        gaussians = self.reference.features
+        return {int(c): gaussians.means[c] for c in np.flatnonzero(gaussians.counts)}
 
     @classmethod
     def of(cls, model: Predictor, *, original: bool = True) -> "Source":
@@ -36,13 +44,16 @@ class Source:
                 Head(stored[:, :-1], stored[:, -1]),
                 metadata.source_reference or reference,
             )
+            if not metadata.sources and not (metadata.adaptation or {}).get("tuned_on"):
+                reference = None  # A zero-shot model's statistics are all the site's.
         return cls(
             Head(head.weight.astype(float), head.bias.astype(float)), reference, model.temperature
         )
 
 
-def reference_of(model: Predictor) -> FeatureStatistics:
-    if model.metadata.reference is None:
+def reference_of(model: Predictor) -> FeatureStatistics | None:
+    """None for a zero-shot model, until it is adapted."""
+    if model.metadata.reference is None and model.sources:
         raise AfieldError(
             "This model has no statistics of its training images: its run did not finish, or it "
             "is an ONNX file from an early release. Finish the run, or export it again."

@@ -33,11 +33,12 @@ from afield.cli.site import site
 from afield.cli.soup import soup
 from afield.cli.sweep import status, sweep
 from afield.cli.train import train
+from afield.cli.zero_shot import zero_shot
 from afield.errors import AfieldError
 from afield.version import __version__
 
 _SECTIONS: dict[str, list[Any]] = {
-    "Train a model": [demo, check, train, crossval, evaluate],
+    "Train a model": [demo, check, train, zero_shot, crossval, evaluate],
     "Take it to a new site": [site, assess, adapt, calibrate],
     "Use and deploy it": [predict, export, serve, explain, restyle],
     "Run a study": [download, sweep, status, report, soup, pretrain],

@@ -63,7 +63,10 @@ class Backbone(nn.Module):
                 features = self.before_pooling(pooled_feature(self.network, images))
             else:
                 features = self.before_pooling(self.network(images))
-        return self.dropout(_as_vectors(features).float())
+        features = _as_vectors(features).float()
+        if self.spec.pool == "unit":
+            features = nn.functional.normalize(features)
+        return self.dropout(features)
 
     @property
     def has_class_token(self) -> bool:

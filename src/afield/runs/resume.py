@@ -21,6 +21,7 @@ _NOT_TRAINED = {
     "calibrated": "a calibrated model",
     "adapted": "an adapted model",
     "soup": "a soup of other runs",
+    "zero_shot": "a zero-shot model",
 }
 _CONFIG_KEYS = (
     *("command", "recipe", "given", "settings.method.name", "derived.backbone", "environment"),

@@ -17,6 +17,7 @@ _ADVICE = {
     "label more": "label more",
 }
 _MOST_CLASSES = 20
+NOTHING_TO_COMPARE = "a zero-shot model has no training images, so every site is new to it."
 
 
 def with_interval(value: float | None, ends: Sequence[float] | None) -> str:
@@ -40,6 +41,8 @@ def score_cells(scores: Mapping[str, Any]) -> list[list[str]]:
 
 
 def verdict_sentence(found: Mapping[str, Any]) -> str:
+    if found["limit"] is None:
+        return f"Shifted: {NOTHING_TO_COMPARE}"
     drawn = f" (of {found['listed']:,})" * (found["listed"] > found["images"] + found["unreadable"])
     start = f"{found['verdict'].capitalize()}: this batch of {counted(found['images'], 'image')}"
     known = "the images that the model was " + ("adapted to" if found["adapted"] else "trained on")
