@@ -67,7 +67,7 @@ def open_site(
     device: flags.Device = None,
     method: flags.OwnMethod = None,
 ) -> None:
-    """Start the web app: compare, label, choose a threshold, test, download."""
+    """Start the web app, to label, test and download."""
     from afield.site.server import serve_site
 
     browser = not no_browser and sys.stderr.isatty() and "SSH_CONNECTION" not in os.environ
@@ -152,7 +152,7 @@ def update(
     method: flags.OwnMethod = None,
     json: flags.Json = False,
 ) -> None:
-    """Refit the model to the labels as a new version, and use it if it is better."""
+    """Refit the model to the labels. Use the new version if it is better."""
     found = _open(folder, device, method).update()
     if json:
         return print_json(found.to_json())
@@ -174,7 +174,7 @@ def calibrate(
     method: flags.OwnMethod = None,
     json: flags.Json = False,
 ) -> None:
-    """Choose a decision rule on the calibration labels, as a new current version."""
+    """Choose a decision rule on the calibration labels. It makes a new current version."""
     rule: dict[str, Any] = {"recall": recall, "false_alarms": false_alarms, "threshold": threshold}
     opened = _open(folder, device, method)
     version = opened.calibrate(**rule, max_error=max_error, confidence=confidence)
@@ -192,7 +192,7 @@ def test(
     overwrite: flags.Overwrite = False,
     json: flags.Json = False,
 ) -> None:
-    """Score the current version on the test labels, and judge it by the criteria."""
+    """Score the current version on the test labels. The exit status is that of evaluate."""
     found = _open(folder, device, method).test(require or None, out, overwrite=overwrite)
     finish_evaluation(found, out, json)
 
