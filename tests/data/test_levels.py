@@ -10,7 +10,6 @@ from sklearn.metrics import roc_auc_score
 
 import afield
 from afield.data.images import read
-from afield.data.images.intensity import keeps_level
 from afield.data.images.levels import choose_intensity, tells_classes_apart
 from afield.data.images.read import read_image
 from afield.data.open import open_data
@@ -95,7 +94,7 @@ KINDS = {
 @pytest.mark.parametrize("make", KINDS.values(), ids=KINDS)
 def test_the_level_is_kept_where_it_is_the_class(tmp_path, caplog, make):
     intensity = chosen(tree(tmp_path, {"site": make}))
-    assert keeps_level(intensity)
+    assert intensity.startswith("measured ")
     assert brightest(make(1), "auto") == pytest.approx(brightest(make(0), "auto"), abs=3)
     assert brightest(make(1), intensity) > brightest(make(0), intensity) + 25
     assert not caplog.records

@@ -62,11 +62,6 @@ def parse_intensity(intensity: str) -> str | Window | list[MeasuredRange]:
     )
 
 
-def keeps_level(intensity: str) -> bool:
-    """Whether a grey level stands for one value in every image, which augmentation should keep."""
-    return not isinstance(parse_intensity(intensity), str)
-
-
 def to_8_bits(pixels: np.ndarray, low: float, high: float) -> np.ndarray:
     """Map `low`..`high` to 0..255. NaN becomes 0."""
     with np.errstate(over="ignore", invalid="ignore"):
