@@ -133,11 +133,12 @@ def test_a_wrong_cell_among_one_hot_columns_is_named(root):
 
 
 def test_unrelated_flags_are_not_one_hot(root):
-    lines = "path,male,smoker", *(f"007,{flags}" for flags in ("1,1", "0,0", "1,0", "0,1"))
+    flags = "1,1,i", "0,0,ii", "1,0,iii", "0,1,i"
+    lines = "path,male,smoker,stage", *(f"007,{each}" for each in flags)
     with pytest.raises(AfieldError, match=r"It could be 'male' \(0, 1\), 'smoker'"):
         read(root, *lines)
     catalogue = read(root, *lines, label_column="male,smoker", blank_label="none")
-    assert catalogue.classes == ("male", "male|smoker", "none", "smoker")
+    assert catalogue.classes == ("male", "none", "smoker")
 
 
 def task(image, *annotations):

@@ -13,6 +13,7 @@ from afield.config.options import Assignments
 from afield.data.checks.screening import Screener, Screening, why_unusable
 from afield.data.images.levels import choose_intensity
 from afield.data.images.preprocess import Preprocessing
+from afield.data.names import NO_LABELS
 from afield.data.open import DataSource, catalogue_of, list_data
 from afield.data.settings import DataSettings, data_settings
 from afield.data.stores import FileStore
@@ -107,6 +108,7 @@ def _report(screening: Screening, settings: DataSettings, reading: str) -> DataR
     catalogue = screening.catalogue
     names, counts = catalogue.classes, catalogue.counts()
     classes = [name for name, column in zip(names, counts.T, strict=True) if column.any()]
+    classes = [name for name in classes if name != NO_LABELS] or classes
     domains = {
         domain: {name: count for name, count in zip(names, row, strict=True) if count}
         for domain, row in zip(catalogue.domains, counts.tolist(), strict=True)

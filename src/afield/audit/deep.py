@@ -1,5 +1,6 @@
 """`check --deep`: near-duplicates, likely wrong labels and shortcuts, as problems."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from afield.errors import listing
 from afield.inference.features import FeatureTable, extract_features
 from afield.inference.image_set import ImageSet
 from afield.inference.predictor import Predictor
+
+log = logging.getLogger(__name__)
 
 _EXAMPLES_PER_CLASS, _CLASSES_SHOWN = 4, 3
 _ADVICE = {
@@ -116,6 +119,9 @@ def _harm(across: list[str]) -> str:
 
 
 def _suspects(catalogue: Catalogue, table: FeatureTable, groups: np.ndarray) -> Iterator[Finding]:
+    if catalogue.multi_label:
+        log.warning("Wrong labels are not looked for in multi-label data.")
+        return
     labels = catalogue.label_ids
     for suspect in suspect_labels(table.features, labels, catalogue.domain_ids, groups):
         path, probability = catalogue.name(suspect.position), suspect.probability

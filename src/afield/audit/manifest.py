@@ -25,7 +25,7 @@ def write_manifest(output: OutputFile, catalogue: Catalogue, entries: Sequence[E
         writer.writerow(header)
         for index in range(len(catalogue)):
             entry = entries[catalogue.rows["key"][index]]
-            label = catalogue.classes[catalogue.label_ids[index]]
+            label = catalogue.label(index)
             texts = {"label": label, "domain": entry.domain, "group": entry.group}
             cells = {name: text_cell(text) for name, text in texts.items()}
             cells["path"] = path_cell(_from(start, catalogue.name(index)))

@@ -61,7 +61,7 @@ def write_page(
         image.thumbnail((side, side))
         return {
             "url": image_url(image, "jpeg"),
-            "label": catalogue.classes[catalogue.label_ids[index]],
+            "label": catalogue.label(index),
             "name": catalogue.key(index) if is_file else name,
             "file": Path(name).absolute().as_uri() if is_file else None,
         }

@@ -1,14 +1,14 @@
 """The list of a data set's images with their domains and classes."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from afield.data.images.read import unreadable_as_error
-from afield.data.names import Part, name_key, tidy
+from afield.data.names import NO_LABELS, SEVERAL, UNSURE, Part, name_key, tidy
 from afield.data.problems import Problem
 from afield.data.stores import PackedStrings, Store
 from afield.errors import listing, unknown_name
@@ -52,6 +52,9 @@ class Catalogue:
     """Labelled images in order of domain, class and path, or unlabelled ones as they were given.
 
     It holds no Python object per image, except the rows of a DataFrame or an unlabelled table.
+
+    In multi-label data, `marks` has a row for each spelling and a column for each class: 1, 0, or
+    -1 where that is not known. `NO_LABELS` is then a class too, if an image has no label.
     """
 
     domains: tuple[str, ...]
@@ -66,6 +69,7 @@ class Catalogue:
     group_kind: GroupKind = ""
     group_source: str = ""  # In words, such as "the column 'patient'".
     skipped: tuple[str, ...] = ()  # The images that were left out because their label is blank.
+    marks: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -80,8 +84,15 @@ class Catalogue:
 
     @property
     def label_ids(self) -> np.ndarray:
-        """Per image, an index into `classes`, or -1. For a model's classes, use `labels_for`."""
+        """Per image, an index into `classes`, or -1. For a model's classes, use `labels_for`.
+
+        Of several labels it is the rarest in the image's domain, by which splits are stratified.
+        """
         return self.rows["label"]
+
+    @property
+    def multi_label(self) -> bool:
+        return self.marks is not None
 
     @property
     def parts(self) -> np.ndarray:
@@ -107,6 +118,12 @@ class Catalogue:
         """The name of an image's domain."""
         return self.domains[self.domain_ids[index]]
 
+    def label(self, index: int) -> str:
+        """An image's class, or all of its labels as a table's cell has them."""
+        if self.marks is None:
+            return self.classes[self.label_ids[index]]
+        return label_text(self.marks[self.rows["spelling"][index]], self.classes)
+
     def key(self, index: int) -> str:
         """An image's path within the data, or its index within its data set."""
         return self.keys[int(self.rows["key"][index])]
@@ -131,17 +148,41 @@ class Catalogue:
     def classes_of(self, domains: Iterable[str]) -> tuple[str, ...]:
         """The sorted classes that these domains have, spelt as most of them spell each."""
         rows = self.rows[self.indices_of(domains)]
+        if self.marks is not None:
+            is_given = (self.marks[np.unique(rows["spelling"])] == 1).any(axis=0)
+            names = (self.classes[each] for each in np.flatnonzero(is_given))
+            return tuple(name for name in names if name != NO_LABELS)
         return tuple(sorted(_usual_spellings(rows, self.spellings).values()))
 
+    def classes_only_in(self, images: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """The indices of the classes that some of `images` have, and none of `others`."""
+        if self.marks is None:
+            return np.setdiff1d(self.label_ids[images], self.label_ids[others])
+        given = (self.marks == 1) & (np.array(self.classes) != NO_LABELS)
+        own, rest = (given[self.rows["spelling"][x]].any(axis=0) for x in (images, others))
+        return np.flatnonzero(own & ~rest)
+
     def labels_for(self, classes: Sequence[str]) -> np.ndarray:
-        """Per image, the index of its class in `classes`, or -1 where that has no such class."""
+        """Per image, the index of its class in `classes`, or -1 where that has no such class.
+
+        For multi-label data, a row of `marks` with a column for each of `classes`.
+        """
         exact = {name: index for index, name in enumerate(classes)}
         loose = {name_key(name): index for index, name in enumerate(classes)}
+        if self.marks is not None:
+            marks = np.zeros((len(self.marks), len(classes)), np.int8)
+            for name, column in zip(self.classes, self.marks.T, strict=True):
+                if (place := exact.get(name, loose.get(name_key(name)))) is not None:
+                    marks[:, place] = column
+            return marks[self.rows["spelling"]]
         by_spelling = [exact.get(tidy(s), loose.get(name_key(s), -1)) for s in self.spellings]
         return np.array(by_spelling, np.int64)[self.rows["spelling"]]
 
     def counts(self) -> np.ndarray:
         """The number of images, domains x classes."""
+        if self.marks is not None:
+            spellings = (self.rows["spelling"][self.indices(name)] for name in self.domains)
+            return np.array([(self.marks[each] == 1).sum(axis=0) for each in spellings])
         shape = len(self.domains), len(self.classes)
         cells = self.domain_ids.astype(np.int64) * shape[1] + self.label_ids
         return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
@@ -157,6 +198,7 @@ def build_catalogue(
     problems: Iterable[Problem] = (),
     *,
     exact_names: bool = False,
+    multi_label: bool = False,
 ) -> Catalogue:
     """Build a catalogue. Labelled entries are sorted in place; unlabelled ones keep their order."""
     if is_labelled := any(entry.label for entry in entries):
@@ -170,8 +212,13 @@ def build_catalogue(
     rows["part"] = [entry.part for entry in entries]
     rows["group"] = [derive_seed(entry.group) | 1 if entry.group else 0 for entry in entries]
 
-    rows["label"], classes = -1, []
-    if is_labelled:
+    rows["label"], classes, marks = -1, [], None
+    if multi_label:
+        classes, marks = _marks(spellings, tidy if exact_names else name_key)
+        for domain in range(len(domains)):
+            own = rows["domain"] == domain
+            rows["label"][own] = _rarest(marks, rows["spelling"][own])
+    elif is_labelled:
         keys = [tidy(name) if exact_names else name_key(name) for name in spellings]
         rows["label"] = _positions(keys, sorted(set(keys)))[rows["spelling"]]
         usual = _usual_spellings(rows, spellings)
@@ -189,8 +236,40 @@ def build_catalogue(
         rows=rows,
         group_names=PackedStrings.pack(entry.group for entry in entries),
         table_rows=tuple(entry.row for entry in entries) if has_rows else (),
+        marks=marks,
     )
-    return replace(catalogue, problems=(*problems, *_merged_classes(catalogue)))
+    merged = () if multi_label else _merged_classes(catalogue)
+    return replace(catalogue, problems=(*problems, *merged))
+
+
+def label_text(marks: np.ndarray, classes: Sequence[str]) -> str:
+    """One image's labels, such as `sea|?sunset`, from a 1, 0 or -1 for each class."""
+    names = (UNSURE * bool(marks[c] < 0) + classes[c] for c in np.flatnonzero(marks))
+    return SEVERAL.join(name for name in names if name != NO_LABELS) or NO_LABELS
+
+
+def _marks(cells: Sequence[str], key: Callable[[str], str]) -> tuple[list[str], np.ndarray]:
+    """The labels in these cells, each in its commonest spelling, and the `marks` of the cells."""
+    parts = [cell.split(SEVERAL) for cell in cells]
+    for each in parts:
+        each += [NO_LABELS] * all(part.startswith(UNSURE) for part in each)
+    uses = Counter(tidy(part.removeprefix(UNSURE) or part) for each in parts for part in each)
+    usual = {key(name): name for name in sorted(uses, key=lambda name: (uses[name], name))}
+    classes = sorted(usual.values())
+    places = {key(name): place for place, name in enumerate(classes)}
+    marks = np.zeros((len(cells), len(classes)), np.int8)
+    for row, each in enumerate(parts):
+        for part in sorted(each, key=lambda part: not part.startswith(UNSURE)):
+            name = part.removeprefix(UNSURE) or part
+            marks[row, places[key(tidy(name))]] = 1 if name == part else -1
+    return classes, marks
+
+
+def _rarest(marks: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """For each of these rows of `marks`, its label that the fewest of them have."""
+    distinct, inverse, counts = np.unique(cells, return_inverse=True, return_counts=True)
+    given = marks[distinct] == 1
+    return np.where(given, counts @ given, np.inf).argmin(axis=1)[inverse]
 
 
 def _image_folder_order(entry: Entry) -> str:

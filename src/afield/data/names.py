@@ -15,6 +15,8 @@ _IMAGE_FOLDER = re.compile(r"(image|img|jpegimage)s?")
 _WORD = re.compile(r"([^\W\d_]+)\d*")
 
 SEVERAL = "|"  # Joins the labels of an image that has several.
+NO_LABELS = "(none)"  # Stands for the labels of an image that has none of them.
+UNSURE = "?"  # Starts a label that an image may or may not have.
 
 
 class Part(IntEnum):

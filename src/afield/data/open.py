@@ -58,7 +58,11 @@ def catalogue_of(found: Listing, settings: DataSettings) -> Catalogue:
     """The catalogue of a listing, whose entries are put in the catalogue's order."""
     return replace(
         build_catalogue(
-            found.entries, found.store, found.problems, exact_names=settings.exact_names
+            found.entries,
+            found.store,
+            found.problems,
+            exact_names=settings.exact_names,
+            multi_label=found.multi_label,
         ),
         group_kind=found.group_kind,
         group_source=found.group_source,

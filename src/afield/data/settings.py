@@ -109,6 +109,11 @@ class DataSettings:
     )
     drop: tuple[str, ...] = setting((), "Classes to leave out.")
     positive: str = setting("", "Train on this label against all the others.")
+    multi_label: Literal["auto", "always", "never"] = setting(
+        "auto",
+        "Whether an image has any number of labels. auto: if a table gives one image several. "
+        "never: each combination is a class.",
+    )
 
     @property
     def links_near_duplicates(self) -> bool:

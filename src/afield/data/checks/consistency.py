@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from afield.data.catalogue import Catalogue
-from afield.data.names import Part
+from afield.data.names import NO_LABELS, Part
 from afield.data.problems import Problem, counted
 from afield.errors import listing
 
@@ -26,7 +26,7 @@ def duplicate_problems(catalogue: Catalogue, digests: np.ndarray) -> Iterator[Pr
     """Sets of images with the same content. A digest of 0 matches nothing."""
     for copies in _sets_of_equals(digests):
         names = [catalogue.name(index) for index in copies]
-        labels = [catalogue.classes[i] for i in np.unique(catalogue.label_ids[copies])]
+        labels = sorted(set(map(catalogue.label, copies)))
         same = f"{listing(names, 4)} are the same image"
         if len(set(names)) == 1:
             same = f"{names[0]} is listed {len(names)} times"
@@ -77,7 +77,7 @@ def class_problems(catalogue: Catalogue, domains: Sequence[str]) -> Iterator[Pro
     """Classes that are missing from a domain, rare, or typical of a single domain."""
     domains = sorted(set(domains))
     counts = catalogue.counts()[[catalogue.domains.index(domain) for domain in domains]]
-    present = np.flatnonzero(counts.sum(axis=0))
+    present = [c for c in np.flatnonzero(counts.sum(axis=0)) if catalogue.classes[c] != NO_LABELS]
     counts, classes = counts[:, present], [catalogue.classes[label] for label in present]
     for domain, row in zip(domains, counts, strict=True):
         if missing := [f"'{classes[label]}'" for label in np.flatnonzero(row == 0)]:
@@ -112,9 +112,9 @@ def class_problems(catalogue: Catalogue, domains: Sequence[str]) -> Iterator[Pro
 
 def untrained_classes(catalogue: Catalogue, inspected: np.ndarray) -> Iterator[Problem]:
     """Classes that the data's own split scores but never trains on."""
-    labels, is_scored = catalogue.label_ids[inspected], catalogue.parts[inspected] > Part.TRAIN
+    is_scored = catalogue.parts[inspected] > Part.TRAIN
     if not is_scored.all():
-        for label in np.setdiff1d(labels[is_scored], labels[~is_scored]):
+        for label in catalogue.classes_only_in(inspected[is_scored], inspected[~is_scored]):
             name = catalogue.classes[label]
             message = (
                 f"The given split has class '{name}' only among its val and test images, so it "

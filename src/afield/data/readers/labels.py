@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from difflib import get_close_matches
 
-from afield.data.names import SEVERAL, name_key, tidy, value_key
+from afield.data.names import NO_LABELS, SEVERAL, UNSURE, name_key, tidy, value_key
 from afield.data.problems import Problem, counted
 from afield.data.readers.listing import Listing
 from afield.data.settings import SKIP, DataSettings, pairs_of
@@ -22,10 +22,23 @@ def is_placeholder(name: str) -> bool:
     return bool(_PLACEHOLDER.fullmatch(name))
 
 
+def has_several(labels: Collection[str], settings: DataSettings) -> bool:
+    """Whether a table with these distinct cells gives an image any number of labels."""
+    if settings.multi_label != "auto" or not any(labels):
+        return settings.multi_label == "always" and any(labels)
+    separator = _separator(labels)
+    if separator == SEVERAL or (NO_LABELS in labels and any(map(_is_unsure, labels))):
+        return True
+    return bool(separator) and _parts_recur(labels, separator, separator != ";")
+
+
 def relabel(found: Listing, where: str, settings: DataSettings) -> None:
     """Apply `data.blank_label`, `rename`, `drop` and `positive`, in that order, in place."""
     counts = Counter(entry.label for entry in found.entries)
-    separator = _separator(counts)
+    separator, always = _separator(counts), settings.multi_label == "always"
+    if always and not separator:
+        separator = next((each for each in ";,+ " if _parts_recur(counts, each)), "")
+    is_multi = always or found.multi_label
     key = tidy if settings.exact_names else value_key
     renames = {key(old): new for old, new in pairs_of("rename", settings.rename).items()}
     dropped = set(map(key, settings.drop))
@@ -42,14 +55,26 @@ def relabel(found: Listing, where: str, settings: DataSettings) -> None:
             label = "" if settings.blank_label == SKIP else spelt(settings.blank_label)
         is_whole = not separator or key(label) in renames or key(label) in dropped
         parts = [label] if is_whole else _split(label, separator)
-        renamed = [spelt(renames[key(part)]) if key(part) in renames else part for part in parts]
-        seen.update(parts, renamed)
-        pairs = zip(parts, renamed, strict=True)
-        return list(dict.fromkeys(b for a, b in pairs if b and not {key(a), key(b)} & dropped))
+        kept = []
+        for part in parts:
+            prefix = UNSURE * (is_multi and _is_unsure(part))
+            old = part.removeprefix(prefix)
+            new = spelt(renames[key(old)]) if key(old) in renames else old
+            seen.update((old, new))
+            if new and not {key(old), key(new)} & dropped:
+                kept.append(prefix + new)
+        return list(dict.fromkeys(kept))
 
     parts = {label: kept_parts(label) for label in counts}
     found.problems += _unknown_classes(where, seen, key, settings)
-    if settings.positive:
+    found.multi_label = not settings.positive and (
+        always or (is_multi and any(x[1:] or any(map(_is_unsure, x)) for x in parts.values()))
+    )
+    if found.multi_label:
+        labels = {old: _label_set(old, new) for old, new in parts.items()}
+        found.reading.append("any number of labels for each image")
+        found.problems += [] if always else _multi_label_note(where, labels, counts)
+    elif settings.positive:
         labels = _one_against_the_rest(parts, key, settings.positive)
         found.reading.append(f"'{settings.positive}' against the rest")
     else:
@@ -109,6 +134,37 @@ def _separator(labels: Collection[str]) -> str:
     return ""
 
 
+def _parts_recur(labels: Collection[str], separator: str, mostly: bool = True) -> bool:
+    """Whether the parts of joined cells are labels in their own right, unlike the words of names."""
+    split = [{*map(name_key, _split(label, separator))} for label in labels]
+    uses = Counter(part for parts in split for part in parts)
+    recurs = [uses[part] > 1 for parts in split if len(parts) > 1 for part in parts]
+    return 2 * sum(recurs) > len(recurs) if mostly else any(recurs)
+
+
+def _is_unsure(part: str) -> bool:
+    return part.startswith(UNSURE) and not is_placeholder(part)
+
+
+def _label_set(cell: str, parts: list[str]) -> str:
+    """One spelling for every order. An image whose labels were all dropped has none."""
+    if not parts and (not cell or is_placeholder(cell)):
+        return ""
+    return SEVERAL.join(sorted({*parts} - {NO_LABELS})) or NO_LABELS
+
+
+def _multi_label_note(where: str, labels: dict[str, str], counts: Counter[str]) -> list[Problem]:
+    several = [old for old, new in labels.items() if SEVERAL in new or _is_unsure(new)]
+    example = max(several, key=counts.__getitem__, default="")
+    message = (
+        f"{where} gives several labels, such as '{example}', to "
+        f"{counted(sum(counts[old] for old in several), 'image')}, so the task is multi-label. "
+        "To train on one label against the rest, set data.positive=LABEL. To confirm, set "
+        "data.multi_label=always."
+    )
+    return [Problem("several_labels", where, message)]
+
+
 def _one_against_the_rest(
     parts: dict[str, list[str]], key: Callable[[str], str], positive: str
 ) -> dict[str, str]:
@@ -116,7 +172,11 @@ def _one_against_the_rest(
     if not (meant := [name for name in names if key(name) == key(positive)]):
         raise AfieldError(f"Setting data.positive: {unknown_name('class', positive, names)}")
     classes = {True: meant[0], False: f"not {meant[0]}"}
-    return {old: classes[bool({*new} & {*meant})] if new else "" for old, new in parts.items()}
+    unsure = {UNSURE + name for name in meant}
+    return {
+        old: classes[bool({*new} & {*meant})] if new and not unsure & {*new} else ""
+        for old, new in parts.items()
+    }
 
 
 def _unknown_classes(
@@ -141,9 +201,9 @@ def _several_labels(where: str, several: dict[str, int], separator: str) -> Iter
             "several_labels",
             where,
             f"{where} gives several labels, such as '{example}', to "
-            f"{counted(sum(several.values()), 'image')}. A model predicts one class, so each "
-            "combination is read as a class of its own. To train on one label against the rest, "
-            f"set data.positive='{_split(example, separator)[0]}'.",
+            f"{counted(sum(several.values()), 'image')}. Each combination is read as a class of "
+            "its own. To train on separate labels, set data.multi_label=always; on one against "
+            f"the rest, data.positive='{_split(example, separator)[0]}'.",
         )
 
 

@@ -18,6 +18,7 @@ class Listing:
     skipped: list[str] = field(default_factory=list)  # The keys of images with a blank label.
     group_kind: GroupKind = ""
     group_source: str = ""
+    multi_label: bool = False
 
     def note_groups(self, kind: GroupKind, source: str) -> None:
         """Record where groups came from. Of several kinds, the first counts."""

@@ -198,15 +198,17 @@ def _stratified_parts(
 
 
 def _warn_of_unseen_classes(catalogue: Catalogue, sources: Sequence[str], split: Split) -> None:
-    known = catalogue.label_ids[catalogue.indices_of(sources)]
     for domain, indices in split.test.items():
         labels = catalogue.label_ids[indices]
-        unseen = labels[~np.isin(labels, known)]
-        if len(unseen):
+        lacking = catalogue.classes_only_in(indices, catalogue.indices_of(sources))
+        names = listing(f"'{catalogue.classes[label]}'" for label in lacking)
+        if len(lacking) and catalogue.multi_label:
+            logger.warning("No source has %s, so the scores of '%s' leave it out.", names, domain)
+        elif len(unseen := labels[np.isin(labels, lacking)]):
             logger.warning(
                 "No source has %s, so %s of the %s in held-out '%s' count as wrong. "
                 "Add these classes to a source, or remove them.",
-                listing(f"'{catalogue.classes[label]}'" for label in np.unique(unseen)),
+                names,
                 f"{len(unseen):,}",
                 counted(len(labels), "image"),
                 domain,

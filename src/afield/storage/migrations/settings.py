@@ -20,6 +20,7 @@ REMOVED: dict[str, tuple[Any, str | None]] = {
 ADDED: dict[str, Any] = {
     "data.group_near_duplicates": False,
     "data.groups_from_names": False,
+    "data.multi_label": "never",
 }
 # Key: a function from its old value to today's.
 CONVERTED: dict[str, Callable[[Any], Any]] = {}

@@ -3,12 +3,12 @@
 import ast
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from string import Formatter
 
-from afield.data.names import SEVERAL, tidy
+from afield.data.names import NO_LABELS, SEVERAL, UNSURE, tidy
 from afield.data.readers.manifests.columns import position_of
 from afield.data.readers.manifests.table import (
     MAX_CELL_LENGTH,
@@ -19,6 +19,7 @@ from afield.data.readers.manifests.table import (
     check_size,
     row_error,
 )
+from afield.data.settings import SKIP, DataSettings
 from afield.errors import AfieldError
 
 Reader = Callable[[Row], str]
@@ -27,7 +28,9 @@ _PADDING = re.compile(r"^[\s\u200b]+|[\s\u200b]+$")
 _LIST_AS_TEXT = re.compile(r"""\[["'].*["']\]|\{"choices":.*\}""")
 _TRUTH = {"1": True, "1.0": True, "1,0": True, "true": True}
 _TRUTH |= {"0": False, "0.0": False, "0,0": False, "false": False, "": False}
-# Columns of 0 and 1 that exclude each other less often are taken for unrelated facts.
+_MINUS_ONE = {"-1", "-1.0", "-1,0"}
+_NOT_KNOWN = {*_MINUS_ONE, "?", "na", "nan", "n/a", "#n/a"}
+# Columns of 0 and 1 that exclude each other less often are no single label.
 _LEAST_ONE_HOT = 0.8
 
 
@@ -130,11 +133,64 @@ def one_hot_reader(source: Source, header: Row, positions: list[int]) -> Reader:
     return read
 
 
-def _is_binary(rows: Sequence[Row], position: int) -> bool:
+def overlap(rows: Sequence[Row], positions: list[int]) -> bool:
+    """Whether a row has 1 in several of these columns."""
+    return any(sum(bool(_truth(row, p)) for p in positions) > 1 for row in rows)
+
+
+def multi_label_columns(header: Row, rows: Sequence[Row], taken: dict[str, int]) -> list[int]:
+    """The columns of 0 and 1, if the table has little else. A few among others are mere facts."""
+    # Two groups are of no use, so such a column is a label like `person`.
+    roles = {position for role, position in taken.items() if role != "group"}
+    free = [p for p, name in enumerate(header.cells) if name.strip() and p not in roles]
+    binary = [position for position in free if _is_binary(rows, position, _NOT_KNOWN)]
+    others = {*free} - {*binary, *taken.values()}
+    return binary if len(binary) > max(2 * len(others), 1) else []
+
+
+def multi_label_reader(
+    source: Source, header: Row, rows: Sequence[Row], positions: list[int], settings: DataSettings
+) -> Reader | None:
+    """Like `one_hot_reader`, with labels that are not known. None if the columns are one-hot.
+
+    A blank is not known where its column has zeros too, and -1 is 0 in a table of 1 and -1 alone.
+    """
+    values = {p: {row.cell(p).lower() for row in rows} for p in positions}
+    used = set().union(*values.values())
+    if settings.multi_label == "never" or not (
+        settings.multi_label == "always"
+        or (used & _NOT_KNOWN and settings.label_column)
+        or overlap(rows, positions)
+    ):
+        return None
+    zeros = {value for value, truth in _TRUTH.items() if value and not truth}
+    meaning: dict[str, bool | None] = dict.fromkeys(_NOT_KNOWN) | _TRUTH
+    if not used & {"", *zeros}:
+        meaning |= dict.fromkeys(_MINUS_ONE, False)
+    open_blanks = {p for p in positions if values[p] & zeros and settings.blank_label != "0"}
+    names = {position: read_cell(source, header, "label", position) for position in positions}
+
+    def read(row: Row) -> str:
+        labels = []
+        for position, name in names.items():
+            if (cell := row.cell(position).lower()) not in meaning:
+                raise _not_one_hot(source, row, name, row.cell(position))
+            if meaning[cell] is None or (not cell and position in open_blanks):
+                labels.append(UNSURE + name)
+            elif meaning[cell]:
+                labels.append(name)
+        if not labels and settings.blank_label not in ("", "0", SKIP):
+            return settings.blank_label
+        return SEVERAL.join(labels) or NO_LABELS
+
+    return read
+
+
+def _is_binary(rows: Sequence[Row], position: int, more: Collection[str] = ()) -> bool:
     """A few other values are taken for mistakes, which reading their rows will name."""
     counts = Counter(row.cell(position).lower() for row in rows)
     del counts[""]
-    mistakes = sum(count for value, count in counts.items() if value not in _TRUTH)
+    mistakes = sum(count for value, count in counts.items() if value not in {*_TRUTH, *more})
     return mistakes < counts.total() / 10
 
 

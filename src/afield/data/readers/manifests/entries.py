@@ -11,12 +11,15 @@ from pathlib import Path
 
 from afield.data.catalogue import Columns, Entry
 from afield.data.images.formats import has_image_suffix
-from afield.data.names import Part, part_named, tidy, value_key
+from afield.data.names import NO_LABELS, Part, part_named, tidy, value_key
 from afield.data.problems import Problem, counted
-from afield.data.readers.labels import is_placeholder
+from afield.data.readers.labels import has_several, is_placeholder
 from afield.data.readers.manifests.cells import (
     Reader,
     data_rows,
+    multi_label_columns,
+    multi_label_reader,
+    overlap,
     one_hot_columns,
     one_hot_reader,
     one_hot_with_label,
@@ -35,7 +38,9 @@ from afield.data.readers.manifests.columns import (
 )
 from afield.data.readers.manifests.paths import Wanted, locate
 from afield.data.readers.manifests.table import (
+    COCO,
     COMPOUND,
+    VOC,
     Manifest,
     NoLabelsError,
     Row,
@@ -49,6 +54,7 @@ from afield.errors import AfieldError, listing
 
 _PLURALS = {"path": "paths", "label": "classes", "domain": "domains", "group": "groups"}
 _PLURALS |= {"split": "the split"}
+_SEVERAL_COLUMNS = "the 0/1 columns"
 _NO_GROUP = {"anonymous", "anonymized", "anonymised", "anon", "unknown", "none", "na", "-"}
 # A column such as `location` with more blanks than this is a note, not a list of domains.
 _MOST_BLANK_DOMAINS = 0.05
@@ -67,6 +73,7 @@ class TableEntries:
     spare: list[str]  # The columns that have no role.
     problems: list[Problem] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # The keys of rows with a blank label.
+    multi_label: bool = False
 
     @property
     def reading(self) -> str:
@@ -110,6 +117,7 @@ def read_entries(
     Unless `labelled`, only paths and groups are read, and each entry carries its whole row.
     """
     readers, roles, spare, rows = _readers(source, table, root, settings, labelled)
+    blanks: list[int] = []
     names = [] if labelled else _distinct_names(table.header)
     found = TableEntries(source, table.kind, root, [], roles, numbers := array("q"), spare)
     parts = {
@@ -125,10 +133,11 @@ def read_entries(
         if not cells["path"]:
             raise row_error(source, row.number, "the path is empty. Fill it in, or remove the row.")
         if cells.get("label") == "" and not settings.blank_label:
-            if not table.skips_blanks and is_selected(cells["path"]):
-                raise _blank(source, row.number, "label")
-            found.skipped += filter(is_selected, [cells["path"]])
-            continue
+            if not is_selected(cells["path"]):
+                continue
+            blanks.append(row.number)
+            if not part_named(parts.get(value_key(split := cells.get("split", "")), split)):
+                cells["split"] = ""  # The row may yet be left out.
         part = _part(source, row, cells["split"], parts) if cells.get("split") else Part.NONE
         domain, label = sys.intern(cells.get("domain", "")), sys.intern(cells.get("label", ""))
         # Merging two groups by mistake is cheap; splitting one leaks. pandas writes 12 as 12.0.
@@ -137,6 +146,10 @@ def read_entries(
         whole = None if labelled else _whole_row(names, row)
         found.entries.append(Entry(domain, label, cells["path"], part, group, whole))
         numbers.append(row.number)
+    in_columns = roles.get("label", "").startswith(_SEVERAL_COLUMNS)
+    found.multi_label = in_columns or has_several({e.label for e in found.entries}, settings)
+    if blanks:
+        _settle_blank_labels(found, table, blanks[0])
     if not found.entries:
         if found.skipped:
             raise NoLabelsError(f"{source} gives no image a label. Export it once they have some.")
@@ -208,8 +221,12 @@ def _readers(
     elif seeks_label and not marks:
         if "label" in columns:
             marks = one_hot_with_label(header, head, columns)
-        elif (rows := list(rows)) and not (marks := one_hot_columns(header, rows, columns)):
-            raise no_label_column(source, header, rows, columns)
+        elif rows := list(rows):
+            marks = one_hot_columns(header, rows, columns)
+            if settings.multi_label != "never" and (not marks or overlap(rows, marks)):
+                marks = multi_label_columns(header, rows, columns) or marks
+            if not marks:
+                raise no_label_column(source, header, rows, columns)
     columns = {role: position for role, position in columns.items() if position not in marks}
     if not labelled and "group" in columns:  # An odd cell there is no reason not to predict.
         readers["group"] = lambda row: tidy(row.cell(columns["group"]).strip(COMPOUND))
@@ -221,8 +238,10 @@ def _readers(
             readers.setdefault(role, partial(read_cell, source, role=role, position=columns[role]))
             roles.setdefault(role, table.name_of(columns[role]))
         elif role == "label" and marks:
-            readers[role] = one_hot_reader(source, header, marks)
-            roles[role] = f"the one-hot columns {listing(map(table.name_of, marks), 5)}"
+            several = multi_label_reader(source, header, rows := list(rows), marks, settings)
+            readers[role] = several or one_hot_reader(source, header, marks)
+            kind = _SEVERAL_COLUMNS if several else "the one-hot columns"
+            roles[role] = f"{kind} {listing(map(table.name_of, marks), 5)}"
     # `assess` and its labelling page write these two columns, which hold no domains.
     own = (i for i, name in enumerate(header.cells) if name in ("purpose", "status"))
     used = {*columns.values(), *marks, *own}
@@ -259,6 +278,19 @@ def _blank(source: Source, number: int, role: str) -> AfieldError:
     if role == "domain":
         cause += f" If the column holds no domains, set data.domain_column={NO_COLUMN}"
     return row_error(source, number, cause)
+
+
+def _settle_blank_labels(found: TableEntries, table: Manifest, first: int) -> None:
+    """Among several labels, a blank is none of them, unless the format lists unlabelled images."""
+    entries = found.entries
+    if found.multi_label and (not table.skips_blanks or table.kind in (COCO, VOC)):
+        found.entries = [entry._replace(label=entry.label or NO_LABELS) for entry in entries]
+    elif table.skips_blanks:
+        found.skipped += [entry.key for entry in entries if not entry.label]
+        found.numbers = [n for n, entry in zip(found.numbers, entries, strict=True) if entry.label]
+        found.entries = [entry for entry in entries if entry.label]
+    else:
+        raise _blank(found.source, first, "label")
 
 
 def _settle_blank_domains(found: TableEntries, settings: DataSettings) -> None:

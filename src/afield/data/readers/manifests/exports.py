@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 from afield.data.images.formats import has_image_suffix
 from afield.data.names import SEVERAL, name_key, part_named
 from afield.data.readers.manifests.columns import likeliest_labels, may_be_label, peeked
-from afield.data.readers.manifests.table import Manifest, Row, check_size
+from afield.data.readers.manifests.table import COCO, Manifest, Row, check_size
 from afield.errors import AfieldError
 
 Record = dict[str, Any]
@@ -167,7 +167,7 @@ def _is_list_of_objects(value: Any) -> bool:
 
 EXPORTS = (
     Export(
-        "a COCO file",
+        COCO,
         lambda first: _is_list_of_objects(first.get("images")) and "categories" in first,
         _coco,
     ),

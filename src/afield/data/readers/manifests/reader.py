@@ -58,6 +58,7 @@ def listing_of(
     """The listing of a single table. `name` is that of its domain, if it has no others."""
     reading = [f"{found.source} as {found.kind}: {found.reading}"]
     result = Listing(found.entries, store, reading, found.problems, found.skipped)
+    result.multi_label = found.multi_label
     _note_groups(result, found)
     if "domain" in found.roles:
         result.entries, problems = merge_domain_spellings(str(found.source), result.entries)
@@ -108,6 +109,7 @@ def join_tables(
             for e, key in zip(table.entries, keys, strict=True)
         )
         result.problems += table.problems
+        result.multi_label |= table.multi_label
         result.skipped += keys_from(root, table, table.skipped)
         _note_groups(result, table)
     for kind, how in dict.fromkeys((table.kind, table.reading) for table in tables):

@@ -13,6 +13,7 @@ MAX_CELL_LENGTH = 4096
 # Stands for a list or a record in a cell. It is refused only if its column is used.
 COMPOUND = "\0"
 PLAIN = "a manifest"  # As against a tool's export.
+COCO, VOC = "a COCO file", "Pascal VOC's lists"
 
 Source = Path | str  # A manifest, or what messages call a table in memory.
 

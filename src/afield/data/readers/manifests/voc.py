@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from afield.data.names import SEVERAL
-from afield.data.readers.manifests.table import MAX_BYTES, Manifest, Row, check_size, row_error
+from afield.data.readers.manifests.table import MAX_BYTES, VOC, Manifest, Row, check_size, row_error
 from afield.files import read_text
 
 VOC_FOLDER = ("ImageSets", "Main")
@@ -49,4 +49,4 @@ def voc_table(path: Path) -> Manifest | None:
     root = top / "JPEGImages" if (top / "JPEGImages").is_dir() else top
     rows = [Row(n, [id, SEVERAL.join(names)]) for n, (id, names) in enumerate(labels.items(), 1)]
     header = Row(0, ["id", "label"])
-    return Manifest(header, rows, "Pascal VOC's lists", skips_blanks=True, root=root)
+    return Manifest(header, rows, VOC, skips_blanks=True, root=root)
