@@ -30,6 +30,7 @@ def logistic_head(
     """The head that minimises class-balanced cross-entropy + penalty / 2 × |weight|².
 
     The penalty applies to features scaled to a total variance of 1, so it suits any backbone.
+    `labels` that are images × classes get a binary head for each class, on its known images.
     With `whiten`, they are first whitened by their scatter within classes, as in regularised
     linear discriminant analysis, so the head leans on what varies least within a class.
     """
@@ -41,6 +42,14 @@ def logistic_head(
         head = logistic_head(features @ whitening, labels, num_classes, penalty)
         return Head(head.weight @ whitening, head.bias)
     weight, bias = np.zeros((num_classes, features.shape[1])), np.zeros(num_classes)
+    if labels.ndim == 2:
+        for label, column in enumerate(labels.T):
+            own = column[column >= 0]
+            pair = logistic_head(features[column >= 0], own, 2, penalty)
+            # The log-odds of the class prior undo the balancing, so that 0.5 is a fair threshold.
+            odds = np.log((own.sum() + 1) / (len(own) - own.sum() + 1))
+            weight[label], bias[label] = np.diff(pair.weight, axis=0), np.diff(pair.bias)[0] + odds
+        return Head(weight, bias)
     if len(seen := np.unique(labels)) < 2:
         return Head(weight, bias)
     mean, scale = features.mean(axis=0), np.sqrt(features.var(axis=0).sum()) or 1.0
@@ -86,8 +95,12 @@ def ridge_solver(
 def within_class_whitening(features: np.ndarray, labels: np.ndarray, strength: float) -> np.ndarray:
     """The symmetric matrix (I + strength × S / trace S)^−½, S being the within-class scatter."""
     residuals = features.copy()
-    for label in np.unique(labels):
-        residuals[labels == label] -= features[labels == label].mean(axis=0)
+    if labels.ndim == 2:  # What the labels together leave unexplained.
+        design = np.c_[labels == 1, np.ones(len(labels))]
+        residuals -= design @ np.linalg.lstsq(design, features, rcond=None)[0]
+    else:
+        for label in np.unique(labels):
+            residuals[labels == label] -= features[labels == label].mean(axis=0)
     _, singular, directions = np.linalg.svd(residuals, full_matrices=False)
     fractions = singular**2 / ((singular**2).sum() or 1)
     change = (1 + strength * fractions) ** -0.5 - 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -33,6 +33,20 @@ class Target:
     classes: Sequence[str] = ()
     temperature: float = 1.0
     rule: Rule | None = None
+    multi_label: ClassVar[bool] = False
+
+    @staticmethod
+    def of(labels: np.ndarray) -> "Target":
+        """The target that reads logits as they are, for labels of this shape."""
+        return MultiLabelTarget() if labels.ndim == 2 else Target()
+
+    def present(self, logits: np.ndarray) -> np.ndarray | None:
+        """Which labels each image is given, if it may have any number."""
+        return None
+
+    def as_classes(self, logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The logits and labels of each choice among classes that these images pose."""
+        return logits, labels
 
     def log_probabilities(self, logits: np.ndarray) -> np.ndarray:
         """In float64, because float32 would tie probabilities near 1."""
@@ -76,3 +90,43 @@ class Target:
 
     def balanced_accuracy(self, logits: np.ndarray, labels: np.ndarray) -> float:
         return float(np.mean(list(self.recalls(logits, labels).values())))
+
+
+@dataclass(frozen=True)
+class MultiLabelTarget(Target):
+    """Any number of labels for each image: a sigmoid and a threshold for each label.
+
+    Labels are images × classes: 1, 0, or −1 where that is not known, which counts for nothing.
+    `decide` gives the likeliest label, preferring those that reach their thresholds.
+    """
+
+    thresholds: Sequence[float] | float = 0.5
+    multi_label: ClassVar[bool] = True
+
+    def log_probabilities(self, logits: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return -np.logaddexp(0, -np.asarray(logits, np.float64) / self.temperature)
+
+    def present(self, logits: np.ndarray) -> np.ndarray:
+        return self.probabilities(logits) >= np.asarray(self.thresholds)
+
+    def as_classes(self, logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        known = labels >= 0
+        return np.c_[np.zeros(known.sum()), logits[known]], labels[known].astype(np.int64)
+
+    def decide(self, logits: np.ndarray) -> Decisions:
+        ranks = self.probabilities(logits) + self.present(logits)
+        return Decisions(ranks.argmax(axis=-1), np.zeros(len(logits), bool))
+
+    def correct(self, logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Whether all of an image's known labels are right."""
+        return ((self.present(logits) == labels) | (labels < 0)).all(axis=1)
+
+    def loss(self, logits: np.ndarray, labels: np.ndarray) -> float:
+        """The mean binary cross-entropy of the known labels."""
+        pairs, truth = self.as_classes(logits, labels)
+        return Target(temperature=self.temperature).loss(pairs, truth) if len(truth) else 0.0
+
+    def recalls(self, logits: np.ndarray, labels: np.ndarray) -> dict[int, float]:
+        found, sizes = (self.present(logits) & (labels == 1)).sum(0), (labels == 1).sum(0)
+        return {label: float(found[label] / sizes[label]) for label in sizes.nonzero()[0].tolist()}

@@ -6,6 +6,7 @@ from sklearn import metrics
 
 from afield.metrics import predictions as scores
 from afield.metrics.predictions import Predictions
+from afield.targets import Target
 
 
 def predictions(labels, probabilities):
@@ -33,5 +34,5 @@ def test_classes_that_the_model_lacks_are_wrong():
 
 
 def test_a_temperature_of_two_takes_the_root_of_the_odds():
-    softer = predictions([0], [[0.9, 0.1]]).with_temperature(2)
+    softer = predictions([0], [[0.9, 0.1]]).under(Target(temperature=2))
     assert softer.confidence == pytest.approx([0.75])

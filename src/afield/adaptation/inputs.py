@@ -46,6 +46,7 @@ class Labels:
         progress: bool,
         domain: str | Sequence[str] | None = None,
     ) -> "Labels":
+        model.require_one_label("This command")
         defaults = {"data.blank_label": "skip"}
         images = ImageSet.labelled(model, data, domain=domain, set=set, defaults=defaults)
         table = _finite(extract_features(model, images, "Reading the labels", progress=progress))
@@ -72,6 +73,7 @@ class Labels:
 
 def site_table(model: Predictor, images: object, set: Assignments, progress: bool) -> FeatureTable:
     """A site's images. Of more than `MOST_IMAGES`, the same random sample each time."""
+    model.require_one_label("This command")
     sample = ImageSet.unlabelled(images, set).sample(MOST_IMAGES)
     return _finite(extract_features(model, sample, "Reading the new site", progress=progress))
 

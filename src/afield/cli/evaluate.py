@@ -114,6 +114,8 @@ def _measured(row: dict) -> str:
 def _next_command(scores: "Evaluation", run: str) -> str:
     if scores.rows and "review" in scores.rows[0]:  # It has a decision rule.
         return f"afield predict {run} IMAGES... --output predictions.csv"
+    if scores.average_precision:
+        return f"afield calibrate {run} DATA --recall LABEL=0.95 --out RUN2"
     if min(scores.balanced_accuracy.values()) < _POOR:
         return f"afield adapt {run} IMAGES... --labels DATA --out RUN2"
     return f"afield calibrate {run} DATA --max-error 0.05 --out RUN2"

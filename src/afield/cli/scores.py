@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from afield.cli.output import percent, print_table, printable
-from afield.views.outcomes import HEADLINE, score_cells, with_interval
+from afield.views.outcomes import headline, score_cells, with_interval
 
 _BY_CLASS = ("sensitivity", "specificity", "precision")
 _MOST_WARNINGS, _MOST_CLASSES = 8, 20
@@ -16,7 +16,7 @@ def print_scores(
     """The fields of an `Evaluation`, a row for each domain. `more` has columns to add, by title."""
     more = more or {}
     rows = [[*row, *(column[row[0]] for column in more.values())] for row in score_cells(scores)]
-    print_table((title, "images", *HEADLINE.values(), *more), rows)
+    print_table((title, "images", *headline(scores).values(), *more), rows)
     print("Brackets show 95% intervals.")
 
 
@@ -25,16 +25,18 @@ def print_classes(domain: str, classes: Mapping[str, Any]) -> None:
     present = (name for name, row in classes.items() if row["images"])
     hardest = sorted(present, key=lambda name: classes[name]["sensitivity"])[:_MOST_CLASSES]
     shown = hardest if len(classes) > _MOST_CLASSES else list(classes)
+    first = next(iter(classes.values()))
+    keys = [key for key in (*_BY_CLASS, "f1", "average_precision") if key in first]
     rows = [
         (
             name,
             f"{classes[name]['images']:,}",
-            *(with_interval(classes[name][k], classes[name]["interval"][k]) for k in _BY_CLASS),
+            *(with_interval(classes[name][k], classes[name]["interval"][k]) for k in keys),
         )
         for name in shown
     ]
     print()
-    print_table((f"class, on {domain}", "images", *_BY_CLASS), rows)
+    print_table((f"class, on {domain}", "images", *(k.replace("_", " ") for k in keys)), rows)
     if len(shown) < len(classes):
         print(f"Showing the lowest sensitivities of {len(classes):,} classes. --json has all.")
 

@@ -58,7 +58,8 @@ def print_run(run: "Run", as_json: bool, next_command: str) -> None:
     rows = [(name, f"{sizes[name]:,}", percent(value)) for name, value in sources.items()]
     if len(sources) != 1:
         rows.append(("mean", f"{sum(sizes.values()):,}", percent(run.validation_accuracy)))
-    print_table(("source validation", "images", "accuracy"), rows)
+    title = "all labels right" if "thresholds" in summary else "accuracy"
+    print_table(("source validation", "images", title), rows)
     if run.holdout_accuracy:
         print()
         print_scores(holdout_scores(summary), "held out")

@@ -150,7 +150,9 @@ _AFTER_LISTING |= {"intensity", "channels", "max_unreadable", "cache_gb"}
 # These decide the whole catalogue, groups and parts included.
 LISTING_SETTINGS = tuple(x.name for x in fields(DataSettings) if x.name not in _AFTER_LISTING)
 # These decide which images there are, and their classes and domains.
-READING_SETTINGS = tuple(name for name in LISTING_SETTINGS if not name.startswith("group"))
+READING_SETTINGS = tuple(
+    name for name in LISTING_SETTINGS if not name.startswith(("group", "multi_label"))
+)
 
 
 def pairs_of(name: str, pairs: Sequence[str]) -> dict[str, str]:

@@ -70,7 +70,10 @@ def evaluate(
     how: dict[str, Any] = {"inputs": [runs, data], "overwrite": overwrite}
     output = None if out is None else OutputFolder(out, "evaluation", _FILES, **how)
     model, *baselines = (open_model(each, set, **options) for each in runs)
-    criteria = parse_criteria(require, model.classes)
+    criteria = parse_criteria(require, model.classes, model.target.multi_label)
+    if baselines or robustness:
+        for each in (model, *baselines):
+            each.require_one_label("Comparing models" if baselines else "--robustness")
     images = ImageSet.labelled(model, data, domain=domain, set=set)
     table = _score(model, images, progress, digest=_digest)
     seen, overlaps = find_seen(model, table)
@@ -172,6 +175,6 @@ def _digest(image: Image.Image, source: Any) -> str:
 
 def _fingerprint(table: FeatureTable) -> str:
     """Of the scored images and their labels, whatever their names, folders and order."""
-    labels = [table.catalogue.classes[each] for each in table.catalogue.label_ids[table.ids]]
+    labels = list(map(table.catalogue.label, table.ids.tolist()))
     pairs = sorted(zip(table.extras["digest"].tolist(), labels, strict=True))
     return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:16]

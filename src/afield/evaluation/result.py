@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from afield.data.catalogue import Catalogue, Columns
+from afield.data.catalogue import Catalogue, Columns, label_text
 from afield.data.similarity.groups import independent_groups
 from afield.errors import unknown_name
 from afield.metrics.classification import classification_scores
 from afield.metrics.decision import DecisionRule
 from afield.metrics.estimates import proportion_interval
+from afield.metrics.multi_label import multi_label_scores
 from afield.metrics.predictions import Predictions, calibration_error
 from afield.targets import Target
-from afield.views.outcomes import HEADLINE, score_cells
+from afield.views.outcomes import headline, score_cells
 from afield.views.pages import data_frame, html_table
 
 if TYPE_CHECKING:
@@ -38,6 +39,8 @@ class Evaluation:
         confusion: The number of images by true class and then by predicted class.
         review: The `share` that the model's rule marks for review, the `error` on the others, and
             their `interval`. None if it marks none by design.
+        average_precision: For a multi-label model, the mean over its labels. `accuracy` is then
+            the fraction of images with every label right, and `by_class` also has `f1`.
         warnings: Reasons not to take the figures at face value.
         robustness: If it was asked for, the balanced accuracy under each kind of corruption.
         rows: For each image, its `path`, `domain`, `truth`, `label`, `confidence` and `correct`.
@@ -65,6 +68,7 @@ class Evaluation:
     by_class: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict, repr=False)
     confusion: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict, repr=False)
     review: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    average_precision: dict[str, float | None] | None = None
     warnings: list[str] | None = None
     robustness: dict[str, Any] | None = None
     rows: list[dict[str, Any]] | None = field(default=None, repr=False)
@@ -96,11 +100,13 @@ class Evaluation:
         rule, rows = rule or DecisionRule(), {}
         for name, each in predictions.items():
             groups = catalogue.groups[each.indices]
+            strata = each.labels if each.present is None else catalogue.label_ids[each.indices]
             if fingerprints:
-                groups = with_near_duplicates(groups, fingerprints[name], each.labels)
+                groups = with_near_duplicates(groups, fingerprints[name], strata)
             factor = (inflation or {}).get(name, 1.0)
             rows[name] = _scores(each, catalogue, classes, rule, groups, factor)
         names = [each.name for each in fields(cls) if each.default is not None]
+        names += ["average_precision"] * catalogue.multi_label
         by_field: dict[str, Any] = {
             name: {domain: row[name] for domain, row in rows.items()} for name in names
         }
@@ -132,13 +138,14 @@ class Evaluation:
         return data_frame(rows).set_index(["domain", "class"])
 
     def _repr_html_(self) -> str:
-        header, rows = ("domain", "images", *HEADLINE.values()), score_cells(self.to_json())
+        header = "domain", "images", *headline(self.to_json()).values()
+        rows = score_cells(self.to_json())
         notes = [f"{x['criterion']} on {x['domain']}: {x['verdict']}" for x in self.criteria or ()]
         caption = f"Evaluation of model {self.model_id}, with 95% intervals"
         return html_table(caption, header, rows, [*notes, *(self.warnings or ())])
 
     def _by_domain(self) -> list[dict[str, Any]]:
-        names = ("images", *HEADLINE, "calibration_error")
+        names = ("images", *headline(self.to_json()), "calibration_error")
         return [
             {"domain": domain} | {name: getattr(self, name).get(domain) for name in names}
             for domain in self.accuracy
@@ -160,20 +167,24 @@ def image_rows(
     rule: DecisionRule | None = None,
 ) -> Iterator[dict[str, Any]]:
     """A row for each image. It has `review` if there is a rule."""
-    target, (truth, names) = Target(classes, rule=rule), _truth(predictions, catalogue, classes)
-    (labels, review), confidence = (
-        target.decide(predictions.logits),
-        target.confidence(predictions.logits),
-    )
+    review = None
+    if (present := predictions.present) is not None:
+        truths, given = ([label_text(x, classes) for x in m] for m in (predictions.labels, present))
+        confidence, right = predictions.confidence, predictions.correct
+    else:
+        target, (truth, names) = Target(classes, rule=rule), _truth(predictions, catalogue, classes)
+        labels, review = target.decide(predictions.logits)
+        truths, given = [names[x] for x in truth], [classes[x] for x in labels]
+        confidence, right = target.confidence(predictions.logits), truth == labels
     for place, index in enumerate(predictions.indices.tolist()):
         row = Columns(
             path=catalogue.name(index),
             domain=catalogue.domain(index),
-            truth=names[truth[place]],
-            label=classes[labels[place]],
+            truth=truths[place],
+            label=given[place],
             confidence=float(confidence[place]),
-            correct=bool(truth[place] == labels[place]),
-            **({"review": bool(review[place])} if rule else {}),
+            correct=bool(right[place]),
+            **({"review": bool(review[place])} if rule and review is not None else {}),
         )
         row.index = getattr(catalogue.row(index), "index", None)
         yield row
@@ -196,6 +207,8 @@ def _scores(
     inflation: float,
 ) -> dict[str, Any]:
     """One domain's value of each field of `Evaluation`."""
+    if predictions.present is not None:
+        return _multi_label_scores(predictions, predictions.present, classes, groups, inflation)
     target, (truth, names) = Target(classes, rule=rule), _truth(predictions, catalogue, classes)
     probabilities = target.probabilities(predictions.logits)
     labels, review = target.decide(predictions.logits)
@@ -214,6 +227,42 @@ def _scores(
         "commonest_answer": _commonest(labels, classes)
         | {"share_of_other_classes": float(given.mean()) if len(given) else 0.0},
         "review": _review(right, review, groups) if rule.can_review else None,
+    }
+
+
+def _multi_label_scores(
+    predictions: Predictions,
+    present: np.ndarray,
+    classes: Sequence[str],
+    groups: np.ndarray,
+    inflation: float,
+) -> dict[str, Any]:
+    """The commonest class and prediction are whole sets of labels."""
+    labels, probabilities = predictions.labels, predictions.probabilities
+    scores = multi_label_scores(labels, present, probabilities, groups, classes, inflation)
+
+    def commonest(sets: np.ndarray) -> np.ndarray:
+        distinct, counts = np.unique(sets, axis=0, return_counts=True)
+        return distinct[counts.argmax()]
+
+    usual, favourite = commonest(labels == 1), commonest(present)
+    fits, fits_favourite = (((labels == x) | (labels < 0)).all(axis=1) for x in (usual, favourite))
+    given = (present == favourite).all(axis=1)
+    return scores | {
+        "class_accuracy": {
+            k: x["sensitivity"] for k, x in scores["by_class"].items() if x["images"]
+        },
+        "images": len(labels),
+        "calibration_error": calibration_error(predictions),
+        "commonest_class": {"label": label_text(usual, classes), "share": float(fits.mean())},
+        "commonest_answer": {
+            "label": label_text(favourite, classes),
+            "share": float(given.mean()),
+            "share_of_other_classes": float(
+                given[~fits_favourite].sum() / max((~fits_favourite).sum(), 1)
+            ),
+        },
+        "review": None,
     }
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,6 +93,9 @@ def _compare(
     exact = np.array([list(each.probabilities.values()) for each in expected])
     labels = model.target.predict(logits)
     same = [model.classes[x] == each.label for x, each in zip(labels, expected, strict=True)]
+    if (present := model.target.present(logits)) is not None:
+        given = (list(compress(model.classes, row)) for row in present)
+        same = [labels == each.labels for labels, each in zip(given, expected, strict=True)]
     rise = 0.0
     if (reference := model.metadata.reference) is not None:
         rise = float(np.median(reference.novelty(features) - [each.novelty for each in expected]))

@@ -46,7 +46,7 @@ class FeatureTable(ImageSet):
         """The labelled rows as the metrics take them: with logits after the temperature."""
         assert self.labels is not None
         found = Predictions(self.ids, self.labels, self.logits, self.features)
-        return found.with_temperature(self.target.temperature)
+        return found.under(self.target)
 
 
 def extract_features(

@@ -11,7 +11,7 @@ import numpy as np
 
 from afield.config.options import Assignments, build_section, parse_assignments
 from afield.data.catalogue import Catalogue
-from afield.data.names import match_domains
+from afield.data.names import NO_LABELS, match_domains, name_key
 from afield.data.open import DataSource, absolute_location, location_of, open_data, open_images
 from afield.data.problems import condense
 from afield.data.settings import LISTING_SETTINGS, READING_SETTINGS, DataSettings, data_settings
@@ -62,12 +62,15 @@ class ImageSet:
         """
         given = parse_assignments(set)
         values = {**(defaults or {}), **_run_settings(model, data, given), **given}
+        values["data.multi_label"] = "always" if model.target.multi_label else "never"
         settings = data_settings(values, "an evaluation")
         catalogue = open_data(data, settings)
         named = [domain] if isinstance(domain, str) else domain or catalogue.domains
         ids = np.concatenate([*map(catalogue.indices, match_domains(named, catalogue.domains))])
         labels = _labels(catalogue, model)[ids]
         images = ImageSet(catalogue, ids, labels, _warn_of(catalogue), settings.max_unreadable)
+        if catalogue.multi_label:
+            return replace(images, warnings=images.warnings + _unmatched_labels(images, model))
         if (labels < 0).all():
             raise AfieldError(
                 f"None of the data's classes ({listing(images.unknown_classes)}) is one of the "
@@ -101,7 +104,9 @@ class ImageSet:
     @property
     def unknown_classes(self) -> list[str]:
         """The classes of these images that the model lacks."""
-        unknown = self.ids[:0] if self.labels is None else self.ids[self.labels < 0]
+        if self.labels is None or self.catalogue.multi_label:
+            return []
+        unknown = self.ids[self.labels < 0]
         return [self.catalogue.classes[c] for c in np.unique(self.catalogue.label_ids[unknown])]
 
     def take(self, rows: np.ndarray) -> Self:
@@ -136,8 +141,30 @@ def source_images(run: Path, count: int, rng: np.random.Generator) -> list[Any]:
 
 def _labels(catalogue: Catalogue, model: Predictor) -> np.ndarray:
     labels = catalogue.labels_for(model.classes)
+    if catalogue.multi_label:
+        return labels
     # In afield's own tables, a quote keeps a spreadsheet from running a class such as "+".
     return np.where(labels < 0, catalogue.labels_for([f"'{x}" for x in model.classes]), labels)
+
+
+def _unmatched_labels(images: ImageSet, model: Predictor) -> tuple[str, ...]:
+    """Warnings of the labels that only the multi-label data has, or only the model."""
+    given = [name for name in images.catalogue.classes if name != NO_LABELS]
+    only_data, only_model = (
+        [name for name in own if name_key(name) not in {*map(name_key, other)}]
+        for own, other in ((given, model.classes), (model.classes, given))
+    )
+    if given and only_data == given:
+        raise AfieldError(
+            f"None of the data's labels ({listing(given)}) is one of the model's "
+            f"({listing(model.classes)}). Rename them, or use `afield predict`."
+        )
+    warnings = [f"The model lacks {listing(only_data)}, which is not scored."] * bool(only_data)
+    if only_model:
+        warnings.append(f"The data never names {listing(only_model)}, so no image counts as that.")
+    for warning in warnings:
+        log.warning("%s", warning)
+    return tuple(warnings)
 
 
 def _warn_of(catalogue: Catalogue) -> tuple[str, ...]:

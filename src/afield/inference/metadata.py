@@ -10,6 +10,7 @@ from afield.data.images.preprocess import Preprocessing
 from afield.data.similarity.seen import SeenImages
 from afield.inference.novelty import FeatureStatistics
 from afield.metrics.decision import DecisionRule
+from afield.targets import MultiLabelTarget, Target
 
 _ARRAYS = ("reference", "source_head", "source_reference", "seen")
 _SOURCE = "source."
@@ -31,6 +32,8 @@ class ModelMetadata:
         channels: The channels of an image that it takes, if `data.channels` chose them.
         parent: The `model_id` of the model that this one was derived from.
         seen: The images and groups that it was trained, adapted or calibrated on.
+        thresholds: Of a multi-label model, the probability from which each label is given, unless
+            its `rule` has another. None for a model that predicts one class.
     """
 
     classes: tuple[str, ...]
@@ -47,6 +50,15 @@ class ModelMetadata:
     class_prior: tuple[float, ...] | None = None
     parent: str | None = None
     seen: SeenImages = field(default_factory=SeenImages)
+    thresholds: tuple[float, ...] | None = None
+
+    @property
+    def target(self) -> Target:
+        if self.thresholds is None:
+            return Target(self.classes, self.temperature, self.rule)
+        limits = dict(zip(self.classes, self.thresholds, strict=True))
+        limits |= self.rule.thresholds if self.rule else {}
+        return MultiLabelTarget(self.classes, self.temperature, self.rule, [*limits.values()])
 
     @property
     def adapted(self) -> bool:
@@ -74,6 +86,7 @@ class ModelMetadata:
     ) -> "ModelMetadata":
         """The inverse of `to_json` and `to_arrays`."""
         source = {k.removeprefix(_SOURCE): x for k, x in arrays.items() if k.startswith(_SOURCE)}
+        document = {"thresholds": None, **document}
         values = {x.name: document[x.name] for x in fields(cls) if x.name not in _ARRAYS}
         values = {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
         values["rule"] = values["rule"] and DecisionRule.from_json(values["rule"])

@@ -13,6 +13,7 @@ import safetensors
 import safetensors.numpy
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from scipy.special import logit
 
 from afield.errors import AfieldError, first_line
 from afield.heads import Head
@@ -22,6 +23,7 @@ from afield.inference.predictor import ID_LENGTH
 from afield.metrics.decision import DecisionRule
 from afield.storage.migrations.model import FORMAT_VERSION, migrate_model
 from afield.storage.migrations.onnx import migrate_graph
+from afield.targets import MultiLabelTarget
 from afield.version import __version__
 
 
@@ -116,9 +118,14 @@ def write_outputs(
     if head:
         Graph(model, "head")("Gemm", "features", head.weight, head.bias, transB=1, output="logits")
     op, classes = Graph(model, "output"), metadata.classes
-    op("Softmax", op("Div", "logits", float(metadata.temperature)), output="probabilities")
+    target, scaled = metadata.target, op("Div", "logits", float(metadata.temperature))
+    op("Sigmoid" if target.multi_label else "Softmax", scaled, output="probabilities")
     _add_output(op, "probabilities", TensorProto.FLOAT, len(classes))
-    if metadata.rule is not None:
+    if isinstance(target, MultiLabelTarget):
+        # In log-odds, since a runtime's sigmoid is inexact near 0 and 1.
+        op("GreaterOrEqual", scaled, logit(np.array(target.thresholds)), output="labels")
+        _add_output(op, "labels", TensorProto.BOOL, len(classes))
+    elif metadata.rule is not None:
         _decide(op, metadata.rule, classes)
     _add_output(op, "logits", TensorProto.FLOAT, len(classes))
     _add_output(op, "features", TensorProto.FLOAT, num_features)

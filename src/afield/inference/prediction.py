@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from afield.data.names import SEVERAL
 from afield.errors import import_extra
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Prediction:
         novelty: How unlike the training data the image is. 5% of source images are above 1.
         review: Whether the model's decision rule leaves the image to a person.
         columns: The image's row, if a table listed it.
+        labels: From a multi-label model, all that reach their thresholds, which may be none.
+            `label` is then the likeliest of them or, without any, the likeliest of all.
     """
 
     label: str
@@ -33,6 +36,7 @@ class Prediction:
     novelty: float | None = None
     review: bool = False
     columns: Mapping[str, Any] | None = field(default=None, repr=False, kw_only=True)
+    labels: list[str] | None = field(default=None, kw_only=True)
 
     def top(self, k: int) -> list[tuple[str, float]]:
         """The `k` likeliest classes with their probabilities, the likeliest first."""
@@ -70,6 +74,8 @@ class RowFormat:
     def flat(self, prediction: Prediction) -> dict[str, Any]:
         """The row for a table. The runners-up follow the label, which a rule may have chosen."""
         row = self._first(prediction)
+        if prediction.labels is not None:
+            row["labels"] = SEVERAL.join(prediction.labels)
         if self.top:
             others = [each for each in prediction.top(self.top) if each[0] != prediction.label]
             for rank, (name, p) in enumerate(others[: self.top - 1], start=2):
@@ -84,6 +90,7 @@ class RowFormat:
             "path": prediction.path,
             "label": prediction.label,
             "confidence": prediction.confidence,
+            **({} if prediction.labels is None else {"labels": prediction.labels}),
         }
 
     def _flags(self, prediction: Prediction) -> dict[str, Any]:

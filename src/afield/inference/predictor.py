@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import tee
+from itertools import compress, tee
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
@@ -99,7 +99,15 @@ class Predictor(ABC):
     @property
     def target(self) -> Target:
         """What its logits mean."""
-        return Target(self.classes, self.temperature, self.rule)
+        return replace(self.metadata, temperature=self.temperature, rule=self.rule).target
+
+    def require_one_label(self, purpose: str) -> None:
+        """Refuse a multi-label model."""
+        if self.target.multi_label:
+            raise AfieldError(
+                f"{purpose} needs a model that predicts one class for each image, and this model "
+                "is multi-label. Train one for a single label, with --set data.positive=LABEL."
+            )
 
     @property
     @abstractmethod
@@ -187,6 +195,7 @@ class Predictor(ABC):
         target, logits = self.target, output.logits[None]
         (probabilities,), ((best,), (review,)) = target.probabilities(logits), target.decide(logits)
         reference = self.metadata.reference if novelty else None
+        present = target.present(logits)
         return Prediction(
             self.classes[best],
             float(probabilities[best]),
@@ -195,6 +204,7 @@ class Predictor(ABC):
             None if reference is None else float(reference.novelty(output.features)),
             bool(review),
             columns=columns,
+            labels=None if present is None else list(compress(self.classes, present[0])),
         )
 
     def embed(self, images: Any) -> np.ndarray:

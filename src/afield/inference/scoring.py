@@ -18,11 +18,19 @@ from afield.runtime.distributed import Runtime
 
 @dataclass(frozen=True)
 class Loader:
-    """Batches of catalogued images. `labels` has each image's class in the head, or −1."""
+    """Batches of catalogued images. `labels` has each image's class in the head, or −1.
+
+    For multi-label data it has a row for each image, as `MultiLabelTarget` takes them.
+    """
 
     reader: CatalogueReader
     labels: np.ndarray
     runtime: Runtime
+
+    @property
+    def strata(self) -> np.ndarray:
+        """One class for each image, to sample evenly by. Of several labels, the rarest."""
+        return self.labels if self.labels.ndim == 1 else self.reader.catalogue.label_ids
 
     def decode(self, decode: Callable, batches: Iterable[Sequence]) -> Iterator[tuple]:
         """Each batch, with what `decode` gives for its items or their errors."""

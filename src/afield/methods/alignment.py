@@ -21,6 +21,8 @@ class Alignment(Method):
     def distance(first: Tensor, second: Tensor) -> Tensor:
         raise NotImplementedError
 
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         features = self.features(batch.images)
         risk = batch.losses_by_domain(self.head(features)).mean()

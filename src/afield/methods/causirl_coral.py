@@ -20,6 +20,8 @@ class CausIRLCORAL(Alignment):
     needs = Needs(batch_size=2, by_domain=True)
     distance = staticmethod(CORAL.distance)
 
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         features = self.features(batch.images)
         risk = batch.losses_by_domain(self.head(features)).mean()

@@ -69,7 +69,7 @@ class Batch:
 
     Attributes:
         images: Normalised, batch × 3 × height × width.
-        labels: The class of each image.
+        labels: The class of each image. For multi-label data, a row of 1, 0 and −1 (not known).
         domains: The source of each image, from 0 to `task.num_domains` − 1.
         sizes: How many images each domain of this step has. With many sources, a step has some.
         step: Counted from 0.
@@ -91,14 +91,27 @@ class Batch:
         """For each domain of this step, its rows of each tensor."""
         return list(zip(*(tensor.split(self.sizes) for tensor in tensors), strict=True))
 
+    def loss(self, logits: Tensor) -> Tensor:
+        """The cross-entropy of the whole batch."""
+        return _cross_entropy(logits, self.labels)
+
     def losses_by_domain(self, logits: Tensor) -> Tensor:
         """The cross-entropy of each domain of this step."""
         parts = self.by_domain(logits, self.labels)
-        return torch.stack([F.cross_entropy(own, labels) for own, labels in parts])
+        return torch.stack([_cross_entropy(own, labels) for own, labels in parts])
 
     def present_domains(self) -> Tensor:
         """`sources` as a tensor on the device."""
         return torch.stack([domains[0] for (domains,) in self.by_domain(self.domains)])
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    if labels.ndim == 1:
+        return F.cross_entropy(logits, labels)
+    # Over all cells, known or not, so that it stays a mean over images.
+    return F.binary_cross_entropy_with_logits(
+        logits.float(), (labels == 1).float(), (labels >= 0).float()
+    )
 
 
 @dataclass(frozen=True)
@@ -165,6 +178,9 @@ class Method(ClassifierModule):
         """The `method` section of the settings: fields made by `afield.setting`."""
 
     needs: ClassVar[Needs] = Needs()
+    # Whether `updates` can learn several labels an image, as it can if it reads them only through
+    # `batch.loss` and `batch.losses_by_domain`. A subclass with other `updates` says so anew.
+    multi_label: ClassVar[bool] = False
     # Modules and buffers that the saved model does without. Only methods that override
     # `features` or `forward` need list them: the others are saved as backbone and head.
     training_only: ClassVar[tuple[str, ...]] = ()
@@ -176,6 +192,8 @@ class Method(ClassifierModule):
     def __init_subclass__(cls, **options: Any) -> None:
         """Make the method's `Settings` a frozen dataclass, unless it is declared as one."""
         super().__init_subclass__(**options)
+        if "updates" in vars(cls):
+            cls.multi_label = vars(cls).get("multi_label", False)
         if "__dataclass_fields__" not in vars(cls.Settings):
             dataclass(frozen=True)(cls.Settings)
 

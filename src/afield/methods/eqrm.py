@@ -38,6 +38,8 @@ class EQRM(Method):
     def groups(self) -> Mapping[str, Group]:
         return {MAIN: Group([self]), "quantile": Group([self], self.settings.eqrm_lr)}
 
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         losses = batch.losses_by_domain(self(batch.images))
         risk = losses.mean()

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-import torch.nn.functional as F
-
 from afield.methods.contract import Batch, Method, Update
 
 
 class ERM(Method):
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
-        yield Update(F.cross_entropy(self(batch.images), batch.labels))
+        yield Update(batch.loss(self(batch.images)))
 
     def is_separable(self) -> bool:
         return type(self).updates is ERM.updates

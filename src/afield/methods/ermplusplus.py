@@ -7,7 +7,6 @@ from shortly after T. The authors' cuts of the rate and second run on all the da
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 
 from afield.config.options import setting
 from afield.methods.contract import MAIN, Batch, Group, Method, Update
@@ -30,9 +29,11 @@ class ERMPlusPlus(Method):
     def groups(self) -> Mapping[str, Group]:
         return {MAIN: Group([self]), "head": Group([self.head], self.settings.linear_lr)}
 
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         tuning = batch.step >= step_of(self, "linear_steps")
         with torch.set_grad_enabled(tuning):
             features = self.features(batch.images)
-        loss = F.cross_entropy(self.head(features), batch.labels)
+        loss = batch.loss(self.head(features))
         yield Update(loss, moves=MAIN if tuning else "head")

@@ -29,6 +29,8 @@ class GroupDRO(Method):
     def setup(self) -> None:
         self.register_buffer("log_weights", torch.zeros(self.task.num_domains))
 
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         losses, present = batch.losses_by_domain(self(batch.images)), batch.present_domains()
         self.log_weights[present] += self.settings.groupdro_eta * losses.detach()

@@ -26,6 +26,8 @@ class IBERM(Method):
 
     needs = Needs(batch_size=2, by_domain=True)
 
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         features = self.features(batch.images)
         risk = batch.losses_by_domain(self.head(features)).mean()

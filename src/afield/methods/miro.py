@@ -40,6 +40,8 @@ class MIRO(Method):
         variances = Group([self.spreads], 10 * self.task.lr)
         return {MAIN: Group([self.backbone, self.head]), "variances": variances}
 
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         targets = self.targets(batch.images)
         features, activations = record(self.backbone, stages_of(self.backbone), batch.images)
@@ -48,7 +50,7 @@ class MIRO(Method):
             variance = F.softplus(spread) + _LEAST_VARIANCE
             errors = (own - target).square().mean(dim=tuple(range(own.ndim - 1)))
             terms.append((errors / variance + variance.log()).mean() / 2)
-        risk, penalty = F.cross_entropy(self.head(features), batch.labels), torch.stack(terms).sum()
+        risk, penalty = batch.loss(self.head(features)), torch.stack(terms).sum()
         loss = risk + self.settings.miro_lambda * penalty
         metrics = {"loss": loss, "risk": risk, "penalty": penalty}
         yield Update(loss, metrics, moves=(MAIN, "variances"))

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch.nn.functional as F
-
 from afield.config.options import setting
 from afield.methods.contract import Batch, Method, Update
 
@@ -14,8 +12,10 @@ class SD(Method):
             0.1, "Weight of the penalty, λ", at_least=0, search=lambda r: 10 ** r.uniform(-5, -1)
         )
 
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         logits = self(batch.images)
-        risk, penalty = F.cross_entropy(logits, batch.labels), logits.square().mean()
+        risk, penalty = batch.loss(logits), logits.square().mean()
         loss = risk + self.settings.sd_reg * penalty
         yield Update(loss, {"loss": loss, "risk": risk, "penalty": penalty})

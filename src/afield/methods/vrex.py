@@ -24,6 +24,8 @@ class VREx(Method):
 
     needs = Needs(by_domain=True)
 
+    multi_label = True
+
     def updates(self, batch: Batch) -> Iterator[Update]:
         losses = batch.losses_by_domain(self(batch.images))
         risk, penalty = losses.mean(), losses.var(correction=0)

@@ -32,9 +32,11 @@ def classification_scores(
         return {name: each and each.interval(inflation) for name, each in estimates.items()}
 
     for label in np.union1d(truth, predicted).tolist():
-        own = _class_estimates(truth == label, predicted == label, numbers)
+        own = class_estimates(truth == label, predicted == label, numbers)
         ranked = label in _ranked_classes(truth, probabilities, [label])
-        own["auroc"] = _auroc(truth == label, probabilities[:, label], numbers) if ranked else None
+        own["auroc"] = (
+            auroc_estimate(truth == label, probabilities[:, label], numbers) if ranked else None
+        )
         images = int(np.sum(truth == label))
         by_class[classes[label]] = {"images": images, **values(own), "interval": intervals(own)}
     confusion: dict[str, dict[str, int]] = {}
@@ -73,7 +75,7 @@ def paired_difference(
 
     by_class = {}
     for label in np.unique(truth).tolist():
-        old, new = (_class_estimates(truth == label, each[0] == label, numbers) for each in models)
+        old, new = (class_estimates(truth == label, each[0] == label, numbers) for each in models)
         by_class[classes[label]] = {k: compare(old[k], new[k]) for k in old if k != "precision"}
     old, new = (overall_estimates(truth, *each, numbers) for each in models)
     return {name: compare(old[name], new[name]) for name in old} | {"by_class": by_class}
@@ -85,7 +87,9 @@ def overall_estimates(
     """The four headline scores. `groups` count from 0."""
     right, present, auroc = truth == predicted, np.unique(truth).tolist(), None
     if probabilities is not None and (ranked := _ranked_classes(truth, probabilities, present)):
-        auroc = Estimate.mean(_auroc(truth == c, probabilities[:, c], groups) for c in ranked)
+        auroc = Estimate.mean(
+            auroc_estimate(truth == c, probabilities[:, c], groups) for c in ranked
+        )
     return {
         "accuracy": Estimate.ratio(right, np.ones(len(right)), groups),
         "balanced_accuracy": balanced_accuracy(right, truth, groups),
@@ -103,10 +107,11 @@ def balanced_accuracy(right: np.ndarray, truth: np.ndarray, groups: np.ndarray) 
     return Estimate.mean(Estimate.ratio(right & own, own, groups) for own in classes)
 
 
-def _class_estimates(
-    own: np.ndarray, called: np.ndarray, groups: np.ndarray
+def class_estimates(
+    own: np.ndarray, called: np.ndarray, groups: np.ndarray, rest: np.ndarray | None = None
 ) -> dict[str, Estimate | None]:
-    among = {"sensitivity": own, "specificity": ~own, "precision": called}
+    """`rest` are the images that are known not to be of the class: by default, all the others."""
+    among = {"sensitivity": own, "specificity": ~own if rest is None else rest, "precision": called}
     return {
         name: Estimate.ratio((own == called) & rows, rows, groups) if rows.any() else None
         for name, rows in among.items()
@@ -118,11 +123,14 @@ def _ranked_classes(truth: np.ndarray, probabilities: np.ndarray, labels: list[i
     return [c for c in labels if c < probabilities.shape[1] and 0 < np.sum(truth == c) < len(truth)]
 
 
-def _auroc(positive: np.ndarray, scores: np.ndarray, groups: np.ndarray) -> Estimate:
+def auroc_estimate(
+    positive: np.ndarray, scores: np.ndarray, groups: np.ndarray, rest: np.ndarray | None = None
+) -> Estimate:
     """The area is the mean of either side's placements, and both add to its error (DeLong)."""
     scores, sides = np.nan_to_num(scores), []
-    for side, sign in ((positive, 1), (~positive, -1)):
-        own, others = sign * scores[side], np.sort(sign * scores[~side])
+    rest = ~positive if rest is None else rest
+    for side, opposite, sign in ((positive, rest, 1), (rest, positive, -1)):
+        own, others = sign * scores[side], np.sort(sign * scores[opposite])
         beaten = np.zeros(len(scores))
         beaten[side] = np.searchsorted(others, own) + np.searchsorted(others, own, "right")
         sides.append(Estimate.ratio(beaten / (2 * len(others)), side, groups))

@@ -11,6 +11,7 @@ PASS, FAIL, TOO_FEW = "pass", "fail", "too few images"
 
 _OF_A_CLASS = ("recall", "sensitivity", "specificity", "false_positive_rate", "precision")
 _OVERALL = ("accuracy", "balanced_accuracy", "macro_f1", "auroc", "error", "review")
+_MULTI_LABEL = ("average_precision", "f1")  # Of one label, or the mean over them.
 _SYNTAX = re.compile(r"([\w -]+?)\s*(?::(.+))?([<>]=|[<>≤≥])\s*(\d+\.?\d*|\.\d+)\s*(%?)", re.DOTALL)
 
 Measured = tuple[float | None, Sequence[float] | None, int]
@@ -53,7 +54,7 @@ class Criterion:
             return review[key], review["interval"][key], among
         if metric == "review":  # A model without a review rule never asks for one.
             return 0.0, (0.0, 0.0), images
-        key = "accuracy" if metric == "error" else metric
+        key = {"error": "accuracy", "f1": "macro_f1"}.get(metric, metric)
         found = scores[key][domain], scores["interval"][domain][key], images
         return _complement(*found) if metric == "error" else found
 
@@ -64,17 +65,21 @@ class Criterion:
         key = aliases.get(self.metric, self.metric)
         among = {
             "sensitivity": row["images"],
-            "specificity": scores["images"][domain] - row["images"],
-            "precision": sum(each.get(label, 0) for each in scores["confusion"][domain].values()),
+            "specificity": row.get("negatives", scores["images"][domain] - row["images"]),
+            "precision": row.get("predicted")
+            or sum(each.get(label, 0) for each in scores["confusion"][domain].values()),
         }
-        found = row[key], row["interval"][key], among[key]
+        found = row[key], row["interval"][key], among.get(key, row["images"])
         return _complement(*found) if self.metric == "false_positive_rate" else found
 
 
-def parse_criteria(texts: str | Iterable[str] | None, classes: Sequence[str]) -> list[Criterion]:
+def parse_criteria(
+    texts: str | Iterable[str] | None, classes: Sequence[str], multi_label: bool = False
+) -> list[Criterion]:
     """Read METRIC[:CLASS]>=LIMIT or <=LIMIT. Without a class, "recall" applies to each class."""
     texts = [texts] if isinstance(texts, str) else texts or ()
-    return list(dict.fromkeys(each for text in texts for each in _parse(str(text), classes)))
+    known = _OF_A_CLASS + _OVERALL + _MULTI_LABEL * multi_label
+    return list(dict.fromkeys(x for text in texts for x in _parse(str(text), classes, known)))
 
 
 def overall_verdict(judged: Iterable[Mapping[str, Any]]) -> str | None:
@@ -82,7 +87,7 @@ def overall_verdict(judged: Iterable[Mapping[str, Any]]) -> str | None:
     return next((each for each in (FAIL, TOO_FEW, PASS) if each in verdicts), None)
 
 
-def _parse(text: str, classes: Sequence[str]) -> list[Criterion]:
+def _parse(text: str, classes: Sequence[str], known: Sequence[str]) -> list[Criterion]:
     if len(text) > 1000 or not (match := _SYNTAX.fullmatch(text.strip())):
         raise AfieldError(
             f"Cannot read --require '{text:.100}'. Write it like \"recall:crack>=0.95\" or "
@@ -90,8 +95,8 @@ def _parse(text: str, classes: Sequence[str]) -> list[Criterion]:
         )
     metric, label = re.sub("[ -]", "_", match[1].lower()), match[2]
     limit = round(float(match[4]) / (100 if match[5] else 1), 12)
-    if metric not in _OF_A_CLASS + _OVERALL:
-        raise unknown_name("metric", match[1], _OF_A_CLASS + _OVERALL)
+    if metric not in known:
+        raise unknown_name("metric", match[1], known)
     if limit > 1:
         raise AfieldError(f"The limit in --require '{text}' must be from 0 to 1, or end in %.")
     if label is not None and metric in _OVERALL:

@@ -19,12 +19,14 @@ class Predictions:
         labels: Its class. That is −1 if the model lacks the class, so it always counts as wrong.
         logits: One for each of the model's classes.
         features: No columns, unless they were asked for.
+        present: For multi-label images, the labels that the model's thresholds give each.
     """
 
     indices: np.ndarray
     labels: np.ndarray
     logits: np.ndarray
     features: np.ndarray
+    present: np.ndarray | None = None
 
     @classmethod
     def join(cls, parts: Iterable["Predictions"]) -> "Predictions":
@@ -33,28 +35,40 @@ class Predictions:
     def take(self, rows: np.ndarray) -> "Predictions":
         return Predictions(*(column[rows] for column in self._columns))
 
-    def with_temperature(self, temperature: float) -> "Predictions":
-        return replace(self, logits=self.logits / temperature)
+    def under(self, target: Target) -> "Predictions":
+        """With a model's temperature and thresholds applied."""
+        logits, present = self.logits / target.temperature, target.present(self.logits)
+        return replace(self, logits=logits, present=present)
+
+    @property
+    def target(self) -> Target:
+        return Target.of(self.labels)
 
     @property
     def probabilities(self) -> np.ndarray:
-        return Target().probabilities(self.logits)
+        return self.target.probabilities(self.logits)
 
     @cached_property
     def predicted(self) -> np.ndarray:
-        return Target().predict(self.logits)
+        return self.target.predict(self.logits)
 
     @cached_property
     def confidence(self) -> np.ndarray:
-        return Target().confidence(self.logits)
+        """The probability that the prediction is right, for several labels as if independent."""
+        if self.present is None:
+            return self.target.confidence(self.logits)
+        each = np.where(self.present, self.probabilities, 1 - self.probabilities)
+        return each.prod(axis=1, where=self.labels >= 0)
 
     @property
     def correct(self) -> np.ndarray:
-        return self.labels == self.predicted
+        if self.present is None:
+            return self.target.correct(self.logits, self.labels)
+        return ((self.present == self.labels) | (self.labels < 0)).all(axis=1)
 
     @property
     def _columns(self) -> list[np.ndarray]:
-        return [getattr(self, field.name) for field in fields(self)]
+        return [x for field in fields(self) if (x := getattr(self, field.name)) is not None]
 
 
 def accuracy(predictions: Predictions) -> float:
@@ -62,12 +76,12 @@ def accuracy(predictions: Predictions) -> float:
 
 
 def balanced_accuracy(predictions: Predictions) -> float:
-    return Target().balanced_accuracy(predictions.logits, predictions.labels)
+    return predictions.target.balanced_accuracy(predictions.logits, predictions.labels)
 
 
 def log_loss(predictions: Predictions) -> float:
     """The mean cross-entropy. An image of a class that the model lacks adds nothing."""
-    return Target().loss(predictions.logits, predictions.labels)
+    return predictions.target.loss(predictions.logits, predictions.labels)
 
 
 def calibration_error(predictions: Predictions) -> float:

@@ -23,8 +23,9 @@ def choose(run: Prepared, keeps_level: bool = False) -> tuple[Prepared, list[Cho
     kinds = (COLOUR,) if keeps_level else ()
     # The head is fitted to the same views, so the feature cache makes the check nearly free.
     classes, seed = len(run.metadata.classes), settings.train.seed
-    _, images = head_samples(run.split.train, run.loader.labels, classes, head, seed)
-    kinds += harmful_changes(run.method, run.loader, images, without(augment, *kinds))
+    loader = replace(run.loader, labels=run.loader.strata)
+    _, images = head_samples(run.split.train, loader.labels, classes, head, seed)
+    kinds += harmful_changes(run.method, loader, images, without(augment, *kinds))
     if not kinds:
         return run, []
     values = {f"augment.{name}": value for kind in kinds for name, value in KINDS[kind].items()}

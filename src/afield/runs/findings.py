@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from afield.data.catalogue import label_text
 from afield.data.loading.reader import CatalogueReader
 from afield.errors import AfieldError
 from afield.inference.backends.torch import Classifier
@@ -49,8 +50,15 @@ def gather_findings(
 
     def true_class(found: Predictions, row: int) -> str:
         known = found.labels[row]
+        if found.present is not None:
+            return label_text(known, model.classes)
         own = catalogue.label_ids[found.indices[row]]
         return model.classes[known] if known >= 0 else catalogue.classes[own]
+
+    def given(row: int) -> str:
+        if scored.present is None:
+            return model.classes[scored.predicted[row]]
+        return label_text(scored.present[row], model.classes)
 
     pairs = np.stack([catalogue.label_ids[scored.indices], scored.predicted])
     _, firsts, counts = np.unique(pairs, axis=1, return_index=True, return_counts=True)
@@ -65,13 +73,14 @@ def gather_findings(
         confusion=[
             (true_class(scored, row), model.classes[scored.predicted[row]], int(count))
             for row, count in zip(firsts, counts, strict=True)
+            if scored.present is None
         ],
         mistakes=[
             {
                 "path": catalogue.name(scored.indices[row]),
                 "domain": catalogue.domain(scored.indices[row]),
                 "truth": true_class(scored, row),
-                "label": model.classes[scored.predicted[row]],
+                "label": given(row),
                 "confidence": float(scored.confidence[row]),
                 "picture": _picture(model, reader, scored.indices[row], scored.predicted[row])
                 if pictures and catalogue.domain(scored.indices[row]) not in model.sources

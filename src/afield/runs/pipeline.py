@@ -104,7 +104,7 @@ def evaluate(prepared: PreparedData, model: Classifier) -> Scores:
     title = "Scoring the held-out images"
     found = predict_split(model.module, loader, split.test, title, features=embed)
     unscored = unscored_images(split.test, found)
-    holdout = {name: each.with_temperature(model.temperature) for name, each in found.items()}
+    holdout = {name: each.under(model.target) for name, each in found.items()}
     reserved = split.reserved if prepared.settings.train.track_holdout else {}
     reserved_accuracy = track(prepared, model.module, reserved)
     unreadable = {screening.listed.name(index) for index in screening.unreadable}

@@ -13,11 +13,13 @@ from afield.data.checks.screening import Screening
 from afield.data.images.levels import choose_intensity
 from afield.data.loading.reader import CatalogueReader
 from afield.data.splits.split import Split, split_data, split_leaks, with_in_domain_test
-from afield.errors import AfieldError
+from afield.errors import AfieldError, listing
 from afield.inference.metadata import ModelMetadata
 from afield.inference.scoring import Loader
 from afield.methods.activations import stages_of
+from afield.methods.built_in import BUILT_IN
 from afield.methods.contract import Method, Task
+from afield.methods.registry import built_in_method
 from afield.models.backbone import Backbone, set_precision
 from afield.models.create import create_backbone
 from afield.models.spec import BackboneSpec
@@ -78,13 +80,19 @@ def start_runtime(train: TrainSettings, progress: bool = True) -> Iterator[Runti
 def prepare(inputs: RunInputs, settings: Settings, runtime: Runtime) -> Prepared:
     sources, _ = choose_domains(inputs.catalogue, settings.domains)
     check_batches(settings, len(sources), runtime.distributed.size)
+    if inputs.catalogue.multi_label and not settings.method_class.multi_label:
+        able = (name for name in BUILT_IN if built_in_method(name).multi_label)
+        raise AfieldError(
+            f"--method {settings.method_name} needs one class for each image, and this data is "
+            f"multi-label. Use {listing(able, 20)}; or train on one label, with data.positive."
+        )
     backbone, stylization = build_backbone(settings, inputs.module)
     if settings.optim.lr is None:
         settings = settings.with_values({"optim.lr": default_rate(backbone)})
 
     # Up to here no image has been read, so a wrong setting fails at once.
     data = prepare_data(inputs, settings, runtime, backbone.spec.image_size)
-    sampler = sampler_for(settings.train, data.split.train, data.loader.labels)
+    sampler = sampler_for(settings.train, data.split.train, data.loader.strata)
     schedule = Schedule.of(settings.train, settings.average, sampler)
     classes, size = data.metadata.classes, {"steps": schedule.steps, "num_images": sampler.images}
     method = build_method(settings, backbone, classes, sources, **size).to(runtime.device)

@@ -157,20 +157,21 @@ def report(
     holdout = evaluated(scores.holdout)
     pooled = {VALIDATION: Predictions.join(validation.values())} if validation else {}
     validated = evaluated(pooled)
-    source_bins = findings.reliability.get("sources")
+    source_bins, limits = findings.reliability.get("sources"), model.metadata.thresholds
     summary = {
         "model_id": model.model_id,
         "classes": model.classes,
         "sources": model.sources,
         "validation_accuracy": fitted.validation.accuracy,
         "source_accuracy": fitted.validation.accuracies,
-        "validation_scores": {name: validated[name] for name in FIELDS},
+        "validation_scores": {name: validated[name] for name in FIELDS if name in validated},
         "selected_step": fitted.step,
         **{f"holdout_{name}": value for name, value in holdout.items()},
         "holdout_unscored": scores.unscored,
         "training_warnings": training_warnings(fitted.records, validation, model.classes, advice),
         "reserved_accuracy": scores.reserved_accuracy,
         "temperature": model.temperature,
+        **({"thresholds": dict(zip(model.classes, limits, strict=True))} if limits else {}),
         "source_calibration_error": source_bins and binned_error(source_bins),
         **config["derived"],
         "release": __version__,
@@ -200,7 +201,7 @@ def training_warnings(
     if validation:
         joined = Predictions.join(validation.values())
         predicted = np.unique(joined.predicted)
-        if len(predicted) == 1 < len(np.unique(joined.labels)):
+        if joined.present is None and len(predicted) == 1 < len(np.unique(joined.labels)):
             found.append(
                 f"The model calls all {len(joined.labels):,} source validation images "
                 f"'{classes[predicted[0]]}': training collapsed, or was too short."

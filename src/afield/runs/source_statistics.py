@@ -13,6 +13,7 @@ from afield.inference.metadata import ModelMetadata
 from afield.inference.novelty import FeatureStatistics
 from afield.inference.scoring import predict_split
 from afield.metrics.calibration import fit_temperature
+from afield.metrics.multi_label import fit_thresholds
 from afield.metrics.predictions import Predictions
 from afield.models.backbone import set_precision
 from afield.runs.fit import Fitted
@@ -41,7 +42,7 @@ def calibrate(
         for domain, indices in split.validation.items()
     }
     lacking = max(_LEAST_IMAGES, _LEAST_PER_CLASS * classes) - sum(map(len, validation.values()))
-    training = even_sample(split.train, loader.labels, max(lacking, 0), rng)
+    training = even_sample(split.train, loader.strata, max(lacking, 0), rng)
     validated, trained = (
         predict_split(method, loader, parts, "Calibrating", features=True)
         for parts in (validation, training)
@@ -49,19 +50,27 @@ def calibrate(
     seen = Predictions.join([*validated.values(), *trained.values()])
     count = sum(len(each.labels) for each in validated.values())
     on_main = loader.runtime.distributed.on_main
-    temperature = on_main(lambda: fit_temperature(seen.logits[:count], seen.labels[:count]))
-    statistics = on_main(lambda: FeatureStatistics.fit(seen.features, seen.labels, classes))
-    trained_on = np.concatenate(list(split.train.values()))
-    counts = np.bincount(loader.labels[trained_on], minlength=classes)
+    logits, labels, thresholds = seen.logits[:count], seen.labels[:count], None
+    temperature = on_main(lambda: fit_temperature(*seen.target.as_classes(logits, labels)))
+    trained_on, strata = np.concatenate(list(split.train.values())), seen.labels
+    if seen.target.multi_label:
+        thresholds = fit_thresholds(logits / temperature, labels)
+        counts = (loader.labels[trained_on] == 1).sum(axis=0)
+        distinct, strata = np.unique(loader.strata[seen.indices], return_inverse=True)
+        classes = len(distinct)
+    else:
+        counts = np.bincount(loader.labels[trained_on], minlength=classes)
+    statistics = on_main(lambda: FeatureStatistics.fit(seen.features, strata, classes))
     metadata = replace(
         prepared.metadata,
         temperature=temperature,
+        thresholds=thresholds,
         reference=statistics,
-        class_prior=tuple((counts / counts.sum()).tolist()),
+        class_prior=tuple((counts / len(trained_on)).tolist()),
         appearance=on_main(lambda: _appearance(loader.reader, trained_on)),
         seen=_seen_images(prepared),
     )
-    return metadata, {name: each.with_temperature(temperature) for name, each in validated.items()}
+    return metadata, {name: each.under(metadata.target) for name, each in validated.items()}
 
 
 def _seen_images(prepared: PreparedData) -> SeenImages:

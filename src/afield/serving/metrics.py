@@ -109,7 +109,8 @@ class Metrics:
     def batch(self, predictions: Sequence[Prediction]) -> None:
         self._batches.observe(len(predictions))
         for each in predictions:
-            self._labels.labels(_valid(each.label)).inc()
+            for label in [each.label] if each.labels is None else each.labels:
+                self._labels.labels(_valid(label)).inc()
             self._reviews.inc(each.review)
 
 

@@ -16,6 +16,7 @@ class Prediction(BaseModel):
     path: str | None = Field(description="The file's name, as it was sent.")
     label: str
     confidence: float
+    labels: list[str] | None = Field(None, description="Present if the model is multi-label.")
     review: bool | None = Field(None, description="Present if the model has a decision rule.")
     top: list[ClassConfidence] | None = None
     novelty: float | None = Field(description="5% of source images are above 1.")

@@ -37,7 +37,7 @@ def fit_head(
 ) -> None:
     """Give the head the weights of a logistic regression on a sample of the sources."""
     classes = method.task.num_classes
-    plain, viewed = head_samples(sources, loader.labels, classes, settings, seed)
+    plain, viewed = head_samples(sources, loader.strata, classes, settings, seed)
     found = features_of(method, loader, plain, "Fitting the head")
     if settings.whiten:
         found += features_of(

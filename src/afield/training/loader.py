@@ -60,8 +60,8 @@ def training_batches(
                 new[images[place]] = square
         draws = draw(stream(sampler.seed, "augment", step), sampler.images_per_step)[own]
         views = augment(*store.gather(images, new), draws, spec.image_size, settings)
-        columns = np.array([loader.labels[images], sources, sampler.ids_of(images)], np.int64)
-        labels, domains, ids = to_device(columns, device)
+        domains, ids = to_device(np.array([sources, sampler.ids_of(images)], np.int64), device)
+        labels = to_device(loader.labels[images].astype(np.int64), device)
         present, sizes = (tuple(x.tolist()) for x in np.unique(sources, return_counts=True))
         rng = stream(sampler.seed, "method", step)
         yield Batch(normalise(views, spec), labels, domains, sizes, step, rng, present, ids)

@@ -81,7 +81,7 @@ class Trainer:
         self.training, self.validation = training, validation
         self.settings, self.checkpoint = settings, checkpoint
         train, average = settings.train, settings.average
-        self.sampler = sampler_for(train, training, loader.labels)
+        self.sampler = sampler_for(train, training, loader.strata)
         self.schedule = Schedule.of(train, average, self.sampler)
         self.phases = Phases.of(method, self.schedule.steps)
         self.images = SourceImages(method, loader, self.sampler)
@@ -92,12 +92,12 @@ class Trainer:
         )
         fresh = fresh_parameters(method, self.fits_head)
         self.optimizers = Optimizers(method, settings.optim, fresh, self.distributed)
+        # With many labels, few images have all of them right, so that accuracy ranks nothing.
+        select = "loss" if loader.labels.ndim == 2 and train.select != "last" else train.select
         self.selection: Selection = (
             Swad(method, average)
             if average.kind == "swad"
-            else BestCheckpoint(
-                method, train.select, average, self.schedule.steps, self.phases.last
-            )
+            else BestCheckpoint(method, select, average, self.schedule.steps, self.phases.last)
         )
         self.history = History(stretch=self.schedule.curve_stretch)
         self.probe_accuracy: float | None = None  # On validation, before the first step.

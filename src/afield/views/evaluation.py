@@ -15,7 +15,6 @@ from afield.inference.locate import model_name
 from afield.inference.predictor import Predictor
 from afield.metrics.decision import DecisionRule
 from afield.metrics.predictions import Predictions
-from afield.targets import Target
 from afield.views.charts import PALETTE, confusion_chart
 from afield.views.pages import render_page, thumbnail_url
 
@@ -80,7 +79,9 @@ def domain_charts(
     classes: Sequence[str],
     rule: DecisionRule | None = None,
 ) -> dict[str, Any]:
-    probabilities = np.nan_to_num(Target().probabilities(predictions.logits))
+    probabilities = np.nan_to_num(predictions.probabilities)
+    if predictions.present is not None:
+        return {"roc": _roc(scores["by_class"][domain], predictions.labels, probabilities, classes)}
     cells = scores["confusion"][domain].items()
     return {
         "confusion": confusion_chart((t, a, n) for t, row in cells for a, n in row.items()),
@@ -102,7 +103,8 @@ def _roc(
     curves = []
     for (area, name), colour in zip(ranked[:_MOST_CURVES], PALETTE, strict=False):
         label, own = classes.index(name), by_class[name]
-        false, true, _ = roc_curve(truth == label, probabilities[:, label])
+        marks = truth == label if truth.ndim == 1 else truth[:, label]
+        false, true, _ = roc_curve(marks[marks >= 0], probabilities[marks >= 0, label])
         curves.append(
             {
                 "title": f"{name}: {area:.1%}",

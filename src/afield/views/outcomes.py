@@ -11,6 +11,12 @@ HEADLINE = {
     "macro_f1": "macro-F1",
     "auroc": "AUROC",
 }
+_MULTI_LABEL = {
+    "average_precision": "average precision",
+    "macro_f1": "macro-F1",
+    "auroc": "AUROC",
+    "accuracy": "all labels right",
+}
 _ADVICE = {
     "use": "use the adapted model",
     "keep": "keep the current model",
@@ -27,13 +33,19 @@ def with_interval(value: float | None, ends: Sequence[float] | None) -> str:
     return f"{value:.1%} ({100 * ends[0]:.0f}-{100 * ends[1]:.0f})" if ends else f"{value:.1%}"
 
 
+def headline(scores: Mapping[str, Any]) -> dict[str, str]:
+    """The titles of the main figures of an `Evaluation`, by field."""
+    return _MULTI_LABEL if "average_precision" in scores else HEADLINE
+
+
 def score_cells(scores: Mapping[str, Any]) -> list[list[str]]:
     """From the fields of an `Evaluation`: each domain's name, size and headline figures."""
     rows = []
     for name in scores.get("accuracy", ()):
         ends, groups = (scores.get(key, {}).get(name) for key in ("interval", "groups"))
         figures = (
-            with_interval(scores.get(key, {}).get(name), (ends or {}).get(key)) for key in HEADLINE
+            with_interval(scores.get(key, {}).get(name), (ends or {}).get(key))
+            for key in headline(scores)
         )
         images = f"{scores['images'][name]:,}" + (f" in {groups:,} group(s)" if groups else "")
         rows.append([name, images, *figures])

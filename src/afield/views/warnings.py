@@ -9,7 +9,14 @@ from afield.metrics.intervals import binomial_interval
 # Predictions have collapsed when this fraction of the other classes' images get one label.
 _COLLAPSED = 2 / 3
 VALIDATION = "source validation"
-FIELDS = ("accuracy", "balanced_accuracy", "class_accuracy", "images", "interval")
+FIELDS = (
+    "accuracy",
+    "balanced_accuracy",
+    "class_accuracy",
+    "images",
+    "interval",
+    "average_precision",
+)
 # With a score this high, an interval that reaches chance shows only that the images are few.
 _HIGH = 0.9
 
@@ -19,6 +26,7 @@ def at_chance(scores: Mapping[str, Any]) -> dict[str, str]:
     found = {}
     for domain in scores.get("accuracy", ()):
         value, classes = scores["balanced_accuracy"][domain], len(scores["class_accuracy"][domain])
+        classes = 2 if "average_precision" in scores else classes  # A label is there or not.
         stored = scores.get("interval", {}).get(domain, {}).get("balanced_accuracy")
         low, high = stored or binomial_interval(value, scores["images"][domain])
         if classes > 1 and low <= 1 / classes and value < _HIGH:
@@ -87,6 +95,8 @@ def score_warnings(scores: Mapping[str, Any]) -> list[str]:
             )
         if domain in guessing:
             found.append(guessing[domain])
+        elif "average_precision" in scores:
+            continue  # With rare labels, always giving none has every label right on most images.
         elif _accuracy_interval(scores, domain)[0] <= truth["share"] < 1:
             how = "no better" if accuracy <= truth["share"] else "not clearly better"
             found.append(

@@ -135,7 +135,7 @@ def _separator(labels: Collection[str]) -> str:
 
 
 def _parts_recur(labels: Collection[str], separator: str, mostly: bool = True) -> bool:
-    """Whether the parts of joined cells are labels in their own right, unlike the words of names."""
+    """Whether the parts of joined cells occur in other cells too, as labels do."""
     split = [{*map(name_key, _split(label, separator))} for label in labels]
     uses = Counter(part for parts in split for part in parts)
     recurs = [uses[part] > 1 for parts in split if len(parts) > 1 for part in parts]

@@ -137,7 +137,8 @@ def _deal(
         what = "groups" if catalogue.groups[pool].any() else "distinct images"
         raise AfieldError(f"--kfold must be from 2 to the {most:,} {what}, not {count}.")
     folds = deal_folds(labels, groups, count, seed)
-    if rare := [c for c in np.unique(labels) if len(np.unique(folds[labels == c])) < 2]:
+    lone = (catalogue.classes_only_in(pool[folds == n], pool[folds != n]) for n in range(count))
+    if rare := sorted(np.concatenate(list(lone))):
         raise AfieldError(
             f"All the images of {listing(catalogue.classes[c] for c in rare)} are in one group or "
             "fold, whose model would never see the class. Add images of it from other groups."

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from afield.runs.result import Run
-from afield.views.outcomes import HEADLINE, score_cells
+from afield.views.outcomes import headline, score_cells
 from afield.views.pages import data_frame, html_table
 from afield.views.warnings import at_chance
 
@@ -63,11 +63,11 @@ class CrossValidation:
 
     def _repr_html_(self) -> str:
         summary = f"Mean {self.mean:.1%}; worst {self.worst:.1%} ({self.worst_domain})."
-        header = "held out", "images", *HEADLINE.values()
+        header = "held out", "images", *headline(self.scores).values()
         return html_table(summary, header, score_cells(self.scores), self.warnings)
 
     def _rows(self) -> list[dict[str, Any]]:
-        columns = {key: self.scores.get(key, {}) for key in ("images", *HEADLINE)}
+        columns = {key: self.scores.get(key, {}) for key in ("images", *headline(self.scores))}
         columns["accuracy"] = self.holdout_accuracy
         if self.adapted_accuracy:
             columns["adapted_accuracy"] = self.adapted_accuracy

@@ -74,6 +74,9 @@ def crossval(
 
         require_adaptable(settings.method_class)
     inputs = RunInputs.open(data, settings.data, module)
+    if inputs.catalogue.multi_label and (adapt or robustness):
+        flag = "--adapt" if adapt else "--robustness"
+        raise AfieldError(f"{flag} needs one class for each image, and this data is multi-label.")
     more = ["--folds", str(folds)] * bool(folds) + ["--kfold", str(kfold)] * bool(kfold)
     more += ["--no-final"] * (not final) + ["--adapt"] * adapt
     more += {True: ["--robustness"], False: ["--no-robustness"], None: []}[robustness]
@@ -87,7 +90,8 @@ def crossval(
         output, scorer = results_folder(folder, overwrite), Scorer(inputs, settings, progress)
         if kfold is None:
             return _by_domain(scorer, output, folds, command, final, adapt, bool(robustness))
-        wishes = {"final": final, "robustness": robustness is not False}
+        corrupts = robustness is not False and not inputs.catalogue.multi_label
+        wishes = {"final": final, "robustness": corrupts}
         return run_kfold(scorer, output, kfold, command, **wishes)
 
     output = results_folder(out, overwrite, [data, config, settings.model.weights])

@@ -1,0 +1,96 @@
+"""Images with any number of labels, from the table to the server."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn import metrics
+
+import afield
+from afield.errors import AfieldError
+
+COLOURS = ["blue", "green", "red"]
+QUICK = {"backbone": "vit_micro", "image_size": 32, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Each label is a bright channel. Domain c is for testing, and some of its reds are unknown."""
+    root, rng = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
+    marks = rng.integers(0, 2, (240, 3))
+    lines = ["path,blue,green,red,domain"]
+    for number, row in enumerate(marks):
+        pixels = rng.integers(0, 110, (32, 32, 3)) + 120 * row[::-1]
+        Image.fromarray(pixels.astype(np.uint8)).save(root / f"{number:03}.png")
+        cells = [*map(str, row[:2]), "-1" if number % 10 == 0 else str(row[2])]
+        lines.append(f"{number:03}.png,{','.join(cells)},{'abcc'[number % 4]}")
+    (root / "labels.csv").write_text("\n".join(lines))
+    return root / "labels.csv", marks
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    return afield.train(data[0], "c", tmp_path_factory.mktemp("run") / "run", steps=0, **QUICK)
+
+
+def paths_of(data, rows=slice(None)):
+    return sorted(data[0].parent.glob("*.png"))[rows]
+
+
+def test_train_predict_and_evaluate_agree_with_scikit_learn(data, run, tmp_path):
+    assert run.classes == COLOURS
+    assert run.holdout_accuracy["c"] > 0.9
+    numbers = np.flatnonzero(np.arange(240) % 4 > 1)
+    found = afield.load(run).predict([paths_of(data)[n] for n in numbers])
+    assert any(each.labels == [] for each in found)
+    assert any(each.labels == COLOURS for each in found)
+    scores = afield.evaluate(run, data[0], domain="c", out=tmp_path, require="f1:red>=0.5")
+    assert scores.accuracy == run.holdout_accuracy
+    assert scores.verdict == "pass"
+    known = numbers % 10 != 0
+    truth, red = data[1][numbers[known], 2], scores.by_class["c"]["red"]
+    assert red["images"] + red["negatives"] == known.sum()
+    assert red["f1"] == metrics.f1_score(truth, np.array(["red" in x.labels for x in found])[known])
+    assert "average precision" in (tmp_path / "report.html").read_text()
+    assert "?red" in (tmp_path / "images.csv").read_text()
+
+
+def test_the_commands_print_labels(data, run, cli):
+    paths = paths_of(data, slice(8))
+    wanted = [each.labels for each in afield.load(run).predict(paths)]
+    assert [row["labels"] for row in cli("predict", run.path, *paths, "--json").json] == wanted
+    rows = csv.DictReader(cli("predict", run.path, *paths).out.splitlines())
+    assert [row["labels"] for row in rows] == ["|".join(each) for each in wanted]
+    assert "all labels right" in cli("evaluate", run.path, data[0], "--domain", "c").out
+
+
+def test_fine_tuning_lowers_the_loss(data, tmp_path):
+    options = {"steps": 30, "eval_every": 15, "set": {"optim.fresh_lr": 1e-3}}
+    run = afield.train(data[0], "c", tmp_path / "run", method="coral", **options, **QUICK)
+    lines = (run.path / "results.jsonl").read_text().splitlines()
+    assert json.loads(lines[-1])["validation_loss"] < 0.6
+    assert run.summary["holdout_average_precision"]["c"] > 0.8
+
+
+def test_a_method_that_needs_one_class_is_refused(data, tmp_path):
+    with pytest.raises(AfieldError, match=r"mixup needs one class for each image.*erm"):
+        afield.train(data[0], "c", tmp_path / "run", method="mixup", **QUICK)
+
+
+def test_kfold(data, tmp_path):
+    result = afield.crossval(data[0], tmp_path, kfold=2, final=False, steps=0, **QUICK)
+    assert min(result.scores["average_precision"].values()) > 0.9
+
+
+def test_onnx_has_the_same_labels(data, run, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    afield.export(run, file := tmp_path / "model.onnx")
+    paths = paths_of(data, slice(16))
+    wanted = [each.labels for each in afield.load(run).predict(paths)]
+    assert [each.labels for each in afield.load(file).predict(paths)] == wanted
+    session = onnxruntime.InferenceSession(file)
+    pixels = np.array([afield.read_image(each) for each in paths])
+    (given,) = session.run(["labels"], {session.get_inputs()[0].name: pixels})
+    assert [np.array(COLOURS)[row].tolist() for row in given] == wanted
