@@ -287,7 +287,7 @@ class Site:
         details["labels_digest"] = now.labels_digest
         fitted = now.answers.take(now.learnable).column("image")
         version = self._add_version(adapted, "adapted", now, details, fitted, use)
-        stored = {"model": self._file(version), "model_id": version.model_id}
+        stored: dict[str, Any] = {"model": self._file(version), "model_id": version.model_id}
         return replace(result, **stored, version=version.number, is_current=use)
 
     def thresholds(self, name: str) -> list[dict[str, Any]]:
@@ -316,7 +316,7 @@ class Site:
             confidence,
         )
         ruled = fitting.with_rule(now, model, features, targets)
-        details = {"labels": int(np.sum(~now.answers.skipped))}
+        details: dict[str, Any] = {"labels": int(np.sum(~now.answers.skipped))}
         details["labels_digest"] = now.version.details.get("labels_digest")
         return self._add_version(ruled, "calibrated", now, details, now.fitted, True)
 
@@ -339,12 +339,12 @@ class Site:
             caveats = acceptance.caveats(store)
             require = store.get("criteria", []) if require is None else require
         criteria = [require] if isinstance(require, str) else list(require)
-        how = {"out": out, "overwrite": overwrite, "progress": progress}
+        how: dict[str, Any] = {"out": out, "overwrite": overwrite, "progress": progress}
         model = self._models.load(version)
         found = evaluate(model, data, require=criteria, notes=notes + caveats, **how)
         with self.store(write=True) as store:
             acceptance.record_test(store, version, criteria, found)
-        return replace(found, warnings=[*found.warnings, *caveats])
+        return replace(found, warnings=[*(found.warnings or ()), *caveats])
 
     def export(self, output: PathLike, *, overwrite: bool = False) -> None:
         """Write the current version as an ONNX file. Only a site of a run needs torch for it."""

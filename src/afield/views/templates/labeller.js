@@ -41,8 +41,8 @@ function openZoom(url) {
     size.textContent = `${image.naturalWidth} × ${image.naturalHeight} at ${Math.round(100 * scale)}%`;
   }
   const tool = (text, name, to) => element("button", { onclick: () => zoom(to()), "aria-label": name }, text);
-  const tools = [size, tool("−", "Zoom out", () => scale / 1.5), tool("+", "Zoom in", () => scale * 1.5), tool("Fit", "Fit", fitting), tool("100%", "Full size", () => 1)];
-  const dialog = openDialog("wide", "Zoom", tools, viewport);
+  const tools = [tool("−", "Zoom out", () => scale / 1.5), tool("+", "Zoom in", () => scale * 1.5), tool("Fit", "Fit", fitting), tool("100%", "Full size", () => 1)];
+  const dialog = openDialog("wide", "Zoom", tools, viewport, size);
   image.onload = () => zoom(Math.max(1, fitting()));
   image.onerror = () => { size.textContent = "The image cannot be loaded."; };
   viewport.onpointermove = event => { if (event.pointerType === "mouse" && event.buttons) viewport.scrollBy(-event.movementX, -event.movementY); };
