@@ -83,7 +83,7 @@ def test_what_cannot_be_averaged_is_refused_and_nothing_is_written(runs, shapes,
     refused([], "two finished runs or more")
     refused([tmp_path], "no finished run")
     refused([train_tiny(shapes, tmp_path / "mtl", method="mtl", steps=1)], "have other layers")
-    refused(runs[1:], "is one of the runs", out=runs[1].path, overwrite=True)
+    refused(runs[1:], "is an input of this command", out=runs[1].path, overwrite=True)
 
     other = shutil.copytree(runs[1], tmp_path / "other")
     config = json.loads((other / "config.json").read_text())
