@@ -5,6 +5,9 @@ import pytest
 from browsing import DESKTOP, PHONE, press, wait_until_seen
 from PIL import Image
 
+from afield.data.open import open_data
+from afield.data.settings import DataSettings
+from afield.errors import AfieldError
 from afield.views.labelling import labelling_page, picture_file, picture_url
 
 HOSTILE = '<img src=x onerror="document.title=1"></script>'
@@ -46,6 +49,17 @@ def test_a_picture_keeps_its_size_and_loses_its_metadata():
     assert Image.open(io.BytesIO(full)).size == (4000, 3000) and media_type == "image/jpeg"
     assert b"Mrs X" not in full
     assert Image.open(io.BytesIO(picture_file(image, 400)[0])).size == (400, 300)
+
+
+def test_a_saved_file_with_skipped_images_is_data(shapes, tmp_path):
+    one, two, three = (shapes / f"red/bar/{number}.png" for number in range(3))
+    rows = f"path,label,status\n{one},bar,labelled\n{two},,skipped\n{three},,"
+    (file := tmp_path / "labels.csv").write_text(f"{rows}none of these\n")
+    found = open_data(file, DataSettings())
+    assert (len(found), len(found.skipped)) == (1, 2)
+    file.write_text(f"{rows}forgotten\n")
+    with pytest.raises(AfieldError, match="the label is empty"):
+        open_data(file, DataSettings())
 
 
 @pytest.mark.slow

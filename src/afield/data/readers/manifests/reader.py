@@ -49,6 +49,11 @@ def read_manifest(path: Path, settings: DataSettings, labelled: bool = True) -> 
 def _read_file(path: Path, settings: DataSettings, labelled: bool = True) -> TableEntries:
     part = part_within(path.stem) or Part.NONE
     table = open_table(path, settings, every_column=not labelled)
+    if list(table.header.cells[:3]) == ["path", "label", "status"]:
+        # label.html and a site's export list the images that got no class, and say why.
+        rows = list(table.rows)
+        reasons = {"".join(row.cells[2:3]) for row in rows if not "".join(row.cells[1:2])}
+        table = table._replace(rows=rows, skips_blanks=reasons <= {"skipped", "none of these"})
     return read_table(path, table, path.parent, settings, part, labelled)
 
 
