@@ -68,6 +68,8 @@ def named(template, groups=12, members=3):
         "IMG_{g}{change}",
         "photo{g}{copy}",
         "aug{m}_leaf{g}",
+        "pt{g}_{i}",
+        "study{g}_{i}",
     ],
 )
 def test_names_that_show_groups(template):
@@ -110,6 +112,13 @@ def test_rows_and_columns_of_tiles_are_one_group():
     assert groups_in_names(entries) == [name for name, _, _ in names]
 
 
+@pytest.mark.parametrize("numbers", [range(57, 62), range(30, 180, 30)])
+def test_slices_and_frames_need_not_count_from_the_start(numbers):
+    names = [(f"lidc-{g:04}", number) for g in range(8) for number in numbers]
+    entries = [Entry("site", "", f"{name}_{number}.png") for name, number in names]
+    assert groups_in_names(entries) == [name for name, _ in names]
+
+
 def test_a_class_is_no_group():
     entries = [
         Entry("site", f"person{n:02}", f"person{n:02}/person{n:02}_{m}.jpg")
@@ -144,7 +153,10 @@ def frame(tmp_path):
 
 @pytest.mark.parametrize(
     "column",
-    ["participant_id", "Patient No.", "patient_name", "person_id", "MRN", "clip", "study_id"],
+    [
+        *("participant_id", "Patient No.", "patient_name", "person_id", "MRN", "clip", "study_id"),
+        *("patient_key", "anon_patient_id", "mouse_id", "video_file", "scan_id", "source_image"),
+    ],
 )
 def test_the_usual_columns(frame, column):
     frame[column] = list("xxyyzz")
@@ -182,6 +194,20 @@ def test_dicom_without_a_patient_is_grouped_by_study(tmp_path, patient):
     for found in (catalogue_of(tmp_path), open_images(tmp_path, DataSettings())):
         assert [found.group(i) for i in range(6)] == ["1.2.0", "1.2.1", "1.2.2"] * 2
         assert (found.group_kind, found.group_source) == ("dicom", "DICOM's StudyInstanceUID")
+
+
+def test_a_column_of_studies_gives_way_to_their_patients(tmp_path):
+    for i in range(8):
+        pixels = np.full((4, 4), i, np.uint16)
+        write(tmp_path / f"{i}.dcm", dicom(pixels, PatientID=f"P{i // 4}"))
+    named = [f"patient{i // 4}_{i}.png" for i in range(8)]
+    make_tree(tmp_path, named)
+    for paths, word in (([f"{i}.dcm" for i in range(8)], "p"), (named, "patient")):
+        rows = "".join(f"{path},{'ab'[i // 4]},s{i // 2}\n" for i, path in enumerate(paths))
+        table = write(tmp_path / "table.csv", "path,label,study_id\n" + rows)
+        found = catalogue_of(table)
+        assert [found.group(i) for i in range(8)] == [f"{word}{i // 4}" for i in range(8)]
+        assert catalogue_of(table, group_column="study_id").group(7) == "s3"
 
 
 def test_real_sets_get_no_false_groups(shared):

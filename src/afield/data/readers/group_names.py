@@ -20,12 +20,12 @@ _ID = (
     rf"([a-z]?\d+[a-z]?|(?<={_GAP})[a-z]*\d[a-z\d]*|(?<={_GAP})[a-z](?={_GAP}\d))(?![^\W_])"
 )
 _PERSON = re.compile(
-    rf"(?<![a-z])(patient|pat|pid|subject|subj|sub|participant|person|donor|case|animal){_ID}"
+    rf"(?<![a-z])(patient|pat|pt|pid|subject|subj|sub|participant|person|donor|case|animal){_ID}"
     r"|(?<![a-z])(tcga)-(\w\w-\w{4})"
 )
 _RECORDING = re.compile(
     r"(?<![a-z])(video|vid|clip|movie|recording|sequence|seq|burst|scene"
-    rf"|slide|wsi|specimen|lesion){_ID}"
+    rf"|slide|wsi|specimen|lesion|study|exam){_ID}"
 )
 # What follows the name of a whole in the name of one of its parts.
 _PART = re.compile(
@@ -48,6 +48,7 @@ _TOOLS_COPY = re.compile(
 _CHANGE = (
     r"(?:aug(?:mented|mentation)?|[hv]?flip(?:ped)?(?:_?(?:[hv]|lr|ud|tb|horizontal|vertical))?"
     r"|mirror(?:ed)?|rot(?:ated?|ation)?|blur(?:red)?|nois[ey]|bright(?:ness)?|contrast"
+    r"|gamma|sharpen(?:ed)?|jitter(?:ed)?|translated|elastic|clahe"
     r"|zoom(?:ed)?|shear(?:ed)?|shift(?:ed)?|cropped|resized|orig(?:inal)?|copy)"
 )
 _COPY = re.compile(rf"{_GAP}+{_CHANGE}(?:{_GAP}{{0,2}}\(?\d++\)?){{0,2}}$|^{_CHANGE}\d*{_GAP}+")
@@ -56,6 +57,7 @@ _MAY_BE_COPY = re.compile(rf"\.rf\.|\(\d|(?<![a-z]){_CHANGE}")
 
 _SAMPLE = 2000
 _LEAST_UNNAMED = 8  # How many groups it takes to believe in them where no word says what they are.
+_LEAST_STEPS = 4
 _MOST_COPIES = 64
 
 
@@ -174,7 +176,7 @@ def _credible(matches: dict[int, _Match], classes: set[str], least: float) -> di
 
 
 def _counted_ids(stems: list[str], classes: set[str]) -> list[str] | None:
-    """`p17` of `p17_1`, `p17_2`..., where many such ids each count from the start."""
+    """`p17` of `p17_1`, `p17_2`..., where many such ids each have a count."""
     counts = defaultdict(set)
     ids = []
     for stem in stems:
@@ -186,7 +188,7 @@ def _counted_ids(stems: list[str], classes: set[str]) -> list[str] | None:
     counting = {
         name
         for name, each in repeated.items()
-        if (min(each) <= 1 and max(each) < 2 * len(each)) or _PLAIN_ID.fullmatch(name)
+        if _is_count(each) or _PLAIN_ID.fullmatch(name)
         if not _NO_ID.search(name)
     }
     is_credible = len(counting) >= max(
@@ -198,6 +200,15 @@ def _counted_ids(stems: list[str], classes: set[str]) -> list[str] | None:
     distinct = sorted(set(ids))
     coarser = dict(zip(distinct, _counted_ids(distinct, classes) or distinct, strict=True))
     return [coarser[name] or name for name in ids]
+
+
+def _is_count(numbers: set[int]) -> bool:
+    """From the start, or in even steps, as every 30th frame or the middle slices of a scan do."""
+    first, last = min(numbers), max(numbers)
+    if first <= 1 and last < 2 * len(numbers):
+        return True
+    step = math.gcd(*(number - first for number in numbers))
+    return len(numbers) >= _LEAST_STEPS and last - first < 2 * len(numbers) * step
 
 
 def _originals(stems: list[str], labels: list[str]) -> list[str]:

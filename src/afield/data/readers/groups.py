@@ -31,11 +31,30 @@ def find_groups(found: Listing, where: str, settings: DataSettings) -> None:
     dicoms = _dicom_places(found, where) if are_files else []
     if settings.group_column == NO_COLUMN:
         return
+    by_name = are_files and settings.groups_from_names and "group" not in settings.name_groups
+    if found.group_kind == "column" and not (settings.group_column or settings.name_groups):
+        _coarsen(found, where, dicoms, by_name)
     _from_dicom(found, where, [place for place in dicoms if not found.entries[place].group])
     if found.group_kind in ("column", "dicom"):
         found.problems += _blank_groups(found, where)
-    elif are_files and settings.groups_from_names and "group" not in settings.name_groups:
+    elif by_name and found.group_kind != "names":
         _from_names(found)
+
+
+def _coarsen(found: Listing, where: str, dicoms: list[int], by_name: bool) -> None:
+    """A column of studies or slides gives way to headers or names that show whose they are."""
+    if "'group" in found.group_source.casefold():
+        return
+    other = Listing([entry._replace(group="") for entry in found.entries], found.store, [])
+    _from_dicom(other, where, dicoms)
+    if by_name and not other.group_kind:
+        _from_names(other)
+    pairs = {(a.group, b.group) for a, b in zip(found.entries, other.entries, strict=True)}
+    own, theirs = map(set, zip(*pairs, strict=True))
+    if "" not in own | theirs and len(theirs) < len(own) == len(pairs):
+        found.entries[:] = other.entries
+        found.group_kind, found.group_source = other.group_kind, other.group_source
+        found.reading += [f"in their place, {clause}" for clause in other.reading]
 
 
 def _assign(found: Listing, groups: dict[int, str], kind: GroupKind, source: str) -> None:

@@ -15,12 +15,17 @@ from afield.errors import AfieldError, listing, unknown_name
 
 _PEEKED_ROWS = 1000
 _PREDICTED = re.compile(r"predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
+_IDS = (
+    "{}id {}no {}nr {}num {}number {}uid {}uuid {}key {}identifier {}idx {}index {}hash {}ref "
+    "id{} anon{}id anonymized{}id anonymised{}id"
+)
+_NAMES = _IDS + " {} {}code {}name {}mrn"
+_FILES = _NAMES + " {}file {}filename {}path source{}"
 
 
-def _ids_of(nouns: str) -> str:
+def _ids_of(nouns: str, forms: str = _NAMES) -> str:
     """The names that a column of such things' ids may have."""
-    forms = ("{}", "{}id", "{}no", "{}nr", "{}num", "{}number", "{}code", "{}name", "{}uid", "id{}")
-    return " ".join(form.format(noun) for noun in nouns.split() for form in forms)
+    return " ".join(form.format(noun) for noun in nouns.split() for form in forms.split())
 
 
 # Column names for each role, in order of priority. Those in one string rank equally.
@@ -50,11 +55,13 @@ _TIERS = {
         "group",
         "groupid groupname groups",
         _ids_of("patient subject participant person individual donor volunteer")
-        + " mrn medicalrecordnumber nhsnumber pid patid ptid subjid animalid",
-        _ids_of("slide wsi accession video clip recording burst")
-        + " sequence sequenceid seqid caseid caseno casenumber lesionid specimenid examid"
-        + " studyinstanceuid studyuid",
-        "studyid seriesid seriesuid seriesinstanceuid",
+        + " mrn medicalrecordnumber nhsnumber hospitalnumber pid patid ptid subjid patientenid "
+        + _ids_of("animal mouse rat cow plant", _IDS),
+        _ids_of("slide wsi accession video clip recording burst", _FILES)
+        + " sequence sequenceid seqid studyinstanceuid studyuid "
+        + _ids_of("case lesion specimen exam", _IDS),
+        "studyid seriesid seriesuid seriesinstanceuid scanid visitid encounterid eyeid volumeid"
+        " sceneid trackid observationid captureid parentimage sourceimage originalimage",
     ),
     "split": ("split", "subset partition splitname datasplit", "set"),
 }
