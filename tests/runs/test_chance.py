@@ -45,6 +45,7 @@ def test_train_at_chance_says_so_everywhere(cli, noise, tmp_path):
     result = cli("train", noise, "--out", tmp_path, *TINY_FLAGS, "--steps=0")
     assert "better than chance on source validation" in result.out and "Next" not in result.out
     assert "at chance" in result.err and "at chance" in (tmp_path / "report.html").read_text()
+    assert (result.out + result.err).count("better than always guessing:") == 1
     assert json.loads((tmp_path / "summary.json").read_text())["at_chance"] == ["source validation"]
 
 

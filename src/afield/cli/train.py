@@ -63,12 +63,12 @@ def print_run(run: "Run", as_json: bool, next_command: str) -> None:
     if run.holdout_accuracy:
         print()
         print_scores(holdout_scores(summary), "held out")
-    print_warnings(holdout_warnings(summary))
+    guessing = chance_warnings(summary)  # `train` has logged these.
+    print_warnings(each for each in holdout_warnings(summary) if each not in guessing.values())
     print(printable(f"Backbone {summary['backbone']}; pretraining: {summary['pretraining']}."))
     if summary["unreadable"]:
         print(f"{len(summary['unreadable']):,} unreadable file(s) skipped: see summary.json.")
     if summary["steps"]:
         print(f"Kept the weights from step {summary['selected_step']} of {summary['steps']}.")
     print(f"Finished in {run.seconds:,.0f} s. Report: {printable(run.path / 'report.html')}")
-    guessing = chance_warnings(summary)
     print(printable(verdict(guessing)) if guessing else f"Next: {next_command}")
