@@ -27,7 +27,7 @@ _ON_WINDOWS = os.name == "nt"
 _PAUSES = (0.05, 0.2, 1, 2, 4, 8, 15)
 
 # Given every encoding, chardet takes a short table's "Größe" for Icelandic.
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _ENCODINGS = (*_UNICODE, "cp1252", "cp1251", "cp932", "gb18030")
 
 

@@ -171,7 +171,8 @@ def _encoding_note(found: TableEntries, encoding: str) -> Problem:
     message = (
         f"{found.source} is not Unicode, and is read as {encoding}. That gives "
         f"{' and '.join(shown) or f'the path {found.entries[0].key}'}. If the text is wrong, name "
-        "the encoding, as in data.encoding=cp1250, or save the file as UTF-8."
+        "the encoding, as in data.encoding=cp1250, or data.encoding=utf-8 if only a few bytes are "
+        "damaged; or save the file as UTF-8."
     )
     return Problem("encoding", str(found.source), message)
 
