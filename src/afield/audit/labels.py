@@ -7,6 +7,7 @@ import numpy as np
 from afield.data.similarity.near_duplicates import unit_rows
 from afield.heads import Head, ridge_solver
 from afield.metrics.folds import deal_folds
+from afield.targets import Target
 
 LEAST_PROBABILITY = 0.2
 _LEAST_PER_CLASS = 5
@@ -37,7 +38,7 @@ def suspect_labels(
     if not folds.any():
         return []
     scores = _out_of_fold_scores(features[judged], given, domains[judged], folds)
-    wrong, best = _probability_wrong(scores, given), scores.argmax(axis=1)
+    wrong, best = _probability_wrong(scores, given), Target().predict(scores)
     flagged = np.flatnonzero((wrong >= LEAST_PROBABILITY) & (best != given))
     return [
         Suspect(int(judged[i]), int(classes[best[i]]), float(wrong[i]))
@@ -69,11 +70,11 @@ def _out_of_fold_scores(
 
 def _probability_wrong(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """By Bayes' rule, if a few labels are random and the true class follows the scores' softmax."""
-    from scipy.special import softmax
 
     def chances(scale: float, rows: slice) -> tuple[np.ndarray, np.ndarray]:
         """The chance of each given label by being right, and by being a mistake."""
-        own = softmax(scale * scores[rows], axis=1)[np.arange(len(labels[rows])), labels[rows]]
+        probabilities = Target(temperature=1 / scale).probabilities(scores[rows])
+        own = probabilities[np.arange(len(probabilities)), labels[rows]]
         return (1 - _ERROR_RATE) * own, _ERROR_RATE * (1 - own) / (scores.shape[1] - 1)
 
     sample = slice(None, None, len(labels) // _SAMPLE + 1)
