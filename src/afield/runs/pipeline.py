@@ -20,6 +20,7 @@ from afield.runs.result import Run
 from afield.runs.resume import as_begun, first_config, require_same, with_stored
 from afield.runs.settings import Settings
 from afield.runs.source_statistics import calibrate
+from afield.runs.stored_groups import ignored_groups, with_stored_groups
 from afield.runs.tensorboard import TensorBoardLog
 from afield.storage.run_folder import RunFolder, damaged, folder_kind
 from afield.training.history import CollapsedError, DivergedError
@@ -43,6 +44,9 @@ def run_pipeline(
         on_main = runtime.distributed.on_main
         stored = None if overwrite else on_main(lambda: first_config([folder.path]))
         settings = with_stored(settings, stored)
+        today, inputs = inputs, with_stored_groups(inputs, settings.data, stored, progress)
+        for warning in ignored_groups(folder.path, today, inputs):
+            log.warning("%s", warning)
         if not overwrite and on_main(lambda: _is_finished(inputs, settings, folder, progress)):
             runtime.progress.say(f"{folder.path} is finished already.")
             return on_main(lambda: Run.read(folder))

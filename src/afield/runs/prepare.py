@@ -120,7 +120,11 @@ def prepare_data(
     warn = log.warning if runtime.distributed.is_main else log.debug
     for problem in screening.problems:
         warn("%s", problem.message)
-    split = split_data(screening, sources, holdout, data, settings.train.seed)
+    linked, how = screening, data
+    if data.links_near_duplicates and (settings.stored or {}).get("cropped_copies_only"):
+        linked = screening.with_cropped_copies_linked(sources)
+        how = replace(data, group_near_duplicates=False)
+    split = split_data(linked, sources, holdout, how, settings.train.seed)
     for problem in split_leaks(screening, split):
         warn("%s", problem.message)
         screening = replace(screening, problems=(*screening.problems, problem))

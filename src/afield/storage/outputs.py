@@ -21,6 +21,7 @@ from typing import Any
 from afield.errors import AfieldError, cannot_write, listing, require_known_format
 from afield.files import PathLike, atomic_path, read_json_object, write_json
 from afield.home import cache_folder, private_cache_folder
+from afield.storage.migrations.crossval import unrecorded_results
 from afield.storage.run_folder import (
     FINAL_NAME,
     MODEL_NAME,
@@ -204,6 +205,8 @@ class OutputFolder:
             return [name for name in edited if name in recorded or name not in self.names]
         # Resuming a cross-validation must not need --overwrite, which would train it again.
         is_resumed = kind == self.kind == "cross-validation" and not recorded
+        if is_resumed:
+            edited = [name for name in edited if name not in unrecorded_results(self.path)]
         if edited and not (self.overwrite or is_resumed):
             raise AfieldError(
                 f"{self.path / edited[0]} exists, and {_NOT_OURS}. Move it, choose another "

@@ -17,9 +17,10 @@ from afield.data.checks.inspection import Inspection, inspect_images
 from afield.data.names import common_folder
 from afield.data.problems import Problem, condense
 from afield.data.settings import DataSettings
+from afield.data.similarity.alignment import SIDE
 from afield.data.similarity.fingerprints import FINGERPRINT_BYTES
 from afield.data.similarity.groups import linked_digests
-from afield.data.similarity.near_duplicates import NearDuplicateFinder
+from afield.data.similarity.near_duplicates import MOST_ALIGNED, NearDuplicateFinder
 from afield.errors import AfieldError
 from afield.progress import Progress
 
@@ -54,6 +55,15 @@ class Screening:
     def with_near_duplicates_linked(self, domains: Sequence[str]) -> "Screening":
         """These domains' near-duplicates get one digest, so they are split as equal files are."""
         return replace(self, digests=linked_digests(self.digests, self.near_duplicates(domains)))
+
+    def with_cropped_copies_linked(self, domains: Sequence[str]) -> "Screening":
+        """The same, by aligned thumbnails alone, as the splits of some stored runs were made."""
+        indices = self.catalogue.indices_of(domains)
+        if len(indices) > MOST_ALIGNED:
+            return self.with_near_duplicates_linked(domains)
+        finder = NearDuplicateFinder(self.finder.settings, self.finder.progress, 2 * SIDE)
+        pairs = indices[finder.aligned(self.catalogue, self.digests, domains)]
+        return replace(self, digests=linked_digests(self.digests, pairs))
 
 
 @dataclass

@@ -19,6 +19,8 @@ from afield.progress import Progress
 _VERY_ALIKE, _FAIRLY_ALIKE, _LOOK_ALIKE = 0.92, 0.8, 0.6
 _NEIGHBOURS = 4
 _LAYOUT_SIDE = 6
+# Thumbnails of this many images take 230 MB. Among more, cropped copies are not looked for.
+MOST_ALIGNED = 100_000
 # Up to this many rows, comparing all pairs is quicker than clustering.
 _EXACT_UP_TO = 4096
 _CELLS_SEARCHED = 8
@@ -34,6 +36,7 @@ class NearDuplicateFinder:
 
     settings: DataSettings
     progress: Progress
+    decode_size: int = DECODE_SIZE
     _decoded: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
     _pairs: dict[tuple[str, ...], np.ndarray] = field(default_factory=dict)
     _scores: dict[tuple[int, int], float] = field(default_factory=dict)
@@ -52,14 +55,26 @@ class NearDuplicateFinder:
         if key not in self._pairs:
             fingerprints = np.concatenate([self.fingerprints(catalogue, digests, d) for d in key])
             aligned = None
-            if self.settings.links_near_duplicates:
-                thumbnails = np.concatenate([self._decoded[domain][1] for domain in key])
-                with self.progress.task("Looking for near-duplicates", None):
-                    aligned = aligned_pairs(thumbnails, digests[indices], scores=self._scores)
+            if self._aligns(indices):
+                aligned = self.aligned(catalogue, digests, key)
             self._pairs[key] = near_duplicate_pairs(
                 fingerprints, strata_of(catalogue)[indices], aligned
             )
         return indices[self._pairs[key]]
+
+    def aligned(
+        self, catalogue: Catalogue, digests: np.ndarray, domains: Sequence[str]
+    ) -> np.ndarray:
+        """The pairs that aligning thumbnails finds, as positions among these domains' images."""
+        for domain in domains:
+            self.fingerprints(catalogue, digests, domain)
+        thumbnails = np.concatenate([self._decoded[domain][1] for domain in sorted(domains)])
+        with self.progress.task("Looking for near-duplicates", None):
+            own = digests[catalogue.indices_of(domains)]
+            return aligned_pairs(thumbnails, own, scores=self._scores)
+
+    def _aligns(self, indices: np.ndarray) -> bool:
+        return self.settings.links_near_duplicates and len(indices) <= MOST_ALIGNED
 
     def _decode(
         self, catalogue: Catalogue, digests: np.ndarray, domain: str
@@ -72,7 +87,7 @@ class NearDuplicateFinder:
                 catalogue.source(index),
                 intensity=self.settings.intensity,
                 channels=self.settings.channels,
-                min_size=DECODE_SIZE,
+                min_size=self.decode_size,
                 name=catalogue.name(index),
             )
             return thumbnail(image)
@@ -84,7 +99,7 @@ class NearDuplicateFinder:
             for batch, results in map_batches(read, chunks(indices.tolist(), 256), threads):
                 thumbnails = np.stack([x if isinstance(x, np.ndarray) else blank for x in results])
                 fingerprints.append(fingerprints_of(thumbnails, digests[list(batch)]))
-                if self.settings.links_near_duplicates:
+                if self._aligns(indices):
                     kept.append(thumbnails)
                 advance(len(batch))
         return np.concatenate(fingerprints), np.concatenate(kept)

@@ -20,6 +20,13 @@ _UNSET_BY = {
     **dict.fromkeys(("augment.camera", "augment.turn", "augment.flip"), ("augment.preset",)),
     "augment.trivial": ("augment.",),
 }
+# What `data.group_column` must be today to give the groups that were found without it: none, or
+# one of the columns that were known.
+_GROUP_COLUMNS = (
+    *("-", "group", "groupid", "groupname", "groups", "patient", "patientid", "subject"),
+    *("subjectid", "burst", "burstid", "sequence", "sequenceid", "seqid", "video", "videoid"),
+    *("slide", "slideid", "lesionid", "caseid"),
+)
 
 
 def _to_2(config: dict[str, Any], folder: Path) -> None:
@@ -33,6 +40,7 @@ def _to_2(config: dict[str, Any], folder: Path) -> None:
     given = _given(requested, old_recipes(edition).get(config.get("recipe", ""), requested))
     given += re.findall(r"--set '?(method\.\w+)=", config.get("command") or "")
     config["given"] = [RENAMED.get(key, key) for key in given if key not in REMOVED]
+    _keep_split(config, requested)
 
     # A GPU's batch size applied to all the runs of a study.
     requested["train.batch_size"] = derived.get("batch_size", requested["train.batch_size"])
@@ -64,6 +72,15 @@ def _to_2(config: dict[str, Any], folder: Path) -> None:
         del inputs["method's code"]
     if "method's class text" in inputs:
         inputs["method's code"] = inputs.pop("method's class text")
+
+
+def _keep_split(config: dict[str, Any], requested: dict[str, Any]) -> None:
+    """Today more is taken for a group, a near-duplicate or a test folder."""
+    config["group_columns"] = [] if requested["data.group_column"] else list(_GROUP_COLUMNS)
+    config["cropped_copies_only"] = requested["data.group_near_duplicates"]
+    domains = {name.casefold() for name in config.get("data", {}).get("domains", ())}
+    if requested["data.layout"] == "auto" and domains & {"eval", "evaluation"}:
+        requested["data.layout"] = "domains"
 
 
 def _given(values: dict[str, Any], recipe: dict[str, Any]) -> list[str]:

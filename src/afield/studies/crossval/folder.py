@@ -9,8 +9,9 @@ from afield.errors import AfieldError, require_known_format
 from afield.files import read_json_object
 from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.provenance import input_digests
-from afield.runs.resume import require_same
+from afield.runs.resume import first_config, require_same
 from afield.runs.settings import Settings
+from afield.runs.stored_groups import with_stored_groups
 from afield.storage.outputs import OutputFolder
 from afield.storage.run_folder import (
     FINAL_NAME,
@@ -50,6 +51,7 @@ def require_planned(out: Path, planned: Mapping[Path, tuple[RunInputs, Settings]
             )
         sources, holdout = roles[folder.path]
         own_inputs, settings = planned[folder.path]
+        own_inputs = with_stored_groups(own_inputs, settings.data, first_config([folder.path]))
         screening = own_inputs.screener.screen(settings.data, [*sources, *holdout])
         require_same(folder, settings, screening.fingerprints, digests)
 

@@ -1,9 +1,11 @@
 """K-fold cross-validation by group: how a model will do on more images from the same place."""
 
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,9 +25,11 @@ from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.pipeline import run_pipeline
 from afield.runs.prepare import check_batches
 from afield.runs.result import Run
+from afield.runs.settings import Settings
+from afield.runs.stored_groups import config_of_earlier_split, groupings, ignored_groups
 from afield.storage.outputs import OutputFolder
 from afield.storage.replacement import destination
-from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder
+from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, RunFolder, runs_in
 from afield.studies.crossval.folder import require_planned
 from afield.studies.crossval.held_out import Scorer
 from afield.studies.crossval.result import ALL_FOLDS, CrossValidation, training_warnings
@@ -47,19 +51,8 @@ def run_kfold(
     inputs, settings, progress, out = scorer.inputs, scorer.settings, scorer.progress, output.path
     sources = choose_domains(inputs.catalogue, settings.domains)[0]
     check_batches(settings, len(sources))
-    screening = inputs.screener.screen(settings.data, sources, progress)
-    pool = screening.catalogue.indices_of(sources)
-    pool = pool[screening.catalogue.parts[pool] != Part.TEST]  # The data's own test part stays out.
-    linked = settings.data.links_near_duplicates
-    groups = group_ids(
-        screening.with_near_duplicates_linked(sources) if linked else screening, pool
-    )
-    catalogue = _with_groups(screening.catalogue, groups)
-    held = _deal(catalogue, pool, groups[pool], count, settings.train.seed)
-    folders = {name: out / FOLDS_NAME / f"{i}-of-{count}" for i, name in enumerate(held, 1)}
-    own = {folders[name]: _without(inputs, screening, part) for name, part in held.items()}
-    planned = {path: (each, settings) for path, each in {**own, out / FINAL_NAME: inputs}.items()}
-    require_planned(out, planned)
+    catalogue, held, planned, leaks = _plan(scorer, out, sources, count)
+    folders = dict(zip(held, planned, strict=False))
 
     def train(title: str, path: Path) -> Run:
         if progress:
@@ -103,7 +96,7 @@ def run_kfold(
         kfold=count,
         scores=scores,
         robustness=robustness_table(corrupted) if robustness else None,
-        warnings=training_warnings(runs) + score_warnings(scores | together),
+        warnings=leaks + training_warnings(runs) + score_warnings(scores | together),
     )
     rows = [
         row | {"fold": number}
@@ -118,6 +111,62 @@ def run_kfold(
         write_text(staging / "report.html", page)
         write_json(staging / "crossval.json", result.to_json())
     return result
+
+
+class _Plan(NamedTuple):
+    """Each fold's images; each run's inputs by its folder, the final one last; and warnings."""
+
+    catalogue: Catalogue
+    held: dict[str, np.ndarray]
+    planned: dict[Path, tuple[RunInputs, Settings]]
+    leaks: list[str]
+
+
+def _plan(scorer: Scorer, out: Path, sources: list[str], count: int) -> _Plan:
+    """The folds. Those of a stored cross-validation are dealt again as they first were."""
+    today, settings = scorer.inputs, scorer.settings
+
+    def dealt(inputs: RunInputs, linked: bool) -> _Plan:
+        screening = inputs.screener.screen(settings.data, sources, scorer.progress)
+        pool = screening.catalogue.indices_of(sources)
+        pool = pool[screening.catalogue.parts[pool] != Part.TEST]  # The data's own test part.
+        groups = group_ids(
+            screening.with_near_duplicates_linked(sources) if linked else screening, pool
+        )
+        catalogue = _with_groups(screening.catalogue, groups)
+        held = _deal(catalogue, pool, groups[pool], count, settings.train.seed)
+        planned = {
+            out / FOLDS_NAME / f"{i}-of-{count}": (_without(inputs, screening, part), settings)
+            for i, part in enumerate(held.values(), 1)
+        } | {out / FINAL_NAME: (today, settings)}
+        require_planned(out, planned)
+        leaks = ignored_groups(out, today, inputs) + _parted_copies(screening, sources, held)
+        return _Plan(catalogue, held, planned, leaks)
+
+    try:
+        return dealt(today, settings.data.links_near_duplicates)
+    except AfieldError:
+        if stored := config_of_earlier_split(runs_in(out)):
+            for inputs in groupings(today, settings.data, stored):
+                with suppress(AfieldError):
+                    return dealt(inputs, linked=False)
+        raise
+
+
+def _parted_copies(
+    screening: Screening, sources: list[str], held: dict[str, np.ndarray]
+) -> list[str]:
+    folds = np.zeros(len(screening.catalogue), int)
+    for number, part in enumerate(held.values(), 1):
+        folds[part] = number
+    pairs = screening.near_duplicates(sources)
+    parted = pairs[folds[pairs].all(axis=1) & np.not_equal(*folds[pairs.T])]
+    if not len(parted):
+        return []
+    return [
+        f"{len(np.unique(parted)):,} images have a near-duplicate in another fold, so the scores "
+        "are too good. A new cross-validation with the default settings keeps them together."
+    ]
 
 
 def _with_groups(catalogue: Catalogue, groups: np.ndarray) -> Catalogue:

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from afield.errors import AfieldError, unknown_name
 from afield.files import PathLike
 from afield.runs.settings import recipe_values
+from afield.runs.stored_groups import config_of_earlier_split, with_stored_groups
 from afield.storage.outputs import OutputFolder
 from afield.storage.run_folder import RunFolder, folder_kind, locked
 from afield.studies.index import (
@@ -134,7 +135,9 @@ def _checked(
     fingerprints = {name: screening.fingerprints for name, screening in screenings.items()}
     known = earlier.fingerprints if earlier else {}
     for name in fingerprints.keys() & known.keys():
-        if known[name] != fingerprints[name]:
+        if known[name] != fingerprints[name] and not _is_regrouped(
+            datasets[name], known[name], folder
+        ):
             raise AfieldError(
                 f"The data of '{name}' has changed since the sweep in {folder} began, so old and "
                 "new runs would not compare. Choose another --out."
@@ -157,6 +160,14 @@ def _checked(
         recipes={name: recipe_values(name) for name in sorted(used - stored.keys())} | stored,
     )
     return runs, index, redone
+
+
+def _is_regrouped(found: DatasetInfo, fingerprints: dict[str, str], sweep: Path) -> bool:
+    """Whether the data is as it was, and only more of its groups are found today."""
+    assert found.inputs is not None
+    stored = config_of_earlier_split(sweep.glob("runs/*/"))
+    begun = with_stored_groups(found.inputs, found.settings, stored, fingerprints=fingerprints)
+    return begun is not found.inputs and fingerprints.keys() == found.sizes.keys()
 
 
 def _to_do(runs: Sequence[PlannedRun], redone: set[str], sweep: Path) -> list[PlannedRun]:
