@@ -123,10 +123,10 @@ def test_a_domain_with_nothing_readable_stops_a_run(root):
         screened(root)
 
 
-def test_one_class_can_be_opened_but_not_trained_on(tmp_path):
+def test_one_class_is_pointed_out(tmp_path):
     make_tree(tmp_path, grid("ab", ["cat"], 5))
     assert screened(tmp_path).catalogue.classes == ("cat",)
-    assert "only the class 'cat'" in check(tmp_path).error
+    assert "only the class 'cat'" in check(tmp_path).problems[-1].message
 
 
 def test_wrong_settings_are_refused(root):

@@ -69,6 +69,11 @@ def adapt(
         raise AfieldError("--tune needs labelled images. Give them with --labels.")
     model = open_model(run, set, **options)
     Source.of(model)  # It refuses a model that cannot be adapted.
+    if model.metadata.is_detector and (tune or labels is None):
+        raise AfieldError(
+            "An anomaly detector is adapted only with --labels, and without --tune. For a new "
+            "site, `afield calibrate` it on good images from there, or `afield train` on them."
+        )
     derived = DerivedRun(model, out, [images, labels], overwrite)
     prior = _class_prior(mix, model.classes) if mix else None
     given = None if labels is None else Labels.read(model, labels, set, progress)

@@ -1,6 +1,6 @@
 """What adapting starts from, and the model that it ends in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -83,5 +83,6 @@ def adapted_model(
     if len(features) >= least:
         features = features[:: -(-len(features) // most)]
         site = FeatureStatistics.fit(features, Target().predict(head(features)), len(head.bias))
+        site = replace(site, ends_in_novelty=model.metadata.is_detector)
         fields |= {"reference": site, "source_reference": source.reference}
     return model.derive(head, **fields | changes)

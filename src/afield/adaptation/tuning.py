@@ -16,7 +16,7 @@ from afield.metrics.folds import deal_folds
 from afield.storage.run_folder import MODEL_NAME
 from afield.targets import Target
 
-# From this many labels in all and of each class, tuning wins on the field suite: docs/results.md.
+# Labels in all and of each class. benchmarks/site_tuning.py measures from where tuning wins.
 _LEAST_LABELS, _LEAST_PER_CLASS = 100, 10
 _GOOD_ENOUGH = 0.95
 _PARTS = 4
@@ -24,7 +24,8 @@ _PARTS = 4
 
 def should_tune(model: Predictor, counts: np.ndarray, head_alone: Update) -> bool:
     is_enough = counts.sum() >= _LEAST_LABELS and counts.min() >= _LEAST_PER_CLASS
-    return is_enough and model.file_name == MODEL_NAME and head_alone.after.value < _GOOD_ENOUGH
+    can_tune = model.file_name == MODEL_NAME and not model.metadata.is_detector
+    return is_enough and can_tune and head_alone.after.value < _GOOD_ENOUGH
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from afield.data.images.levels import choose_intensity
 from afield.data.images.preprocess import Preprocessing
 from afield.data.names import NO_LABELS
 from afield.data.open import DataSource, catalogue_of, list_data
+from afield.data.problems import Problem
 from afield.data.settings import DataSettings, data_settings
 from afield.data.stores import FileStore
 from afield.errors import AfieldError
@@ -114,9 +115,11 @@ def _report(screening: Screening, settings: DataSettings, reading: str) -> DataR
         for domain, row in zip(catalogue.domains, counts.tolist(), strict=True)
     }
     error = why_unusable(screening, settings)
-    if error is None and len(classes) < 2:
-        error = (
-            f"The data has only the class '{classes[0]}', and training needs two. "
-            "Give the folder that holds the domains, or add a class."
+    problems = list(screening.problems)
+    if error is None and len(classes) < 2 and not catalogue.multi_label:
+        message = (
+            f"The data has only the class '{classes[0]}', so `afield train` makes an anomaly "
+            "detector. For a classifier, give the folder that holds the domains, or add a class."
         )
-    return DataReport(len(catalogue), classes, domains, list(screening.problems), error, reading)
+        problems.append(Problem("one_class", classes[0], message))
+    return DataReport(len(catalogue), classes, domains, problems, error, reading)

@@ -49,6 +49,7 @@ def predict(
         raise AfieldError(f"There is no file or folder {listing(images)}.")
     target = output and files.predictions_file(output, [run, images], overwrite)
     model, sources = load_with_images(run, images, set, device=device or "auto", method=method)
+    novelty = novelty or model.metadata.is_detector
     has_rule, model_id = model.rule is not None, model.model_id if output or json else None
     how = RowFormat(top, novelty, probabilities, has_rule, carried_columns(sources), model_id)
     # Rows printed to a terminal need no progress bar.

@@ -59,7 +59,13 @@ def print_run(run: "Run", as_json: bool, next_command: str) -> None:
     if len(sources) != 1:
         rows.append(("mean", f"{sum(sizes.values()):,}", percent(run.validation_accuracy)))
     title = "all labels right" if "thresholds" in summary else "accuracy"
-    print_table(("source validation", "images", title), rows)
+    if summary.get("anomaly_detector"):
+        print(printable(f"An anomaly detector: it tells '{run.classes[0]}' from anything else."))
+        if not run.holdout_accuracy:
+            print("No defect was held out, so how many it finds is not known.")
+        next_command = f"afield predict {quoted(run.path)} IMAGES... --output predictions.csv"
+    else:
+        print_table(("source validation", "images", title), rows)
     if run.holdout_accuracy:
         print()
         print_scores(holdout_scores(summary), "held out")

@@ -76,14 +76,15 @@ def evaluate(
             each.require_one_label("Comparing models" if baselines else "--robustness")
     images = ImageSet.labelled(model, data, domain=domain, set=set)
     table = _score(model, images, progress, digest=_digest)
+    table, left_out = _with_defects(model, table) if model.metadata.is_detector else (table, [])
     seen, overlaps = find_seen(model, table)
     scores = unseen = _scores(model, table)
     if len(seen):
         unseen = _scores(model, table.take(~np.isin(table.ids, seen)))
     judged = [each.judge(unseen.to_json(), name) for each in criteria for name in scores.images]
 
-    unscored = {name: len(part) - scores.images[name] for name, part in images.by_domain().items()}
-    warnings = [*images.warnings, *_unknown_classes(table), *overlaps]
+    unscored = {name: len(images.by_domain()[name]) - n for name, n in scores.images.items()}
+    warnings = [*images.warnings, *_unknown_classes(table), *left_out, *overlaps]
     warnings += score_warnings(scores.to_json() | {"unscored": unscored})
     if skipped := len(images.catalogue.skipped):
         warnings.append(
@@ -155,6 +156,22 @@ def _scores(model: Predictor, table: FeatureTable) -> Evaluation:
     fingerprints = {name: part.fingerprints for name, part in parts.items()}
     about = table.catalogue, model.classes, model.rule
     return Evaluation.of(predictions, *about, fingerprints=fingerprints)
+
+
+def _with_defects(model: Predictor, table: FeatureTable) -> tuple[FeatureTable, list[str]]:
+    """Without the domains that are all good, where passing every image would score 100%."""
+    kept, sentences = np.ones(len(table), bool), []
+    for name, part in table.by_domain().items():
+        if not np.any(part.labels):
+            kept &= ~np.isin(table.ids, part.ids)
+            alarms = np.count_nonzero(model.target.predict(part.logits))
+            sentences.append(
+                f"All {len(part):,} images of {name} are '{model.classes[0]}', so they give an "
+                f"anomaly detector no accuracy. It raises a false alarm for {alarms:,} of them."
+            )
+    if not kept.any():
+        raise AfieldError(f"{' '.join(sentences)} Add some images of defects.")
+    return table.take(kept), sentences
 
 
 def _unknown_classes(table: FeatureTable) -> list[str]:

@@ -213,8 +213,11 @@ def _scores(
     probabilities = target.probabilities(predictions.logits)
     labels, review = target.decide(predictions.logits)
     right, spelt = labels == truth, catalogue.label_ids[predictions.indices]
+    spellings: Sequence[str] = catalogue.classes
+    if len(np.unique(spelt)) > len(np.unique(truth)):  # To a detector, all defects are one class.
+        spelt, spellings = truth, names
     sizes, hits = np.bincount(spelt), np.bincount(spelt, right)
-    recalls = {catalogue.classes[c]: float(hits[c] / sizes[c]) for c in np.flatnonzero(sizes)}
+    recalls = {spellings[c]: float(hits[c] / sizes[c]) for c in np.flatnonzero(sizes)}
     favourite = int(np.bincount(labels).argmax())
     given = labels[truth != favourite] == favourite
     return classification_scores(truth, labels, probabilities, groups, names, inflation) | {
@@ -223,7 +226,7 @@ def _scores(
         "class_accuracy": recalls,
         "images": len(truth),
         "calibration_error": calibration_error(predictions),
-        "commonest_class": _commonest(spelt, catalogue.classes),
+        "commonest_class": _commonest(spelt, spellings),
         "commonest_answer": _commonest(labels, classes)
         | {"share_of_other_classes": float(given.mean()) if len(given) else 0.0},
         "review": _review(right, review, groups) if rule.can_review else None,

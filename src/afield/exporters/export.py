@@ -68,6 +68,11 @@ def export(
     folder = None if timm is None else OutputFolder(timm, "backbone", FILE_NAMES, **how)
     options["device"] = "cpu"
     model, written = load(run, **options), []
+    if int8 and model.metadata.is_detector:
+        raise AfieldError(
+            "An anomaly detector cannot be exported in int8, whose rounding would count as "
+            "novelty. Export it without --int8."
+        )
     if folder:
         timm_architecture(model.module.backbone.spec)  # Refuse before anything is written.
     if file:

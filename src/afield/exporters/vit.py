@@ -33,7 +33,7 @@ Linear = Callable[[np.ndarray, np.ndarray | None], str]
 def is_plain_vit(model: ClassifierModule) -> bool:
     """Whether `write_vit` knows every part of the model."""
     vit = model.backbone.network
-    if not model.is_plain() or type(vit) is not VisionTransformer:
+    if not model.is_plain() or model.backbone.spec.coreset or type(vit) is not VisionTransformer:
         return False
     if any(
         type(m) not in _KNOWN or m._forward_hooks or m._forward_pre_hooks for m in vit.modules()

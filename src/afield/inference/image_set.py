@@ -16,6 +16,7 @@ from afield.data.open import DataSource, absolute_location, location_of, open_da
 from afield.data.problems import condense
 from afield.data.settings import LISTING_SETTINGS, READING_SETTINGS, DataSettings, data_settings
 from afield.errors import AfieldError, listing
+from afield.inference.metadata import anomaly_labels
 from afield.inference.predictor import Predictor
 from afield.seeds import stream
 from afield.storage.run_folder import RunFolder
@@ -76,11 +77,15 @@ class ImageSet:
                 f"None of the data's classes ({listing(images.unknown_classes)}) is one of the "
                 f"model's ({listing(model.classes)}). Rename them, or use `afield predict`."
             )
-        return images
+        if model.metadata.is_detector and images.unknown_classes:
+            log.info(f"Images of {listing(images.unknown_classes)} count as anomalies.")
+        return images.for_model(model)
 
     def for_model(self, model: Predictor) -> "ImageSet":
         """The same labelled images, for a model that may have other classes."""
         labels = _labels(self.catalogue, model)[self.ids]
+        if model.metadata.is_detector:
+            labels = anomaly_labels(labels, model.classes)
         return ImageSet(self.catalogue, self.ids, labels, self.warnings, self.max_unreadable)
 
     def __len__(self) -> int:

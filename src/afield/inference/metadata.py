@@ -1,6 +1,6 @@
 """What a model knows beside its weights. model.safetensors and ONNX files store it alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -14,6 +14,12 @@ from afield.targets import MultiLabelTarget, Target
 
 _ARRAYS = ("reference", "source_head", "source_reference", "seen")
 _SOURCE = "source."
+ANOMALY = "anomaly"  # An anomaly detector's class for whatever is not good.
+
+
+def anomaly_labels(labels: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+    """To a detector, an image of a class that it lacks is an anomaly."""
+    return np.where(labels < 0, classes.index(ANOMALY), labels)
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,11 @@ class ModelMetadata:
     @property
     def adapted(self) -> bool:
         return self.adaptation is not None
+
+    @property
+    def is_detector(self) -> bool:
+        """Whether it is an anomaly detector, or was adapted from one."""
+        return self.reference is not None and self.reference.ends_in_novelty
 
     def preprocessing(self, image_size: int) -> Preprocessing:
         return Preprocessing(image_size, self.intensity, self.channels)

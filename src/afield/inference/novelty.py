@@ -9,7 +9,7 @@ import numpy as np
 _MOST_AXES = 64
 _IMAGES_PER_AXIS = 4
 _FOLDS = 5
-_USUAL = 0.95
+USUAL = 0.95
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,13 @@ class FeatureStatistics:
 
     A CNN's features of an unfamiliar image are often just shorter, which brings them nearer to
     every class. So novelty leaves length out. 95% of source images are within `usual_distance`.
+    An anomaly detector's network computes novelty itself, as its last feature: `ends_in_novelty`.
     """
 
     features: Gaussians
     directions: Gaussians
     usual_distance: float
+    ends_in_novelty: bool = False
 
     @classmethod
     def fit(cls, features: np.ndarray, labels: np.ndarray, classes: int) -> "FeatureStatistics":
@@ -85,7 +87,7 @@ class FeatureStatistics:
             for out in (folds == fold for fold in np.unique(folds))
             if not out.all()
         ]
-        usual = float(np.quantile(np.concatenate(distances), _USUAL)) if distances else 0.0
+        usual = float(np.quantile(np.concatenate(distances), USUAL)) if distances else 0.0
         plain, unit = (
             Gaussians.fit(each, labels, classes, rank) for each in (features, directions)
         )
@@ -93,10 +95,15 @@ class FeatureStatistics:
 
     def novelty(self, features: np.ndarray) -> np.ndarray:
         """The distance to the nearest class (Lee et al., 2018), as a multiple of the usual one."""
+        if self.ends_in_novelty:
+            return features[..., -1].astype(np.float64)
         return self.directions.distance(_unit(features)) / self.usual_distance
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        return {"usual_distance": np.array([self.usual_distance], np.float32)} | {
+        arrays = {"usual_distance": np.array([self.usual_distance], np.float32)}
+        if self.ends_in_novelty:
+            arrays["ends_in_novelty"] = np.ones(1, np.float32)
+        return arrays | {
             f"{part}.{field.name}": getattr(getattr(self, part), field.name)
             for part in ("features", "directions")
             for field in fields(Gaussians)
@@ -108,7 +115,9 @@ class FeatureStatistics:
             Gaussians(*(arrays[f"{part}.{field.name}"] for field in fields(Gaussians)))
             for part in ("features", "directions")
         )
-        return cls(features, directions, arrays["usual_distance"].item())
+        return cls(
+            features, directions, arrays["usual_distance"].item(), "ends_in_novelty" in arrays
+        )
 
 
 def _unit(features: np.ndarray) -> np.ndarray:

@@ -129,6 +129,9 @@ def write_outputs(
         _decide(op, metadata.rule, classes)
     _add_output(op, "logits", TensorProto.FLOAT, len(classes))
     _add_output(op, "features", TensorProto.FLOAT, num_features)
+    if metadata.is_detector:
+        op("Gather", "features", num_features - 1, axis=1, output="novelty")
+        _add_output(op, "novelty", TensorProto.FLOAT)
 
 
 def read_head(graph: GraphProto) -> Head | None:

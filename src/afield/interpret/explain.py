@@ -30,7 +30,7 @@ class Explanation:
     Attributes:
         path: The image, or None if it was given in memory.
         picture: The PNG that shows the map.
-        kind: "attention", "relation" or "activation".
+        kind: "attention", "relation", "activation" or "anomaly".
         peak: Where the map is highest: x and y in the upright image.
         grid: The map itself, rows × columns over the whole image.
     """
@@ -59,6 +59,8 @@ def explain(
 ) -> list[Explanation]:
     """Write a PNG for each image: attention for a ViT or ConvTran, else class activation.
 
+    For an anomaly detector it is the novelty of each patch.
+
     Args:
         compare: A second run, whose maps are set beside the first's.
         block: The block whose attention is shown, from 1; by default the last.
@@ -71,7 +73,7 @@ def explain(
     if any(model.module.depends_on_batch for _, model in models):
         log.warning("Each image is explained alone, so its label may differ from one in a batch.")
     inputs = InputImages(images, Path(out).expanduser(), models[0][1].preprocessing, overwrite)
-    kinds = ["attention", "activation"] if compare is None else ["compared"]
+    kinds = ["attention", "activation", "anomaly"] if compare is None else ["compared"]
     inputs.require_free(kinds if point is None else [*kinds, "relation"])
     found: list[Explanation] = []
     with Progress(progress).task("Drawing maps", len(inputs.sources)) as advance:
@@ -120,7 +122,7 @@ def _draw(
 ) -> list[Explanation]:
     kind, side_by_side = maps[0][0].kind, len(maps) > 1
     canvas = _canvas(item.image, _LEAST_SIDE_WITH_CAPTION if side_by_side else 1)
-    pictures = [overlay(canvas, each.grid) for each, _, _ in maps]
+    pictures = [overlay(canvas, each.grid, each.limits) for each, _, _ in maps]
     if kind == "relation" and point:
         pictures = [mark_point(picture, point) for picture in pictures]
     captions = [

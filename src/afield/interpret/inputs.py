@@ -19,7 +19,7 @@ from afield.storage.outputs import OutputFile
 
 log = logging.getLogger(__name__)
 
-_KINDS = ("attention", "relation", "activation", "compared", "restyled")
+_KINDS = ("attention", "relation", "activation", "anomaly", "compared", "restyled")
 _ENDINGS = tuple(f".{kind}.png" for kind in _KINDS)
 
 

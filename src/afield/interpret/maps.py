@@ -12,20 +12,27 @@ from torch import Tensor, nn
 from afield.errors import AfieldError
 from afield.inference.extract import evaluating
 from afield.models.classifier import ClassifierModule
+from afield.models.detector import PatchBackbone
 from afield.styles.layout import ClassTokenProbe, TransformerLayout, find_layout
 
 
 @dataclass(frozen=True)
 class Map:
-    kind: Literal["attention", "relation", "activation"]
+    kind: Literal["attention", "relation", "activation", "anomaly"]
     grid: np.ndarray
+    limits: tuple[float, float] | None = None  # Of the colour scale; by default the grid's range.
 
 
 def main_map(model: ClassifierModule, image: Tensor, label: int, block: int | None = None) -> Map:
     """The class token's attention where there is one, and else Grad-CAM for `label`.
 
-    `image` is a batch of one. Blocks count from 1, or back from −1, which is the default.
+    `image` is a batch of one. Blocks count from 1, or back from −1, which is the default. An
+    anomaly detector's map is each patch's novelty, on a scale that leaves a good image blue.
     """
+    if block is None and isinstance(backbone := model.backbone, PatchBackbone):
+        with evaluating(model):
+            grid = backbone.distances(backbone.with_patches(image)[1])[0].cpu().numpy()
+        return Map("anomaly", grid, (0.75, max(1.75, float(grid.max()))))
     if block is None and _with_class_attention(model) is None:
         return Map("activation", _activation(model, image, label))
     return Map("attention", _attention(model, image, block, None))

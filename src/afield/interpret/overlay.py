@@ -8,20 +8,22 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 _GAP = 6
+_Limits = tuple[float, float] | None
 
 
-def spread(grid: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def spread(grid: np.ndarray, size: tuple[int, int], limits: _Limits = None) -> np.ndarray:
     """Scale a map to 0..1 and resize it to the whole image, which models see uncropped."""
     grid = np.nan_to_num(grid).astype(np.float32)
-    scaled = (grid - grid.min()) / (np.ptp(grid) or 1)
+    low, high = limits or (grid.min(), grid.max())
+    scaled = (grid - low) / (high - low or 1)
     return np.asarray(Image.fromarray(scaled).resize(size, Image.Resampling.BILINEAR)).clip(0, 1)
 
 
-def overlay(image: Image.Image, grid: np.ndarray) -> Image.Image:
+def overlay(image: Image.Image, grid: np.ndarray, limits: _Limits = None) -> Image.Image:
     """Draw a heat map over an image: blue where it is lowest, red where it is highest."""
     from matplotlib import colormaps
 
-    heat = spread(grid, image.size)
+    heat = spread(grid, image.size, limits)
     colours = Image.fromarray(colormaps["turbo"](0.1 + 0.8 * heat, bytes=True)[..., :3])
     opacity = Image.fromarray((255 * (0.25 + 0.4 * heat)).astype(np.uint8))
     return Image.composite(colours, image, opacity)

@@ -18,6 +18,7 @@ from afield.files import PathLike
 from afield.models.architectures.from_transformers import without_text_tower
 from afield.models.architectures.t2t import T2TViT
 from afield.models.backbone import Backbone
+from afield.models.detector import PatchBackbone
 from afield.models.families import build_network
 from afield.models.loading import load_weights
 from afield.models.pretrained_spec import PretrainedSpec, find_pretrained_spec, spec_of_module
@@ -104,14 +105,15 @@ def create_backbone(
 
 def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None = None) -> Backbone:
     """A backbone of the stored shape, ready for the stored weights."""
+    kind = PatchBackbone if spec.coreset else Backbone
     if spec.architecture.family != OWN_MODULE:
-        return Backbone(build_network(spec.architecture, spec.image_size), spec)
+        return kind(build_network(spec.architecture, spec.image_size), spec)
     if module is None:
         raise AfieldError(
             f"This model was trained on your own module ({spec.name}), and a model file holds no "
             "code. Pass the module again: afield.load(RUN, backbone=module)."
         )
-    return Backbone(_own_copy(module), spec)
+    return kind(_own_copy(module), spec)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class BackboneSpec:
 
     `pool` is "native" (the network's own feature), "token+mean" (that and the mean patch token),
     or "token+native" (the class token and that, for a network whose own feature is the mean).
+    A zero-shot model's is "unit": the network's own feature, scaled to a length of 1.
     """
 
     name: str
@@ -31,6 +32,7 @@ class BackboneSpec:
     std: tuple[float, ...] = IMAGENET_STD
     pool: str = "native"
     pretraining: str = "none"
+    coreset: int = 0  # The number of patch features that an anomaly detector stores.
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "BackboneSpec":

@@ -25,9 +25,13 @@ def text_head(location: str, texts: Sequence[str]) -> Head:
             f"{location} is no SigLIP model with a text tower, in the format of transformers. "
             "Leave out --backbone, or name one such as google/siglip-base-patch16-384."
         )
-    own = transformers.SiglipTextConfig(**plain_config(config.get("text_config", {})))
+    # The default ids of these tokens are outside the vocabulary, and transformers warns of that.
+    unused = {"bos_token_id": None, "eos_token_id": None}
+    own = transformers.SiglipTextConfig(**plain_config(config.get("text_config", {})) | unused)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            location, config=own, trust_remote_code=False
+        )
     except (OSError, TypeError, ValueError) as error:
         raise AfieldError(
             f"Cannot load the tokenizer of {location}: {first_line(error)}"

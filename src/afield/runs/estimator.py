@@ -97,6 +97,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         y = column_or_1d(y, warn=True)
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
+        if len(classes) == 1:
+            raise AfieldError("y has only one class. For an anomaly detector, use afield.train.")
         names = [tidy(str(label)) for label in classes.tolist()]
         if alike := [x for x, n in zip(classes.tolist(), names, strict=True) if names.count(n) > 1]:
             raise AfieldError(

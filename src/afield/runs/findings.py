@@ -109,7 +109,8 @@ def _picture(model: Classifier, reader: CatalogueReader, index: int, label: int)
     small = image.resize([max(1, round(scale * side)) for side in image.size])
     pictures = [small]
     try:
-        pictures.append(overlay(small, main_map(model.module, pixels, int(label)).grid))
+        found = main_map(model.module, pixels, int(label))
+        pictures.append(overlay(small, found.grid, found.limits))
     except Exception as error:  # A user's own module may allow no hook or gradient.
         log.debug("No map for the report: %s", error)
     return image_url(sheet([[("", picture) for picture in pictures]]), "jpeg")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from afield.inference.metadata import ModelMetadata
 from afield.inference.scoring import predict_split
 from afield.metrics.predictions import accuracy
 from afield.models.classifier import ClassifierModule
@@ -26,6 +27,7 @@ class Fitted:
     Attributes:
         step: That of the selected checkpoint.
         earlier_seconds: The time spent before the run was resumed.
+        metadata: Complete, if fitting has measured the sources already.
     """
 
     method: ClassifierModule
@@ -33,6 +35,7 @@ class Fitted:
     validation: Validation
     records: Records
     earlier_seconds: float
+    metadata: ModelMetadata | None = None
 
 
 def fit(

@@ -1,5 +1,6 @@
 """What a run takes besides its settings, and which of its domains train and are held out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -55,12 +56,26 @@ def choose_domains(catalogue: Catalogue, settings: DomainSettings) -> tuple[list
             f"Every domain ({listing(holdout)}) is held out, so none is left to train on. "
             "Hold out fewer, or leave out --holdout."
         )
-    if len(classes := catalogue.classes_of(sources)) < 2:
-        raise AfieldError(
-            f"The sources ({listing(sources)}) have only the class '{classes[0]}', and a "
-            "classifier needs two. `afield check` shows how the data is read."
-        )
     return sources, holdout
+
+
+def good_class(catalogue: Catalogue, sources: Sequence[str]) -> str | None:
+    """The class of the sources' training images, if they have only one. It makes a detector."""
+    indices = catalogue.indices_of(sources)
+    labels = np.unique(catalogue.label_ids[indices[catalogue.parts[indices] <= Part.TRAIN]])
+    return catalogue.classes[labels[0]] if len(labels) == 1 and not catalogue.multi_label else None
+
+
+def classifier_sources(catalogue: Catalogue, settings: DomainSettings) -> list[str]:
+    """The sources of a run in a study, which compares classifiers."""
+    sources = choose_domains(catalogue, settings)[0]
+    if (name := good_class(catalogue, sources)) is not None:
+        raise AfieldError(
+            f"The sources ({listing(sources)}) have only the class '{name}', and a study needs "
+            "two. `afield check` shows how the data is read, and `afield train` makes an anomaly "
+            "detector from one class."
+        )
+    return sources
 
 
 def _without_training_images(catalogue: Catalogue) -> list[str]:

@@ -9,10 +9,11 @@ from afield.inference.backends.torch import Classifier
 from afield.inference.model_file import load_model, save_model
 from afield.inference.scoring import predict_split
 from afield.runs.choose import choose
+from afield.runs.detector import fit_detector, prepare_detector
 from afield.runs.effects import describe_tuning, lower_rate_advice
 from afield.runs.findings import embed
 from afield.runs.fit import Fitted, Records, fit, track
-from afield.runs.inputs import RunInputs, choose_domains
+from afield.runs.inputs import RunInputs, choose_domains, good_class
 from afield.runs.prepare import Prepared, PreparedData, prepare, start_runtime
 from afield.runs.provenance import input_digests
 from afield.runs.record import Scores, claimed, describe, report, unscored_images
@@ -57,25 +58,32 @@ def run_pipeline(
             if board and runtime.distributed.is_main:
                 board.write(records)
 
+        sources, _ = choose_domains(inputs.catalogue, settings.domains)
+        detects = good_class(inputs.catalogue, sources) is not None
+        prepare_run = prepare_detector if detects else prepare
         if stored:
             require_same(folder, settings, None, input_digests(settings, inputs.module))
-            prepared = prepare(inputs, as_begun(settings, stored), runtime)
+            prepared = prepare_run(inputs, as_begun(settings, stored), runtime)
             config = describe(inputs, settings, prepared, folder)
             config |= {key: stored[key] for key in ("command", "before_choices") if key in stored}
             config["derived"]["choices"] = stored["derived"].get("choices", [])
             config["derived"]["removed_stages"] = stored.get("removed_stages", [])
         else:
-            prepared = prepare(inputs, settings, runtime)
+            prepared = prepare_run(inputs, settings, runtime)
             measured_levels = prepared.metadata.intensity != settings.data.intensity
             prepared, choices = choose(prepared, measured_levels)
             config = describe(inputs, settings, prepared, folder)
             config["derived"]["choices"] = choices
+        config["derived"]["anomaly_detector"] = detects
         with claimed(folder, config, settings, prepared, overwrite) as unfinished:
             if unfinished:
                 if prepared.schedule.steps:
                     runtime.progress.say(describe_tuning(prepared.settings, prepared.method))
                 try:
-                    fitted = fit(prepared, folder.checkpoint, write_records, began)
+                    if detects:
+                        fitted = fit_detector(prepared, write_records)
+                    else:
+                        fitted = fit(prepared, folder.checkpoint, write_records, began)
                 except DivergedError as error:
                     raise _with_advice(error, prepared, folder) from error
                 advice = lower_rate_advice(prepared.settings, prepared.method)
@@ -94,7 +102,7 @@ def finish(
 ) -> None:
     """The stages after training. The saved file is what gets scored, so `predict` must agree."""
     runtime = prepared.loader.runtime
-    metadata, validation = calibrate(prepared, fitted)
+    metadata, validation = (fitted.metadata, {}) if fitted.metadata else calibrate(prepared, fitted)
     runtime.distributed.on_main(lambda: save_model(folder.model, fitted.method, metadata))
     saved = load_model(folder.model, inputs.module, prepared.settings.method_class)
     model = Classifier(*saved, str(runtime.device))

@@ -52,25 +52,32 @@ def calibrate(
     on_main = loader.runtime.distributed.on_main
     logits, labels, thresholds = seen.logits[:count], seen.labels[:count], None
     temperature = on_main(lambda: fit_temperature(*seen.target.as_classes(logits, labels)))
-    trained_on, strata = np.concatenate(list(split.train.values())), seen.labels
+    strata = seen.labels
     if seen.target.multi_label:
         thresholds = fit_thresholds(logits / temperature, labels)
-        counts = (loader.labels[trained_on] == 1).sum(axis=0)
         distinct, strata = np.unique(loader.strata[seen.indices], return_inverse=True)
         classes = len(distinct)
-    else:
-        counts = np.bincount(loader.labels[trained_on], minlength=classes)
     statistics = on_main(lambda: FeatureStatistics.fit(seen.features, strata, classes))
-    metadata = replace(
+    metadata = with_sources(prepared, statistics)
+    metadata = replace(metadata, temperature=temperature, thresholds=thresholds)
+    return metadata, {name: each.under(metadata.target) for name, each in validated.items()}
+
+
+def with_sources(prepared: PreparedData, statistics: FeatureStatistics) -> ModelMetadata:
+    """The run's metadata, with all that it records of the source images."""
+    loader, on_main = prepared.loader, prepared.loader.runtime.distributed.on_main
+    trained_on = np.concatenate(list(prepared.split.train.values()))
+    if prepared.screening.catalogue.multi_label:
+        counts = (loader.labels[trained_on] == 1).sum(axis=0)
+    else:
+        counts = np.bincount(loader.labels[trained_on], minlength=len(prepared.metadata.classes))
+    return replace(
         prepared.metadata,
-        temperature=temperature,
-        thresholds=thresholds,
         reference=statistics,
         class_prior=tuple((counts / len(trained_on)).tolist()),
         appearance=on_main(lambda: _appearance(loader.reader, trained_on)),
         seen=_seen_images(prepared),
     )
-    return metadata, {name: each.under(metadata.target) for name, each in validated.items()}
 
 
 def _seen_images(prepared: PreparedData) -> SeenImages:

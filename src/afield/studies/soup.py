@@ -54,9 +54,13 @@ class Ingredient:
     def read(cls, path: Path) -> "Ingredient":
         if not (folder := RunFolder(path)).is_finished:
             raise AfieldError(f"{path} is no finished run. Name runs' folders, or a sweep.")
-        if (config := folder.read_config()).keys() & {"adapted", "calibrated", "soup"}:
+        if "zero_shot" in (config := folder.read_config()):
+            raise AfieldError(f"{path} is a zero-shot model, which has no trained weights.")
+        if config.keys() & {"adapted", "calibrated", "soup"}:
             raise AfieldError(f"{path} was made from another run. Name runs as they were trained.")
         require_keys(folder.config, config, _CONFIG_KEYS)
+        if config["derived"].get("anomaly_detector"):
+            raise AfieldError(f"{path} is an anomaly detector, which has no trained weights.")
         if not folder.model.is_file():
             raise AfieldError(f'The model of {path} was not kept. A sweep needs keep = "all".')
         settings = DEFAULTS | requested_values(config)

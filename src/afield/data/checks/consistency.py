@@ -113,7 +113,8 @@ def class_problems(catalogue: Catalogue, domains: Sequence[str]) -> Iterator[Pro
 def untrained_classes(catalogue: Catalogue, inspected: np.ndarray) -> Iterator[Problem]:
     """Classes that the data's own split scores but never trains on."""
     is_scored = catalogue.parts[inspected] > Part.TRAIN
-    if not is_scored.all():
+    trained = np.unique(catalogue.label_ids[inspected[~is_scored]])
+    if len(trained) > (0 if catalogue.multi_label else 1):  # One class makes an anomaly detector.
         for label in catalogue.classes_only_in(inspected[is_scored], inspected[~is_scored]):
             name = catalogue.classes[label]
             message = (

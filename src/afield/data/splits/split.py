@@ -198,6 +198,8 @@ def _stratified_parts(
 
 
 def _warn_of_unseen_classes(catalogue: Catalogue, sources: Sequence[str], split: Split) -> None:
+    if len(catalogue.classes_of(sources)) == 1 and not catalogue.multi_label:
+        return  # To an anomaly detector, the other classes are anomalies.
     for domain, indices in split.test.items():
         labels = catalogue.label_ids[indices]
         lacking = catalogue.classes_only_in(indices, catalogue.indices_of(sources))

@@ -21,7 +21,7 @@ from afield.files import write_json, write_text
 from afield.inference.features import extract_features
 from afield.metrics.folds import VARIANCE_INFLATION, deal_folds
 from afield.metrics.predictions import Predictions
-from afield.runs.inputs import RunInputs, choose_domains
+from afield.runs.inputs import RunInputs, classifier_sources
 from afield.runs.pipeline import run_pipeline
 from afield.runs.prepare import check_batches
 from afield.runs.result import Run
@@ -49,7 +49,7 @@ def run_kfold(
 ) -> CrossValidation:
     """Each fold is marked as the data's test part, which a run leaves out, and is scored after."""
     inputs, settings, progress, out = scorer.inputs, scorer.settings, scorer.progress, output.path
-    sources = choose_domains(inputs.catalogue, settings.domains)[0]
+    sources = classifier_sources(inputs.catalogue, settings.domains)
     check_batches(settings, len(sources))
     catalogue, held, planned, leaks = _plan(scorer, out, sources, count)
     folders = dict(zip(held, planned, strict=False))

@@ -13,7 +13,7 @@ from afield.data.open import DataSource
 from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike, write_json
 from afield.runs.command import repeating_command
-from afield.runs.inputs import RunInputs, choose_domains
+from afield.runs.inputs import RunInputs, classifier_sources
 from afield.runs.result import Run
 from afield.runs.resume import first_config, with_stored
 from afield.runs.settings import FLAGS, Settings, resolve_settings
@@ -142,7 +142,7 @@ def _by_domain(
     from afield.studies.crossval.held_out import adapted_accuracy
 
     for group in groups:  # No fold may fail after hours of others.
-        check_batches(settings, len(choose_domains(catalogue, settings_of(group).domains)[0]))
+        check_batches(settings, len(classifier_sources(catalogue, settings_of(group).domains)))
     planned = {folder_of(held): (inputs, settings_of(held)) for held in (*groups, ())}
     require_planned(out, planned)
     runs = [run(group) for group in groups]

@@ -16,7 +16,7 @@ from afield.data.open import absolute_location
 from afield.data.settings import DataSettings
 from afield.data.splits.split import split_data
 from afield.errors import AfieldError
-from afield.runs.inputs import RunInputs, choose_domains
+from afield.runs.inputs import RunInputs, classifier_sources
 from afield.runs.resume import changed_inputs
 from afield.runs.settings import Settings
 from afield.studies.index import RunSlot, run_folder
@@ -65,7 +65,7 @@ def screen_all(found: DatasetInfo) -> Screening:
 
 def sources_of(settings: Settings, found: DatasetInfo) -> list[str]:
     if found.inputs is not None:
-        return choose_domains(found.inputs.catalogue, settings.domains)[0]
+        return classifier_sources(found.inputs.catalogue, settings.domains)
     roles = settings.domains
     return list(roles.sources) or [name for name in found.sizes if name not in roles.holdout]
 
