@@ -67,6 +67,32 @@ def logistic_head(
     return Head(weight, bias)
 
 
+def sigmoid_refit(prior: Head, features: np.ndarray, labels: np.ndarray, penalty: float) -> Head:
+    """The head with the least binary cross-entropy + penalty / 2 × |weight − prior|².
+
+    `labels` are images × classes, with −1 where one is not known. The penalty applies to features
+    scaled to a total variance of 1, and as much to the change of the logits at their mean.
+    """
+    from scipy.optimize import minimize
+    from scipy.special import expit
+
+    mean, scale = features.mean(axis=0), np.sqrt(features.var(axis=0).sum()) or 1.0
+    # The change lies in the span of the images, which are often far fewer than the features.
+    left, singular, right = np.linalg.svd((features - mean) / scale, full_matrices=False)
+    design = np.c_[left * singular, np.ones(len(features))]
+    start, known, truth = prior(features), labels >= 0, labels == 1
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = start + design @ flat.reshape(design.shape[1], -1)
+        value = (np.logaddexp(0, logits) - truth * logits)[known].sum() + penalty / 2 * flat @ flat
+        return value, (design.T @ (known * (expit(logits) - truth))).ravel() + penalty * flat
+
+    zeros = np.zeros(design.shape[1] * labels.shape[1])
+    found = minimize(loss, zeros, jac=True, method="L-BFGS-B").x.reshape(design.shape[1], -1)
+    change = found[:-1].T @ right / scale
+    return Head(prior.weight + change, prior.bias + found[-1] - change @ mean)
+
+
 def ridge_solver(
     prior: Head, features: np.ndarray, weights: np.ndarray, penalty: float
 ) -> Callable[[np.ndarray], Head]:

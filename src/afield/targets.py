@@ -44,6 +44,10 @@ class Target:
         """Which labels each image is given, if it may have any number."""
         return None
 
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        """One number for each image, to stratify by."""
+        return labels
+
     def as_classes(self, logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The logits and labels of each choice among classes that these images pose."""
         return logits, labels
@@ -110,6 +114,11 @@ class MultiLabelTarget(Target):
     def present(self, logits: np.ndarray) -> np.ndarray:
         return self.probabilities(logits) >= np.asarray(self.thresholds)
 
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        """Each image's rarest label, counted from 1, or 0 if it has none."""
+        given = labels == 1
+        return (np.where(given, given.sum(axis=0), np.inf).argmin(axis=1) + 1) * given.any(axis=1)
+
     def as_classes(self, logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         known = labels >= 0
         return np.c_[np.zeros(known.sum()), logits[known]], labels[known].astype(np.int64)
@@ -128,5 +137,11 @@ class MultiLabelTarget(Target):
         return Target(temperature=self.temperature).loss(pairs, truth) if len(truth) else 0.0
 
     def recalls(self, logits: np.ndarray, labels: np.ndarray) -> dict[int, float]:
-        found, sizes = (self.present(logits) & (labels == 1)).sum(0), (labels == 1).sum(0)
-        return {label: float(found[label] / sizes[label]) for label in sizes.nonzero()[0].tolist()}
+        """Of each label's absence, at twice its index, and of its presence, at one more."""
+        known = labels >= 0
+        sides = 2 * known.nonzero()[1] + labels[known]
+        hits, sizes = (
+            np.bincount(sides, (self.present(logits) == labels)[known]),
+            np.bincount(sides),
+        )
+        return {side: float(hits[side] / sizes[side]) for side in sizes.nonzero()[0].tolist()}

@@ -94,3 +94,55 @@ def test_onnx_has_the_same_labels(data, run, tmp_path):
     pixels = np.array([afield.read_image(each) for each in paths])
     (given,) = session.run(["labels"], {session.get_inputs()[0].name: pixels})
     assert [np.array(COLOURS)[row].tolist() for row in given] == wanted
+
+
+def test_each_label_gets_its_own_guarantee(data, run, tmp_path):
+    goals = {"recall": {"blue": 0.8}, "false_alarms": {"green": 0.2}}
+    calibrated = afield.calibrate(run, data[0], tmp_path / "run", domain="c", **goals)
+    about = calibrated.summary["calibrated"]
+    assert set(about["thresholds"]) == {"blue", "green"}
+    scores = afield.evaluate(calibrated, data[0], domain="c").by_class["c"]
+    assert 0.8 <= scores["blue"]["sensitivity"] < 1
+    assert 0.8 <= scores["green"]["specificity"] < 1
+    for name in COLOURS:
+        assert about["after"]["by_class"][name]["precision"] == scores[name]["precision"]
+    assert about["before"]["by_class"]["red"] == about["after"]["by_class"]["red"]
+    assert "review" not in (calibrated.path / "report.html").read_text().split("<h1>")[1]
+    with pytest.raises(AfieldError, match="max-error needs a model that predicts one class"):
+        afield.calibrate(run, data[0], tmp_path / "other", domain="c", max_error=0.1)
+
+
+@pytest.fixture(scope="module")
+def new_site(tmp_path_factory):
+    """Images whose red is always too strong, and their labels by path."""
+    root, rng, truth = tmp_path_factory.mktemp("site"), np.random.default_rng(1), {}
+    for number, row in enumerate(rng.integers(0, 2, (200, 3))):
+        pixels = rng.integers(0, 110, (32, 32, 3)) + row[::-1] * [60, 120, 120] + [80, 0, 0]
+        Image.fromarray(pixels.astype(np.uint8)).save(path := root / f"{number}.png")
+        truth[str(path)] = np.array(COLOURS)[row == 1].tolist()
+    return root, truth
+
+
+def test_a_site(run, new_site, tmp_path):
+    folder, truth = new_site
+    site = afield.Site.create(run, folder, tmp_path / "site", progress=False)
+    for purpose in ("fit", "calibration", "test"):
+        site.label({path: truth[path] for path in site.query(60, purpose)})
+    site.label(dict.fromkeys(site.query(1)))
+    with pytest.raises(AfieldError, match="Unknown class 'rde'"):
+        site.label({next(iter(truth)): "blue|rde"})
+    found = site.update()
+    assert found.advice == "use"
+    assert found.after.value > found.before.value + 0.05
+    assert site.thresholds("red")[0]["recall"].value > 0.6
+    site.calibrate(recall={"red": 0.7})
+    assert site.test("recall:blue>=0.5", progress=False).verdict == "pass"
+    labels = site.labels()
+    assert {"(none)", "blue|green|red", None} <= set(labels.values())
+    assert site.status()["labels"]["test"]["classes"] == {
+        name: sum(name in truth[path] for path in site.labels("test")) for name in COLOURS
+    }
+    site.export_labels(tmp_path / "labels.csv")
+    copy = afield.Site.create(run, folder, tmp_path / "copy", progress=False)
+    copy.import_labels(tmp_path / "labels.csv")
+    assert copy.labels() == labels

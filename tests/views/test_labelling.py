@@ -15,7 +15,7 @@ HOSTILE = '<img src=x onerror="document.title=1"></script>'
 
 @pytest.fixture
 def opened(browser, tmp_path):
-    def open_page(classes, count=6, size=(32, 32), viewport=DESKTOP):
+    def open_page(classes, count=6, size=(32, 32), viewport=DESKTOP, **options):
         images = [
             {
                 "path": f"{number}.png",
@@ -25,7 +25,9 @@ def opened(browser, tmp_path):
             for number in range(count)
         ]
         file = tmp_path / "label.html"
-        file.write_text(labelling_page(images, classes, title=HOSTILE, command="afield adapt r"))
+        file.write_text(
+            labelling_page(images, classes, title=HOSTILE, command="afield adapt r", **options)
+        )
         page = browser.new_page(viewport=viewport, offline=True)
         page.goto(file.as_uri())
         wait_until_seen(page)
@@ -135,3 +137,16 @@ def test_a_phone_shows_eight_classes_and_zooms(opened):
     page.click("#picture")
     page.wait_for_selector("dialog :text('2000 × 1500 at 100%')")
     assert page.locator(".viewport img").bounding_box()["width"] == 2000
+
+
+@pytest.mark.slow
+def test_several_labels_are_switched_on_and_then_confirmed(opened):
+    page = opened(["sea", "sunset", "trees"], count=4, multi_label=True)
+    press(page, "Enter", "3", "2", "1", "2", "Enter", "-", "ArrowRight", "2")
+    assert [row[1:3] for row in saved(page)[1:]] == [
+        ["sea|trees", "labelled"],
+        ["(none)", "labelled"],
+        ["", "skipped"],
+    ]
+    press(page, "ArrowLeft", "ArrowLeft", "ArrowLeft", "1", "Enter")
+    assert saved(page)[1][1] == "trees"

@@ -175,6 +175,8 @@ def compare_site(
     counts, usual = np.bincount(Target().predict(logits[rows])), _class_prior(model)
     top, warnings = int(counts.argmax()), []
     is_most = counts[top] / len(rows) >= usual[top] + _COLLAPSED * (1 - usual[top])
+    if (present := model.target.present(logits[rows])) is not None:
+        predicted, is_most = present.mean(axis=0), False
     if collapsed := is_most and bdtrc(counts[top] - 1, len(rows), usual[top]) < 0.01:
         warnings.append(
             f"The model predicts '{classes[top]}' for {counts[top] / len(rows):.0%} of the images. "
@@ -244,7 +246,7 @@ def _class_prior(model: Predictor) -> np.ndarray:
     reference, counts = model.metadata.reference, np.ones(len(model.classes))
     if reference and model.sources:
         counts = np.array(model.metadata.class_prior or reference.features.counts, float)
-    return counts / counts.sum()
+    return counts if model.target.multi_label else counts / counts.sum()
 
 
 def _next_command(
@@ -292,7 +294,13 @@ def _write(
         for index, label in zip(shown.ids.tolist(), model.target.predict(shown.logits), strict=True)
     ]
     title, usual = f"{name}, for model {model.model_id}", _class_prior(model).tolist()
-    page = labelling_page(tasks, model.classes, title=title, command=found.command)
+    page = labelling_page(
+        tasks,
+        model.classes,
+        title=title,
+        command=found.command,
+        multi_label=model.target.multi_label,
+    )
     write_json(folder / "assessment.json", document)
     write_text(folder / "label.html", page)
     write_text(folder / "to_label.csv", labelling_sheet(tasks))

@@ -10,7 +10,7 @@ import numpy as np
 from afield.adaptation.derived import DerivedRun
 from afield.adaptation.fractions import Fractions, parse_fractions
 from afield.adaptation.inputs import TO_FIT, Labels, group_names, groups_of
-from afield.adaptation.rules import SKIPPED, Targets, choose_rule, threshold_table
+from afield.adaptation.rules import SKIPPED, Targets, choose_rule, marks_of, threshold_table
 from afield.config.options import Assignments
 from afield.data.open import DataSource
 from afield.data.problems import counted
@@ -77,7 +77,8 @@ def calibrate(
         )
     tables, labels, warnings = _held_out(model, given)
     logits = np.concatenate([each.logits for each in tables])
-    groups, known = groups_of(tables, labels), labels != SKIPPED
+    groups = groups_of(tables, labels)
+    known = (labels >= 0).any(axis=1) if labels.ndim == 2 else labels != SKIPPED
     probabilities = model.target.probabilities(logits)
     try:
         rule = choose_rule(probabilities, labels, groups, model.classes, targets)
@@ -87,18 +88,19 @@ def calibrate(
         log.warning("%s", warning)
 
     def alternatives(name: str) -> list[dict[str, Any]]:
-        label = model.classes.index(name)
-        rows = threshold_table(probabilities[known, label], labels[known] == label, groups[known])
+        marks = marks_of(labels, label := model.classes.index(name))
+        used = marks >= 0
+        rows = threshold_table(probabilities[used, label], marks[used] == 1, groups[used])
         return [{k: x if k == "threshold" else asdict(x) for k, x in row.items()} for row in rows]
 
-    plain = replace(model.target, rule=None)
+    plain, ruled = (replace(model.metadata, rule=each).target for each in (None, rule))
     about = {
         **rule.about,
         "images": int(known.sum()),
         "thresholds": rule.thresholds,
         "min_confidence": rule.min_confidence,
         "before": _costs(plain, logits[known], labels[known]),
-        "after": _costs(replace(plain, rule=rule), logits[known], labels[known]),
+        "after": _costs(ruled, logits[known], labels[known]),
         "alternatives": {name: alternatives(name) for name in rule.thresholds},
         "warnings": [*given.table.warnings, *warnings],
     }
@@ -124,6 +126,16 @@ def _held_out(model: Predictor, given: Labels) -> tuple[list[FeatureTable], np.n
             "on which images. Calibration needs held-out images: choose others with --domain."
         )
     assert table.labels is not None
+    tables = [each.take(rows) for each, rows in zip(given.tables, free, strict=True)]
+    if model.target.multi_label:
+        blank = np.where(given.no_class[:, None], 0, -np.ones(len(model.classes), int))
+        labels = np.vstack([table.labels, blank])[np.concatenate(free)]
+        if count := int((labels < 0).any(axis=1).sum()):
+            warnings.append(
+                f"{counted(count, 'image')} had a label that is not known. Such images are often "
+                "the hard ones, so each counts against that label's guarantee."
+            )
+        return tables, labels, warnings
     labels = np.append(table.labels, np.where(given.no_class, -1, SKIPPED))[np.concatenate(free)]
     if count := int((labels == -1).sum()):
         names = f" ({listing(table.unknown_classes)})" * bool(table.unknown_classes)
@@ -135,26 +147,32 @@ def _held_out(model: Predictor, given: Labels) -> tuple[list[FeatureTable], np.n
             f"{counted(count, 'image')} had a blank label. Skipped images are often the hard ones, "
             "so each counts against the guarantee, as whichever class is worst for it."
         )
-    return [x.take(rows) for x, rows in zip(given.tables, free, strict=True)], labels, warnings
+    return tables, labels, warnings
 
 
 def _costs(target: Target, logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
     predicted, review = target.decide(logits)
 
+    if (present := target.present(logits)) is None:
+        present = predicted[:, None] == np.arange(len(target.classes))
+
     def rate(hits: np.ndarray) -> float | None:
         return float(hits.mean()) if len(hits) else None
 
+    def figures(marks: np.ndarray, called: np.ndarray) -> dict[str, Any]:
+        return {
+            "images": int((marks == 1).sum()),
+            "sensitivity": rate(called[marks == 1]),
+            "specificity": rate(~called[marks == 0]),
+            "precision": rate(marks[called & (marks >= 0)]),
+        }
+
     return {
         "review": rate(review),
-        "error": rate((predicted != labels)[~review]),
+        "error": rate(~target.correct(logits, labels)[~review]),
         "balanced_accuracy": target.balanced_accuracy(logits, labels),
         "by_class": {
-            name: {
-                "images": int((labels == label).sum()),
-                "sensitivity": rate(predicted[labels == label] == label),
-                "specificity": rate(predicted[labels != label] != label),
-                "precision": rate(labels[predicted == label] == label),
-            }
+            name: figures(marks_of(labels, label), present[:, label])
             for label, name in enumerate(target.classes)
         },
     }

@@ -15,6 +15,7 @@ from afield.errors import AfieldError
 from afield.inference.features import FeatureTable, extract_features
 from afield.inference.image_set import ImageSet
 from afield.inference.predictor import Predictor
+from afield.targets import Target
 
 # The column in which `assess` says what it drew an image for, and its two values.
 PURPOSE, TO_FIT, TO_MEASURE = "purpose", "adapt", "calibrate or evaluate"
@@ -46,8 +47,7 @@ class Labels:
         progress: bool,
         domain: str | Sequence[str] | None = None,
     ) -> "Labels":
-        model.require_one_label("This command")
-        defaults = {"data.blank_label": "skip"}
+        defaults = {} if model.target.multi_label else {"data.blank_label": "skip"}
         images = ImageSet.labelled(model, data, domain=domain, set=set, defaults=defaults)
         table = _finite(extract_features(model, images, "Reading the labels", progress=progress))
         listed = _listed(data, set)
@@ -85,7 +85,8 @@ def group_names(table: FeatureTable) -> list[str]:
 def groups_of(tables: Sequence[FeatureTable], labels: np.ndarray) -> np.ndarray:
     """A number for each row of the tables, equal within a group and among near-duplicates."""
     fingerprints = np.concatenate([each.fingerprints for each in tables])
-    return independent_groups(fingerprints, np.concatenate([x.groups for x in tables]), labels)
+    groups = np.concatenate([each.groups for each in tables])
+    return independent_groups(fingerprints, groups, Target.of(labels).strata(labels))
 
 
 def _listed(data: DataSource, set: Assignments) -> ImageSet | None:

@@ -9,7 +9,7 @@ stated. The constants were chosen on one direction of the field suite: see docs/
 import numpy as np
 
 from afield.adaptation.source import Source
-from afield.heads import Head, ridge_solver
+from afield.heads import Head, ridge_solver, sigmoid_refit
 from afield.targets import Target
 
 _PENALTY = 0.2  # For features whose variances sum to 1.
@@ -26,6 +26,7 @@ _RARE = (0.4, 0.6)
 # the images that the old head gave it.
 _LABELS_TO_MOVE, _LABELS_TO_SHRINK = 2.0, 10.0
 _FALSE_ALARMS = 15  # So many count as one label of the class, and twice as many as four.
+_MULTI_LABEL_PENALTY = 0.03
 _STATED_PRIOR_LABELS = 3  # A stated class prior weighs as this many labels a class.
 
 
@@ -43,6 +44,9 @@ def refit_labelled(
         weights: How many of the site's images each labelled one stands for.
         class_prior: Each class's fraction of the site, if the user has stated it.
     """
+    if labels.ndim == 2:  # Its thresholds stay, so the head must give the site's probabilities.
+        old = source.head.scaled(1 / source.temperature)
+        return sigmoid_refit(old, labelled, labels, _MULTI_LABEL_PENALTY).scaled(source.temperature)
     classes, site = len(source.head.bias), np.concatenate([labelled, unlabelled])
     known = source.class_means
     means = np.array(list(known.values())) if len(known) > 1 else site

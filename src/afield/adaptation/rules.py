@@ -83,6 +83,11 @@ def choose_rule(
     for name in (*targets.recall, *targets.false_alarms, *targets.thresholds):
         if name not in classes:
             raise unknown_name("class", name, classes)
+    if labels.ndim == 2 and targets.max_error:
+        raise AfieldError(
+            "--max-error needs a model that predicts one class for each image. Give this "
+            "multi-label model a --recall or --false-alarms for each label that matters."
+        )
     sample = _Sample(labels, groups, targets)
     thresholds, floors = dict(targets.thresholds), {}
     for goals, found, find, positive in (
@@ -91,8 +96,9 @@ def choose_rule(
     ):
         for name, rate in goals.items():
             label = list(classes).index(name)
-            rows = sample.independent(((labels == label) == positive) | sample.skipped, part=0)
-            skipped, scores = sample.skipped[rows], probabilities[rows, label]
+            marks = marks_of(labels, label)
+            rows = sample.independent(marks != (not positive), part=0)
+            skipped, scores = marks[rows] < 0, probabilities[rows, label]
             goal = f"A {'recall' if positive else 'false alarm rate'} of {rate:g}"
             kind = f"{'of' if positive else 'other than'} '{name}'"
             sample.require(goal, 1 - rate if positive else rate, int((~skipped).sum()), kind)
@@ -117,6 +123,13 @@ def choose_rule(
     if least is None:
         raise AfieldError(_why_unreachable(confidences, wrong, error, sample))
     return replace(rule, min_confidence=least)
+
+
+def marks_of(labels: np.ndarray, label: int) -> np.ndarray:
+    """For each image, 1 if it has this label, 0 if it does not, and -1 if that is not known."""
+    return (
+        labels[:, label] if labels.ndim == 2 else np.where(labels == SKIPPED, -1, labels == label)
+    )
 
 
 def threshold_table(
@@ -160,8 +173,8 @@ class _Sample:
 
     def __init__(self, labels: np.ndarray, groups: np.ndarray, targets: Targets) -> None:
         self.groups = np.unique(groups, return_inverse=True)[1]
-        self.skipped, self.targets = labels == SKIPPED, targets
-        count, skips = len(np.unique(groups)), int(self.skipped.sum())
+        skipped = (labels < 0).any(axis=1) if labels.ndim == 2 else labels == SKIPPED
+        self.targets, count, skips = targets, len(np.unique(groups)), int(skipped.sum())
         self.unit = "images" if count == len(labels) else "groups"
         self.confidence = 1 - (1 - targets.confidence) / max(targets.guarantees, 1)
         self.parts = 2 if targets.max_error and targets.guarantees > 1 else 1
@@ -170,6 +183,7 @@ class _Sample:
         self.lacking: list[str] = []
         self.about = asdict(targets) | {"unit": self.unit, "groups": count, "skipped": skips}
         self.about["given_thresholds"] = self.about.pop("thresholds")
+        self.about |= {"multi_label": True} if labels.ndim == 2 else {}
         self.note = (
             f" The {counted(skips, 'image')} without a label counted as mistakes. Label them, or "
             "delete their rows if nobody looked at them."

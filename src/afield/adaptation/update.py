@@ -1,5 +1,6 @@
 """One update of a site's head: the fit, what it gains on the current model, and what to do next."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from afield.heads import Head
 from afield.metrics.calibration import fit_temperature
 from afield.metrics.folds import deal_folds
 from afield.seeds import stream
-from afield.targets import Target
+from afield.targets import MultiLabelTarget, Target
 
 Advice = Literal["use", "keep", "label more"]
 
@@ -73,6 +74,7 @@ def update(
     held_out: np.ndarray | None = None,
     skipped: int = 0,
     class_prior: np.ndarray | None = None,
+    thresholds: Sequence[float] | None = None,
 ) -> Update:
     """Refit the head to all the labels, and compare it with `current` by cross-validation.
 
@@ -84,7 +86,12 @@ def update(
         seen: Which labels `current` was refitted on, starting from `source`. By default none.
         held_out: Which labels the features owe nothing to, if the backbone was tuned on the rest.
         skipped: How many drawn images were left without a label.
+        thresholds: A multi-label model's. Each label's absence and presence then count as classes.
     """
+    target = Target()
+    if thresholds is not None:
+        target = MultiLabelTarget((), source.temperature, None, thresholds)
+    kinds = target.strata(labels)
     fair = np.ones(len(rows), bool) if fair is None else fair
     seen = np.zeros(len(rows), bool) if seen is None else seen
     held_out = np.ones(len(rows), bool) if held_out is None else held_out
@@ -102,9 +109,9 @@ def update(
     before = current(labelled) if isinstance(current, Head) else current.astype(np.float64)
     after = np.zeros_like(before)
     # With more folds than labels a class, the held-out classes alone would be short of a label.
-    typical = np.median(np.unique(labels, return_counts=True)[1])
+    typical = np.median(np.unique(kinds, return_counts=True)[1])
     most = _FOLDS if len(rows) < 10 * _FOLDS else _FOLDS // 2
-    folds = deal_folds(labels, groups[rows], int(np.clip(typical, 2, most)))
+    folds = deal_folds(kinds, groups[rows], int(np.clip(typical, 2, most)))
     for fold in (folds == each for each in np.unique(folds)):
         after[fold] = fit(~fold)(labelled[fold])
         # The current head would be flattered by its own labels, so it is refitted without them.
@@ -112,22 +119,28 @@ def update(
             before[again] = after[again] if seen.all() else fit(seen & ~fold)(labelled[again])
 
     head = fit(folds >= 0)
-    if held_out.sum() >= _LABELS_FOR_TEMPERATURE:
+    # A temperature would move a multi-label model's decisions away from those that are scored.
+    if held_out.sum() >= _LABELS_FOR_TEMPERATURE and not target.multi_label:
         head = head.scaled(
             1 / fit_temperature(after[held_out] / source.temperature, labels[held_out])
         )
     is_fair = (fair & held_out).sum() >= min(held_out.sum(), _LABELS_TO_JUDGE)
     scored = np.flatnonzero(held_out & fair if is_fair else held_out)
-    right = [Target().correct(each[scored], labels[scored]) for each in (before, after)]
-    design = sampling_weights(strata, rows[scored]) if is_fair else None
-    sample = labels[scored], classes, design, groups[rows[scored]]
+    logits, truth, images = [before[scored], after[scored]], labels[scored], np.arange(len(scored))
+    right, sides = [target.correct(each, truth) for each in logits], truth
+    if target.multi_label:
+        images, columns = np.nonzero(known := truth >= 0)
+        right = [(target.present(each) == truth)[known] for each in logits]
+        sides, classes = 2 * columns + truth[known], 2 * classes
+    design = sampling_weights(strata, rows[scored])[images] if is_fair else None
+    sample = sides, classes, design, groups[rows[scored]][images]
     scores = [*(balanced_accuracy(each, *sample) for each in right), paired_gain(*right, *sample)]
 
-    testable = _testable(labels[scored], groups[rows[scored]])
+    testable = _testable(sides, sample[-1])
     doubt, harm = _why_unmeasured(testable, len(scored), is_fair, skipped), ""
     # With one label a class, a head that is tested without it says little of the head that has it.
-    if testable >= max(2, len(np.unique(labels)) / 2):
-        harm = _harm(scores, [before[scored], after[scored]], labels[scored])
+    if testable >= max(2, len(np.unique(kinds)) / 2):
+        harm = _harm(scores, logits, truth)
     advice, reason = ("label more", doubt) if doubt else _advise(scores[2])
     if harm:
         advice, reason = "keep" if advice == "keep" else "label more", f"{harm} {doubt}".strip()
@@ -179,7 +192,7 @@ def _association(logits: np.ndarray, labels: np.ndarray) -> float:
 
     Unlike accuracy, it also sees that a model which predicts one class for all still ranks well.
     """
-    own = np.eye(logits.shape[1])[labels]
+    own = labels == 1 if labels.ndim == 2 else np.eye(logits.shape[1])[labels]
     logits, own = logits - logits.mean(axis=0), own - own.mean(axis=0)
     variance = np.sum((logits.T @ logits) * (own.T @ own)) / (len(labels) - 1)
     return float(np.sum(logits * own) / np.sqrt(max(variance, 1e-30)))

@@ -144,7 +144,9 @@ def create_app(site: Site, token: str | None = None, names: Iterable[str] = ()) 
 
     @app.post("/api/threshold")
     def threshold(given: _Threshold) -> Response:
-        return _json(site.calibrate(threshold={given.name: given.threshold}))
+        now = site.status()  # Each of several labels keeps the threshold that it was given.
+        kept = now["rule"]["thresholds"] if now["multi_label"] and now["rule"] else {}
+        return _json(site.calibrate(threshold=kept | {given.name: given.threshold}))
 
     @app.post("/api/current")
     def use(given: _Version) -> Response:

@@ -25,9 +25,11 @@ NEW_CLASS = "new class"
 _COLUMNS = ("path", "label", "status", "purpose", "random")
 
 
-def read_labels(data: DataSource, set: Assignments) -> list[dict[str, Any]]:
+def read_labels(data: DataSource, set: Assignments, multi_label: bool) -> list[dict[str, Any]]:
     """For each answer in DATA: its path, label, status, and its purpose if the table has one."""
-    settings = data_settings({"data.blank_label": "skip", **parse_assignments(set)}, "labels")
+    values = {"data.blank_label": "" if multi_label else "skip", **parse_assignments(set)}
+    values["data.multi_label"] = "always" if multi_label else "never"
+    settings = data_settings(values, "labels")
     catalogue = open_data(data, settings)
     for problem in condense(catalogue.problems):
         log.warning("%s", problem.message)
@@ -49,8 +51,7 @@ def read_labels(data: DataSource, set: Assignments) -> list[dict[str, Any]]:
             label = label[1:] if label[0] == "'" and could_run(label[1:]) else label
         return {"path": path, "label": label, "status": status, "purpose": purpose}
 
-    names = (catalogue.classes[label] for label in catalogue.label_ids.tolist())
-    answers = [answer(catalogue.name(index), name) for index, name in enumerate(names)]
+    answers = [answer(catalogue.name(i), catalogue.label(i)) for i in range(len(catalogue))]
     answers += [answer(path, None) for path in catalogue.skipped]
     return [each for each in answers if each["status"] != WAITING]
 
@@ -90,10 +91,21 @@ def labels_as_csv(store: Store, folder: Path, purpose: str | None) -> str:
 
 
 def page_for(
-    paths: list[str], classes: list[str], folder: Path, intensity: str, channels: list[int]
+    paths: list[str],
+    classes: list[str],
+    folder: Path,
+    multi_label: bool,
+    intensity: str,
+    channels: list[int],
 ) -> str:
     """A labelling page whose CSV `read_labels` reads."""
     decoded = (read_image(path, intensity=intensity, channels=channels) for path in paths)
     images = [{"path": x, "picture": picture_url(y)} for x, y in zip(paths, decoded, strict=True)]
     command = shlex.join(["afield", "site", "import", str(folder), "labels.csv"])
-    return labelling_page(images, classes, title=f"Site {folder.resolve().name}", command=command)
+    return labelling_page(
+        images,
+        classes,
+        title=f"Site {folder.resolve().name}",
+        command=command,
+        multi_label=multi_label,
+    )

@@ -1,14 +1,14 @@
 """From a site's labels to a new model: a refitted head, or a decision rule."""
 
 import hashlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from afield.adaptation.estimates import Estimate
-from afield.adaptation.rules import SKIPPED, Targets, choose_rule, threshold_table
+from afield.adaptation.rules import SKIPPED, Targets, choose_rule, marks_of, threshold_table
 from afield.adaptation.source import Source, adapted_model
 from afield.adaptation.update import Update, update
 from afield.errors import AfieldError, unknown_name
@@ -79,7 +79,8 @@ class Snapshot:
     @property
     def learnable(self) -> np.ndarray:
         """Which answers a head can be fitted on: those that name one of the model's classes."""
-        return self.answers.labels >= 0
+        known = self.answers.labels >= 0
+        return known.any(axis=1) if known.ndim == 2 else known
 
     @property
     def labels_digest(self) -> str:
@@ -103,6 +104,7 @@ def refit(now: Snapshot, model: Predictor, features: np.ndarray) -> tuple[Update
         fair=labelled.column("random").astype(bool),
         seen=np.isin(rows, now.fitted),
         skipped=int(np.sum(skipped & now.answers.column("random"))),
+        thresholds=model.metadata.thresholds,
     )
     return found, SiteUpdate(
         *(found.before, found.after, found.gain, found.advice, found.reason, found.measured),
@@ -127,14 +129,16 @@ def thresholds(
     if name not in model.classes:
         raise unknown_name("class", name, model.classes)
     answers, label = now.answers.take(~now.answers.skipped), model.classes.index(name)
-    positive = answers.labels == label
+    answers = answers.take(marks_of(answers.labels, label) >= 0)
+    positive = marks_of(answers.labels, label) == 1
     if positive.all() or not positive.any():
         raise AfieldError(
             f"This needs calibration images of '{name}' and of other classes. Label more of them."
         )
     logits, groups = _logits(model, features, answers), answers.column("group")
     # As scores of 0 and 1, the plain predictions meet every threshold in the same way.
-    called = (Target().predict(logits) == label).astype(float)
+    present = replace(model.metadata, rule=None).target.present(logits)
+    called = 1.0 * (Target().predict(logits) == label if present is None else present[:, label])
     plain = threshold_table(called, positive, groups)[0] | {"threshold": None}
     return [plain, *threshold_table(model.target.probabilities(logits)[:, label], positive, groups)]
 
@@ -146,7 +150,9 @@ def with_rule(now: Snapshot, model: Predictor, features: np.ndarray, targets: Ta
             "The site has no calibration labels. Label some in `afield site open`, or ask for "
             "images with the purpose 'calibration'."
         )
-    labels, groups = np.where(answers.skipped, SKIPPED, answers.labels), answers.column("group")
+    labels, groups = answers.labels, answers.column("group")
+    if not model.target.multi_label:
+        labels = np.where(answers.skipped, SKIPPED, labels)
     probabilities = model.target.probabilities(_logits(model, features, answers))
     rule = choose_rule(probabilities, labels, groups, model.classes, targets)
     used = now.seen_record(np.ones(len(labels), bool))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from afield.adaptation.sampling import PURPOSES, draw
-from afield.data.names import name_key, tidy
+from afield.data.names import NO_LABELS, SEVERAL, UNSURE, name_key, tidy
 from afield.data.problems import counted
 from afield.errors import AfieldError, unknown_name
 from afield.seeds import stream
@@ -38,7 +38,8 @@ class LabelSet:
 
     Attributes:
         labels: The index in the model's classes, or −1 for a new class, for "none of these" and
-            for a skipped image. Those keep their names and statuses in `samples`.
+            for a skipped image. Those keep their names and statuses in `samples`. For a
+            multi-label model, a row of 1, 0 and −1 (not known).
     """
 
     samples: list[Sample]
@@ -48,6 +49,9 @@ class LabelSet:
     def of(cls, store: Store, purpose: str, classes: Sequence[str]) -> "LabelSet":
         index: dict[str | None, int] = {name: place for place, name in enumerate(classes)}
         samples = [each for each in usable(store.samples(), purpose) if each.status != WAITING]
+        if store.get("multi_label"):
+            marks = [_marks(each.label, classes) for each in samples]
+            return cls(samples, np.array(marks, np.int64).reshape(-1, len(classes)))
         return cls(samples, np.array([index.get(each.label, -1) for each in samples], np.int64))
 
     def column(self, name: str) -> np.ndarray:
@@ -59,6 +63,11 @@ class LabelSet:
 
     def take(self, mask: np.ndarray) -> "LabelSet":
         return LabelSet([self.samples[row] for row in np.flatnonzero(mask)], self.labels[mask])
+
+
+def _marks(label: str | None, classes: Sequence[str]) -> list[int]:
+    parts = set((label or "").split(SEVERAL))
+    return [-1 if not label or UNSURE + name in parts else int(name in parts) for name in classes]
 
 
 def require_purpose(purpose: str) -> None:
@@ -77,11 +86,16 @@ def usable(samples: Sequence[Sample], purpose: str) -> list[Sample]:
     return [each for each in own if each.random or purpose == "fit"]
 
 
-def count_labels(samples: Sequence[Sample], purpose: str, classes: Sequence[str]) -> dict[str, Any]:
+def count_labels(
+    samples: Sequence[Sample], purpose: str, classes: Sequence[str], multi_label: bool = False
+) -> dict[str, Any]:
     """`labelled` includes `new_class` and `none_of_these`. `unused` ones are in no other count."""
     own = usable(samples, purpose)
     statuses = Counter(each.status for each in own)
     names = Counter(each.label for each in own if each.status == LABELLED)
+    if multi_label:
+        parts = (part for label in names.elements() for part in str(label).split(SEVERAL))
+        names = Counter(part for part in parts if part != NO_LABELS and part[0] != UNSURE)
     return {
         "labelled": statuses[LABELLED] + statuses[NONE_OF_THESE],
         "classes": dict.fromkeys(classes, 0) | names,
@@ -134,6 +148,8 @@ def record(store: Store, answers: Iterable[Answer], *, random: bool = False) -> 
     purpose_of, displaced, replaced = {each.group: each.purpose for each in samples}, 0, 0
     latest = {each.image: (each.status, each.label) for each in samples}
     for image, status, label, wanted in answers:
+        if names.multi_label and status == NONE_OF_THESE:
+            status, label = LABELLED, NO_LABELS
         label = names.find(str(label)) if status == LABELLED else None
         if latest.get(image, (WAITING, None)) == (status, label):
             continue
@@ -174,11 +190,20 @@ class _ClassNames:
     def __init__(self, store: Store) -> None:
         self.exact = {name: name for name in (*store.get("classes"), *store.get("new_classes"))}
         self.loose = {name_key(name): name for name in self.exact}
+        self.multi_label = store.get("multi_label", False)
 
     def get(self, name: str) -> str | None:
         return self.exact.get(name) or self.loose.get(name_key(name))
 
-    def find(self, name: str) -> str:
+    def find(self, label: str) -> str:
+        """A label in the site's spelling. Several are put in order."""
+        if not self.multi_label:
+            return self._find(label)
+        parts = (part.strip() for part in label.split(SEVERAL) if part.strip() != NO_LABELS)
+        found = {UNSURE * x.startswith(UNSURE) + self._find(x.removeprefix(UNSURE)) for x in parts}
+        return SEVERAL.join(sorted(found)) or NO_LABELS
+
+    def _find(self, name: str) -> str:
         if found := self.get(name):
             return found
         raise AfieldError(

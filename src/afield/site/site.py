@@ -18,6 +18,7 @@ from afield.adaptation.fractions import Fractions, parse_fractions
 from afield.adaptation.rules import Targets
 from afield.adaptation.source import Source
 from afield.config.options import Assignments
+from afield.data.names import NO_LABELS, SEVERAL
 from afield.data.open import DataSource
 from afield.data.problems import counted
 from afield.errors import AfieldError, listing
@@ -105,6 +106,7 @@ class Site:
             with SiteFolder(staging).creating() as connection:
                 store = Store(connection)
                 properties = {"seed": seed, "classes": model.classes, "new_classes": []}
+                properties["multi_label"] = model.target.multi_label
                 properties["feature_width"] = model.num_features
                 properties["intensity"] = model.preprocessing.intensity
                 properties["channels"] = model.preprocessing.channels
@@ -181,8 +183,9 @@ class Site:
             paths = list(ask(store, self.path, count, purpose).values())
             reading = store.get("intensity"), store.get("channels")
             classes = [*store.get("classes"), *store.get("new_classes")]
+            multi_label = store.get("multi_label", False)
         if isinstance(file, OutputFile):
-            file.write(exchange.page_for(paths, classes, self.path, *reading))
+            file.write(exchange.page_for(paths, classes, self.path, multi_label, *reading))
         return paths
 
     def waiting(self, purpose: str = "fit") -> list[str]:
@@ -193,7 +196,8 @@ class Site:
         """Store labels by path, all or none. They are on the disk when this returns.
 
         A label is a class, `Site.NONE_OF_THESE`, or None for "not sure". A later label replaces an
-        earlier one. An image that was not asked for is fitted on, but measures nothing.
+        earlier one. An image that was not asked for is fitted on, but measures nothing. For a
+        multi-label model, a label is a list of classes, or those joined by `|`.
         """
         if not hasattr(answers, "items"):
             raise AfieldError("Give the labels as a dict from each image's path to its class.")
@@ -229,7 +233,9 @@ class Site:
             add_class: Labels that are new classes. Any other unknown label is an error.
         """
         require_purpose(purpose)
-        rows = exchange.read_labels(data, set)
+        with self.store() as store:
+            multi_label = store.get("multi_label", False)
+        rows = exchange.read_labels(data, set, multi_label)
         found = self._identify([row["path"] for row in rows])
         exchange.require_agreement(found, rows)
         new = [row["label"] for row in rows if row["status"] == exchange.NEW_CLASS]
@@ -449,6 +455,8 @@ class Site:
 def _answer(image: int, label: Any, classes: Sequence[str]) -> Answer:
     if label is None:
         return Answer(image, SKIPPED)
+    if isinstance(label, list | tuple | set):
+        label = SEVERAL.join(map(str, label)) or NO_LABELS
     if label == NONE_OF_THESE and label not in classes:
         return Answer(image, NONE_OF_THESE)
     return Answer(image, LABELLED, str(label))

@@ -14,13 +14,15 @@ from afield.site.versions import describe
 
 def site_status(store: Store, folder: Path) -> dict[str, Any]:
     samples, classes, current = store.samples(), store.get("classes"), store.current()
-    labels = {purpose: count_labels(samples, purpose, classes) for purpose in PURPOSES}
+    multi_label = store.get("multi_label", False)
+    labels = {purpose: count_labels(samples, purpose, classes, multi_label) for purpose in PURPOSES}
     return {
         "name": folder.resolve().name,
         "images": store.count(),
         "not_asked": store.count() - len(samples),
         "groups": store.get("groups"),
         "classes": classes,
+        "multi_label": multi_label,
         "new_classes": store.get("new_classes"),
         "comparison": store.get("comparison"),
         "labels": labels,

@@ -23,6 +23,7 @@ def labelling_page(
     *,
     title: str = "",
     command: str = "",
+    multi_label: bool = False,
 ) -> str:
     """The page shows no prediction and no file name, which would sway the labels.
 
@@ -33,6 +34,7 @@ def labelling_page(
         images: For each, its "path", its "picture" as a URL, and "columns" to copy into the CSV.
         title: Names the model and the images.
         command: What to run with the saved file.
+        multi_label: An image gets any number of the classes, joined by `|`, or `(none)`.
     """
     carried = [each.get("columns") or {} for each in images]
     names = [
@@ -40,6 +42,7 @@ def labelling_page(
     ]
     task = {
         "classes": list(classes),
+        **({"multi_label": True} if multi_label else {}),
         "cells": [text_cell(name) for name in classes],
         "header": [*_COLUMNS, *map(text_cell, names)],
         "images": [

@@ -98,7 +98,7 @@ def guarantee_sentence(about: Mapping[str, Any]) -> str:
     """What a decision rule guarantees, from its `about`."""
     recalls, alarms = about.get("recall") or {}, about.get("false_alarms") or {}
     error, given = about.get("max_error"), about.get("given_thresholds") or {}
-    can_review = error or len({*recalls, *alarms, *given}) > 1
+    can_review = error or (len({*recalls, *alarms, *given}) > 1 and not about.get("multi_label"))
     parts = [
         f"at least {100 * rate:g}% of '{name}' is found"
         + " or marked for review" * bool(can_review)

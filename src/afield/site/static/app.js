@@ -105,7 +105,7 @@ async function labellingPage(purpose, box, changed) {
   });
   const items = (await api(`samples/${purpose}`)).map(item);
   return new Labeller({
-    classes: site.classes, added: site.new_classes, items, changed, extra: box,
+    classes: site.classes, multiLabel: site.multi_label, added: site.new_classes, items, changed, extra: box,
     save: ({ image, status, label }) => api("labels", { image, status, label, client }),
     addClass: name => api("classes", { name }),
     async more() {
@@ -171,7 +171,8 @@ function heldOutPage(purpose, step, title, reason, next) {
 function ruleInWords() {
   const parts = Object.entries(site.rule?.thresholds ?? {}).map(([name, at]) => `predicts “${name}” from a probability of ${+(100 * at).toPrecision(5)}%`);
   if (site.rule?.min_confidence) parts.push(`asks for a review below a confidence of ${percent(site.rule.min_confidence, 1)}`);
-  return `Version ${site.current} ${parts.join(", and ") || "has no threshold: it predicts the likeliest class"}.`;
+  const plain = site.multi_label ? "has the thresholds that it was trained with" : "has no threshold: it predicts the likeliest class";
+  return `Version ${site.current} ${parts.join(", and ") || plain}.`;
 }
 
 async function thresholdPage() {
@@ -192,7 +193,7 @@ async function thresholdPage() {
     const useful = found.filter(row => row.threshold === null || row.threshold === site.rule?.thresholds[name] || !found.some(other => isWorse(row, other)));
     rows.replaceChildren(
       table("", ["Threshold", "Found", "False alarms", ""], useful.map(row =>
-        [row.threshold === null ? "None" : exactPercent(row.threshold), [figure(row.recall), bar("new", row.recall)], [figure(row.false_alarms), bar("", row.false_alarms)], use(row.threshold)])),
+        [row.threshold === null ? site.multi_label ? "As trained" : "None" : exactPercent(row.threshold), [figure(row.recall), bar("new", row.recall)], [figure(row.false_alarms), bar("", row.false_alarms)], use(row.threshold)])),
       p("note", `Found (recall) is the percentage of all “${name}” images that the model calls “${name}”. False alarms is the percentage of all other images that it calls “${name}”. The ranges are 95% intervals, and narrow with more labels.`));
   }
   chosen.onchange = fill;

@@ -68,6 +68,7 @@ function classKeys(classes, added) {
 /**
  * Options:
  *   classes, added   the model's class names, and the new ones
+ *   multiLabel       an image gets any number of classes: its label joins them by "|", or is "(none)"
  *   items            [{picture, thumbnail, full, status, label}]; status is "waiting" until answered
  *   save(item)       stores an answer; the answer counts as saved once its promise resolves
  *   addClass(name)   stores a new class, and may return the spelling to use
@@ -102,13 +103,14 @@ class Labeller {
     this.last = element("span", { id: "last", role: "status" });
     this.lastPicture = element("img", { alt: "", hidden: true });
     this.problem = element("div", { className: "alert", role: "alert", hidden: true });
-    this.none = this.button("none", "-", "None of these", () => this.answer("none of these"));
+    this.none = this.button("none", "-", "None of these", () => this.answerNone());
+    this.confirm = this.button("confirm", "Enter", "Save and go on", () => this.answerChosen());
     this.skip = this.button("skip", "→", "Not sure", () => this.answer("skipped"));
     this.undoButton = this.button("undo", "⌫", "Undo", () => this.undo());
     this.panel = element("div", { className: "panel" },
-      element("div", { className: "row spread" }, element("h2", {}, "What is this?"), this.position),
-      this.problem, this.search, this.classList,
-      element("div", { className: "others" }, this.skip, this.none, this.button("new", "+", "New class", () => this.askForClass())),
+      element("div", { className: "row spread" }, element("h2", {}, this.multiLabel ? "Choose all that apply" : "What is this?"), this.position),
+      this.problem, this.search, this.classList, this.multiLabel && this.confirm,
+      element("div", { className: "others" }, this.skip, this.none, !this.multiLabel && this.button("new", "+", "New class", () => this.askForClass())),
       element("div", { className: "last" }, this.lastPicture, this.last, this.undoButton, this.button("overview", "", "Overview", () => this.overview())),
       this.extra);
     this.root = element("div", { className: "labeller" }, this.stage, this.panel);
@@ -119,7 +121,7 @@ class Labeller {
     this.keys = classKeys(this.classes, this.added);
     this.search.hidden = this.keys.size > 0;
     this.buttons = new Map([...this.classes, ...this.added].map(name =>
-      [name, this.button("", this.keys.get(name) !== name && this.keys.get(name), name, () => this.answer("labelled", name))]));
+      [name, this.button("", this.keys.get(name) !== name && this.keys.get(name), name, () => this.choose(name))]));
     this.classList.style.setProperty("--longest", Math.max(...[...this.buttons.keys()].map(name => name.length)));
     this.classList.replaceChildren(...this.buttons.values());
   }
@@ -153,6 +155,7 @@ class Labeller {
     const turn = this.turn = Symbol(), item = this.items[this.at = at];
     const say = (id, ...content) => this.stage.replaceChildren(element("div", { id, className: "message" }, ...content));
     this.seen = false;
+    this.chosen = new Set(item?.label?.split("|").filter(name => this.buttons.has(name)));
     this.search.value = "";
     this.render();
     if (!item) {
@@ -210,9 +213,10 @@ class Labeller {
     };
     for (const [name, button] of this.buttons) {
       button.hidden = !name.toLowerCase().includes(wanted);
-      mark(button, item?.status === "labelled" && item.label === name);
+      mark(button, this.multiLabel ? this.chosen.has(name) : item?.status === "labelled" && item.label === name);
     }
-    mark(this.none, item?.status === "none of these");
+    mark(this.none, this.multiLabel ? item?.label === "(none)" && !this.chosen.size : item?.status === "none of these");
+    this.confirm.disabled = !this.chosen.size;
     mark(this.skip, item?.status === "skipped");
     this.position.textContent = !item ? "" : `Image ${this.at + 1}${this.more ? "" : ` of ${this.items.length}`}`;
     const last = this.history.at(-1)?.item;
@@ -225,6 +229,19 @@ class Labeller {
   static describe(item) {
     return item.status === "labelled" ? item.label : { skipped: "Not sure", waiting: "No answer yet", "none of these": "None of these" }[item.status];
   }
+
+  /** Of several labels, each is switched on and off, and the choice is then confirmed. */
+  choose(name) {
+    if (!this.multiLabel) return this.answer("labelled", name);
+    if (!this.seen) return;
+    if (!this.chosen.delete(name)) this.chosen.add(name);
+    this.search.value = "";
+    this.render();
+  }
+
+  answerChosen() { if (this.chosen.size) this.answer("labelled", this.classes.filter(name => this.chosen.has(name)).join("|")); }
+
+  answerNone() { return this.multiLabel ? this.answer("labelled", "(none)") : this.answer("none of these"); }
 
   answer(status, label = null) {
     const box = this.stage.getBoundingClientRect(), middle = box.top + box.height / 2;
@@ -316,18 +333,19 @@ class Labeller {
       // Enter takes the class that was typed in full, or the only one left. It never guesses.
       const typed = this.search.value.trim().toLowerCase(), left = [...this.buttons.keys()].filter(name => name.toLowerCase().includes(typed));
       const exact = left.filter(name => name.toLowerCase() === typed), found = exact.length ? exact : left;
-      if (event.key === "Enter" && found.length === 1) this.answer("labelled", found[0]);
+      if (event.key === "Enter" && found.length === 1) this.choose(found[0]);
       return;
     }
     if (event.target !== this.search && event.target.matches("input, select")) return;
     const name = [...this.keys].find(([, key]) => key === event.key.toLowerCase())?.[0];
-    const action = event.ctrlKey || event.metaKey ? event.key === "z" && (() => this.undo()) : name !== undefined ? () => this.answer("labelled", name) : {
+    const action = event.ctrlKey || event.metaKey ? event.key === "z" && (() => this.undo()) : name !== undefined ? () => this.choose(name) : {
       ArrowLeft: () => this.show(Math.max(this.at - 1, 0)),
       ArrowRight: () => this.item?.status === "waiting" ? this.answer("skipped") : this.show(Math.min(this.at + 1, this.items.length)),
       Backspace: () => this.search.hidden && this.undo(),  // While typing, it is pressed once too often.
-      Delete: () => { if (this.seen && this.item.status !== "waiting") { this.change("waiting", null); this.render(); } },
-      "-": () => this.answer("none of these"),
-      "+": () => this.askForClass(),
+      Delete: () => { if (this.seen && this.item.status !== "waiting") { this.change("waiting", null); this.chosen.clear(); this.render(); } },
+      "-": () => this.answerNone(),
+      "+": !this.multiLabel && (() => this.askForClass()),
+      Enter: this.multiLabel && !onControl && (() => this.answerChosen()),
       " ": !onControl && (() => this.zoom()),
     }[event.key];
     if (!action) return;

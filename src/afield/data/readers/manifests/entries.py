@@ -284,9 +284,12 @@ def _blank(source: Source, number: int, role: str) -> AfieldError:
 def _settle_blank_labels(found: TableEntries, table: Manifest, first: int) -> None:
     """Among several labels, a blank is none of them, unless the format lists unlabelled images."""
     entries = found.entries
-    if found.multi_label and (not table.skips_blanks or table.kind in (COCO, VOC)):
+    # In the tables of afield's own labelling page and sheet, a blank is an image without an answer.
+    is_own = "purpose" in table.header.cells or table.header.cells[1:3] == ["label", "status"]
+    skips = table.skips_blanks or (found.multi_label and is_own)
+    if found.multi_label and (not skips or table.kind in (COCO, VOC)):
         found.entries = [entry._replace(label=entry.label or NO_LABELS) for entry in entries]
-    elif table.skips_blanks:
+    elif skips:
         found.skipped += [entry.key for entry in entries if not entry.label]
         found.numbers = [n for n, entry in zip(found.numbers, entries, strict=True) if entry.label]
         found.entries = [entry for entry in entries if entry.label]
