@@ -129,6 +129,7 @@ def test_labelling_in_a_browser_and_the_pages_that_follow(browser, shapes, tmp_p
     del expected[found.to_label[1]]
     assert {row["path"]: row["truth"] for row in rows} == expected
     afield.adapt(run, images, tmp_path / "adapted", labels=labels, progress=False)
-    afield.calibrate(run, data, tmp_path / "ruled", recall={HOSTILE: 0.5}, progress=False)
+    others = {"blue": [(x, classes[x.parent.name]) for x in sorted(shapes.glob("blue/*/*.png"))]}
+    afield.calibrate(run, others, tmp_path / "ruled", recall={HOSTILE: 0.5}, progress=False)
     for name in ("out/label", "out/report", "test/report", "adapted/report", "ruled/report"):
         assert HOSTILE in text_in_browser(browser, tmp_path / f"{name}.html")
