@@ -101,7 +101,7 @@ class Labeller {
     this.search = element("input", { id: "search", placeholder: "Type a class", "aria-label": "Find a class", autocomplete: "off", oninput: () => this.render() });
     this.classList = element("div", { id: "classes", className: "classes" });
     this.last = element("span", { id: "last", role: "status" });
-    this.lastPicture = element("img", { alt: "", hidden: true });
+    this.lastPicture = element("div");
     this.problem = element("div", { className: "alert", role: "alert", hidden: true });
     this.none = this.button("none", "-", "None of these", () => this.answerNone());
     this.confirm = this.button("confirm", "Enter", "Save and go on", () => this.answerChosen());
@@ -221,7 +221,7 @@ class Labeller {
     this.position.textContent = !item ? "" : `Image ${this.at + 1}${this.more ? "" : ` of ${this.items.length}`}`;
     const last = this.history.at(-1)?.item;
     this.undoButton.disabled = this.lastPicture.hidden = !last;
-    if (last) this.lastPicture.src = last.picture;
+    if (last) (this.lastPicture.firstChild ?? this.lastPicture.appendChild(element("img", { alt: "" }))).src = last.picture;
     const state = this.failed ? "Not saved" : this.unsaved.length ? "Saving…" : this.savedText ?? "Saved";
     this.last.replaceChildren(...(last ? [element("b", {}, Labeller.describe(last)), element("br"), element("span", { className: "note" }, state)] : []));
   }
