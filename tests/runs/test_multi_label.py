@@ -123,6 +123,23 @@ def new_site(tmp_path_factory):
     return root, truth
 
 
+def test_assess_then_adapt(run, new_site, tmp_path):
+    folder, truth = new_site
+    found = afield.assess(run, folder, tmp_path / "assessed", count=60)
+    assert found.answers["red"] > 0.8 > found.answers["blue"] > 0.3
+    rows = [f"{x},{'|'.join(truth[x]) or '(none)'},labelled,adapt" for x in found.to_label[1:]]
+    rows.append(f"{found.to_label[0]},,skipped,adapt")
+    (labels := tmp_path / "labels.csv").write_text("\n".join(["path,label,status,purpose", *rows]))
+    adapted = afield.adapt(run, folder, tmp_path / "adapted", labels=labels)
+    assert adapted.summary["adapted"]["skipped"] == 1
+    rest = [path for path in truth if path not in found.to_label]
+    test = rest, [truth[path] for path in rest]
+    before, after = (afield.evaluate(each, test).accuracy["data"] for each in (run, adapted))
+    assert after > before + 0.15
+    with pytest.raises(AfieldError, match="is adapted with --labels"):
+        afield.adapt(run, folder, tmp_path / "other")
+
+
 def test_a_site(run, new_site, tmp_path):
     folder, truth = new_site
     site = afield.Site.create(run, folder, tmp_path / "site", progress=False)
@@ -146,3 +163,10 @@ def test_a_site(run, new_site, tmp_path):
     copy = afield.Site.create(run, folder, tmp_path / "copy", progress=False)
     copy.import_labels(tmp_path / "labels.csv")
     assert copy.labels() == labels
+
+
+def test_the_estimator_takes_a_matrix(data):
+    paths, marks = paths_of(data), data[1][:, ::-1]
+    model = afield.ImageClassifier(steps=0, **QUICK).fit(paths[:120], marks[:120])
+    assert model.predict_proba(paths[120:]).shape == (120, 3)
+    assert model.score(paths[120:], marks[120:]) > 0.9

@@ -11,6 +11,7 @@ from afield.adaptation.derived import DerivedRun
 from afield.adaptation.fractions import Fractions, parse_fractions
 from afield.adaptation.inputs import TO_FIT, TO_MEASURE, Labels, group_names, groups_of, site_table
 from afield.adaptation.refit import recentre, refit_to_prior
+from afield.adaptation.rules import marks_of
 from afield.adaptation.sampling import sampling_weights, stratify
 from afield.adaptation.source import Source, adapted_model
 from afield.adaptation.tuning import should_tune, try_tuning
@@ -74,6 +75,11 @@ def adapt(
             "An anomaly detector is adapted only with --labels, and without --tune. For a new "
             "site, `afield calibrate` it on good images from there, or `afield train` on them."
         )
+    if model.target.multi_label and (labels is None or mix or tune):
+        raise AfieldError(
+            "A multi-label model is adapted with --labels, and without --mix or --tune. "
+            "`afield assess` draws images to label."
+        )
     derived = DerivedRun(model, out, [images, labels], overwrite)
     prior = _class_prior(mix, model.classes) if mix else None
     given = None if labels is None else Labels.read(model, labels, set, progress)
@@ -92,9 +98,12 @@ def adapt(
     predicted = Target().predict(logits)
     if prior is None or about["class_mix_basis"] != "stated":
         prior = np.bincount(predicted, minlength=len(model.classes)) / len(site)
+    changed = predicted != Target().predict(site.logits)
+    if (present := adapted.target.present(logits)) is not None:
+        prior, changed = present.mean(axis=0), (present != model.target.present(site.logits)).any(1)
     about |= {
         "images": len(site),
-        "changed": float(np.mean(predicted != Target().predict(site.logits))),
+        "changed": float(changed.mean()),
         "class_mix": dict(zip(model.classes, prior.tolist(), strict=True)),
         "warnings": [*site.warnings, *(given.table.warnings if given else ()), *about["warnings"]],
     }
@@ -133,7 +142,8 @@ def _with_labels(
     usable, warnings = _usable(given.table, model.classes)
     table = given.table.take(usable)
     assert table.labels is not None
-    labels, counts = table.labels, np.bincount(table.labels, minlength=len(model.classes))
+    labels, target = table.labels, Target.of(table.labels)
+    counts = np.array([np.sum(marks_of(labels, c) == 1) for c in range(len(model.classes))])
     if missing := [name for name, count in zip(model.classes, counts, strict=True) if not count]:
         warnings.append(
             f"No image is labelled {listing(missing)}. The model keeps what it knew of "
@@ -157,7 +167,7 @@ def _with_labels(
     others = site.take(~np.isin(digests_of(site.fingerprints), digests_of(table.fingerprints)))
     features = np.concatenate([table.features, others.features])
     logits = source.head(features)
-    classes = np.append(labels, Target().predict(logits[len(table) :]))
+    classes = np.append(target.strata(labels), Target().predict(logits[len(table) :]))
     strata = stratify(logits)
     if prior is not None and _contradict(labels[fair], strata, np.flatnonzero(fair), prior):
         warnings.append("The labels speak against the class prior of --mix, so it is not used.")
@@ -170,10 +180,11 @@ def _with_labels(
         "seen": seen & afresh,
         "skipped": int((~given.no_class).sum()),
         "class_prior": prior,
+        "thresholds": model.metadata.thresholds,
     }
     found, tuning = update(source, features, np.arange(len(table)), labels, **design), None
     start, site_features = model, site.features
-    if should_tune(model, counts, found) if tune is None else tune:
+    if not target.multi_label and (should_tune(model, counts, found) if tune is None else tune):
         tried = try_tuning(model, source, table, others, design, progress)
         scores = {"before": tried.head_alone.after.value, "after": tried.update.after.value}
         tuning = scores | {"gain": tried.gain, "images": tried.update.scored}
@@ -211,7 +222,8 @@ def _usable(table: FeatureTable, classes: list[str]) -> tuple[np.ndarray, list[s
             f"{counted(int((counts > 1).sum()), 'image')} with several different labels went "
             f"unused: {listing(dict.fromkeys(table.take(rows[torn]).names), 4)}."
         )
-    if (unknown := table.labels[rows] < 0).any():
+    unknown = (table.labels[rows] < 0).reshape(len(rows), -1).all(axis=1)
+    if unknown.any() and table.unknown_classes:
         warnings.append(
             f"The model has no class {listing(table.unknown_classes)}, so "
             f"{counted(int(unknown.sum()), 'label')} went unused. Its classes are "

@@ -73,7 +73,6 @@ class Labels:
 
 def site_table(model: Predictor, images: object, set: Assignments, progress: bool) -> FeatureTable:
     """A site's images. Of more than `MOST_IMAGES`, the same random sample each time."""
-    model.require_one_label("This command")
     sample = ImageSet.unlabelled(images, set).sample(MOST_IMAGES)
     return _finite(extract_features(model, sample, "Reading the new site", progress=progress))
 

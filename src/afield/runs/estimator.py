@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from afield.config.options import Assignments, parse_assignments
+from afield.data.catalogue import label_text
 from afield.data.names import tidy
 from afield.data.readers.frames import as_list
 from afield.errors import AfieldError, cannot_write, listing
@@ -75,6 +76,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         inputs = tags.input_tags
         inputs.two_d_array = False
         inputs.one_d_array = inputs.three_d_array = inputs.string = True
+        tags.classifier_tags.multi_label = True
         return tags
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -93,10 +95,16 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def fit(self, X: Any, y: Any, domains: Any = None, groups: Any = None) -> "ImageClassifier":
-        """Train on images and their labels. `domains` and `groups` have a value per image."""
-        y = column_or_1d(y, warn=True)
-        check_classification_targets(y)
-        classes, codes = np.unique(y, return_inverse=True)
+        """Train on images and their labels. `domains` and `groups` have a value per image.
+
+        For several labels an image, `y` is a matrix or a DataFrame of 0 and 1.
+        """
+        if is_multi := type_of_target(y) == "multilabel-indicator":
+            marks = y.toarray() if hasattr(y, "toarray") else np.asarray(y)
+            classes = np.asarray(getattr(y, "columns", range(marks.shape[1])))
+        else:
+            check_classification_targets(y := column_or_1d(y, warn=True))
+            classes, codes = np.unique(y, return_inverse=True)
         if len(classes) == 1:
             raise AfieldError("y has only one class. For an anomaly detector, use afield.train.")
         names = [tidy(str(label)) for label in classes.tolist()]
@@ -106,9 +114,11 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
                 "form. Spell each class one way in y."
             )
         out = _new_folder(self.out) if self.out and self._is_clone else self.out
-        data = _images(X), [names[code] for code in codes], domains, groups
+        cells = [label_text(x, names) for x in marks > 0] if is_multi else [names[x] for x in codes]
+        data = _images(X), cells, domains, groups
         options = self.get_params(deep=False)
         options["set"] = {"data.exact_names": True} | parse_assignments(self.set)
+        options["set"]["data.multi_label"] = "always" if is_multi else "never"
         with tempfile.TemporaryDirectory() as scratch:
             run = train(data, **options | {"out": out or Path(scratch, "run")})
             model = run.load(
@@ -136,9 +146,12 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         return np.array(rows).reshape(len(images), len(self._names))
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest of `classes_` for each image."""
-        best = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[best]
+        """The likeliest of `classes_` for each image; or for several labels, a row of 0 and 1."""
+        probabilities, model = self.predict_proba(X), self.model_
+        if model.metadata.thresholds is None:
+            return self.classes_[probabilities.argmax(axis=1)]
+        limits = dict(zip(model.classes, model.metadata.thresholds, strict=True))
+        return (probabilities >= [limits.get(name, 1) for name in self._names]).astype(int)
 
 
 def _new_folder(out: PathLike) -> Path:
