@@ -19,6 +19,7 @@ from afield.inference.predictor import Predictor
 from afield.seeds import stream
 from afield.site.images import file_digest, locate, remember_files
 from afield.site.store import Store
+from afield.views.outcomes import verdict_sentence
 
 IMAGES_COMPARED = 2000
 
@@ -136,5 +137,5 @@ def compare(store: Store, folder: Path, model: Predictor, features: np.ndarray) 
         "verdict": found.verdict,
         "differences": found.differences,
         "predictions": found.answers,
-        "warnings": found.warnings,
+        "warnings": [verdict_sentence(found.to_json())] * (found.limit is None) + found.warnings,
     }
