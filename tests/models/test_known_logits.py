@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torchvision
 from torch.testing import assert_close
@@ -41,6 +42,14 @@ def test_logits_are_the_authors(name, shared, tmp_path):
         logits = model.eval()(images)[:, :8]
     expected = json.loads((shared / "spec/keys/logits.json").read_text())[name]
     assert_close(logits, torch.tensor(expected), atol=1e-3, rtol=0)
+
+
+@pytest.mark.network
+def test_the_published_deit_gives_timms_logits():
+    name, images = "deit_small_patch16_224.fb_in1k", torch.randn(1, 3, 224, 224)
+    ours, theirs = afield.create_model(name, 0), timm.create_model(name, pretrained=True)
+    with torch.no_grad():
+        assert_close(theirs.head(ours.eval()(images)), theirs.eval()(images), atol=1e-4, rtol=0)
 
 
 def test_the_tokeniser_never_holds_its_attention_matrix():
