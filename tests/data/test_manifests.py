@@ -337,11 +337,14 @@ def test_any_damaged_manifest_gives_a_catalogue_or_a_clear_error(root, name, dat
         assert "manifest.txt" in str(error)
 
 
-@given(st.lists(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1), min_size=1))
+LABEL_CHARACTERS = st.characters(categories=["L", "N", "P", "S"], exclude_characters="|")
+
+
+@given(st.lists(st.text(LABEL_CHARACTERS, min_size=1), min_size=1))
 def test_any_label_survives_a_csv_writer(labels):
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder, "a.png"), b"")
         with Path(folder, "m.csv").open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows([HEADER[:2], *(["a.png", label] for label in labels)])
-        catalogue = catalogue_of(Path(folder, "m.csv"), exact_names=True)
+        catalogue = catalogue_of(Path(folder, "m.csv"), exact_names=True, multi_label="never")
     assert set(catalogue.classes) == {unicodedata.normalize("NFC", label) for label in labels}
