@@ -85,3 +85,14 @@ def test_a_sweep_does_only_its_missing_run(release, table):
     plan.write_text(plan.read_text().replace('data = "data"', 'data = "data.csv"'))
     assert afield.sweep(plan, "sweep").done == 4
     assert len(list(Path("sweep/runs").iterdir())) == 4
+
+
+def test_a_run_in_the_default_folder_is_read_with_its_own_settings(release):
+    for path in Path("data").glob("*/*/*.png"):
+        path.rename(path.with_stem(f"clip{int(path.stem) // 4}_frame_{path.stem}"))
+    settings, config = DataSettings(groups_from_names=False), read_json("run/config.json")
+    screener = RunInputs.open("data", settings).screener
+    config["data"]["fingerprints"] = screener.screen(settings, screener.listed.domains).fingerprints
+    Path("run/config.json").write_text(json.dumps(config))
+    shutil.copytree("run", "runs/grey")
+    assert afield.train(**release["run"]["options"]).summary == read_json("run/summary.json")

@@ -74,6 +74,10 @@ def train(
     inputs = RunInputs.open(data, settings.data, module)
     holdout = choose_domains(inputs.catalogue, settings.domains)[1]
     folder = RunFolder(Path("runs", folder_name(holdout) or "all") if out is None else out)
+    if out is None and not overwrite:  # A run in the default folder may read its data otherwise.
+        begun = with_stored(settings, first_config(stored_runs(folder.path)))
+        if begun.data != settings.data:
+            settings, inputs = begun, RunInputs.open(data, begun.data, module)
     resumes = folder.config.exists() or pending_folder(folder.path).exists()
     read = [data, config, settings.model.weights]
     output = OutputFolder.for_run(folder.path, inputs=read, overwrite=overwrite or resumes)

@@ -24,6 +24,7 @@ from afield.runs.pipeline import finish
 from afield.runs.prepare import PreparedData, prepare_data, start_runtime
 from afield.runs.result import Run
 from afield.runs.settings import DEFAULTS, SECTIONS, requested_values, resolve_settings
+from afield.runs.stored_groups import with_stored_groups
 from afield.storage.outputs import OutputFolder
 from afield.storage.run_folder import RunFolder, folder_kind, require_keys
 from afield.training.averaging import RunningMean, Tensors, snapshot
@@ -168,6 +169,7 @@ def soup(
     settings = resolve_settings({"device": device, "method": method}).with_values(values)
     settings = replace(settings, stored=found[0].config)
     inputs = RunInputs.open(data, settings.data, backbone)
+    inputs = with_stored_groups(inputs, settings.data, settings.stored, progress)
     with start_runtime(settings.train, progress) as runtime:
         prepared = prepare_data(inputs, settings, runtime, model.backbone.spec.image_size)
         if prepared.screening.fingerprints != found[0].config["data"]["fingerprints"]:
