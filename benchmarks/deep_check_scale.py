@@ -16,7 +16,7 @@ from PIL import Image
 from afield.audit.labels import suspect_labels
 from afield.data.similarity.fingerprints import fingerprints_of, thumbnail
 from afield.data.similarity.groups import near_duplicate_pairs
-from afield.data.similarity.near_duplicates import aligned_pairs
+from afield.data.similarity.near_duplicates import aligned_pairs, turned_pairs
 
 count = int(sys.argv[1]) if len(sys.argv) > 1 else 100_000
 rng, copies = np.random.default_rng(0), count // 100
@@ -33,7 +33,10 @@ for place in range(copies):
 began = time.process_time()
 digests = np.arange(1, count + 1) << 16
 aligned = aligned_pairs(thumbnails, digests, None if "--split" in sys.argv else features)
-pairs = near_duplicate_pairs(fingerprints_of(thumbnails, digests), labels, aligned)
+fingerprints = fingerprints_of(thumbnails, digests)
+if "--split" in sys.argv:
+    aligned = np.concatenate([aligned, turned_pairs(thumbnails, fingerprints, labels)])
+pairs = near_duplicate_pairs(fingerprints, labels, aligned)
 searched = time.process_time()
 suspect_labels(features, labels, np.zeros(count, int), np.arange(count))
 found = int((pairs[:, 1] - pairs[:, 0] == count - copies).sum())

@@ -29,6 +29,7 @@ CHANGES = {
     "JPEG, quality 40": lambda image: jpeg(image, 40),
     "resized to 224 × 224": lambda image: image.resize((224, 224)),
     "halved": lambda image: image.resize((image.width // 2, image.height // 2)),
+    "a tenth brighter": lambda image: image.point(lambda level: min(round(1.1 * level), 255)),
 }
 
 sets, found, totals = defaultdict(list), defaultdict(Counter), Counter()

@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from afield.data.checks.screening import Screener
+from afield.data.open import open_data
+from afield.data.settings import DataSettings
 from afield.data.similarity.fingerprints import find_copies, fingerprint
 from afield.data.similarity.groups import independent_groups
 from afield.data.similarity.seen import SeenImages
@@ -46,6 +49,27 @@ def photos(start, stop):
 def test_a_copy_is_found_and_no_other_image(change):
     queries = fingerprints(change(photo(seed)) for seed in range(20, 60))
     assert find_copies(queries, photos(0, 40)).tolist() == [[i, i + 20] for i in range(20)]
+
+
+def test_a_set_that_was_altered_as_a_whole_is_recognised():
+    record = SeenImages().add("training", photos(0, 32)).add("validation", photos(32, 40))
+    brighter = fingerprints(photo(seed).point(lambda x: x + 18) for seed in range(10, 60))
+    assert len(find_copies(brighter, photos(0, 40))) < 20
+    found = record.find(brighter).images
+    training, validation = (set(np.flatnonzero(found[x])) for x in ("training", "validation"))
+    assert training <= set(range(22)) and validation <= set(range(22, 30))
+    assert len(training | validation) >= 28
+    shots = fingerprints(noisy(photo(seed % 4), seed, 12) for seed in range(80))
+    assert not SeenImages().add("training", shots[:40]).find(shots[40:]).mask().any()
+
+
+def test_mirrored_and_turned_copies_are_near_duplicates():
+    images = [photo(seed) for seed in range(20)]
+    images += [jpeg(images[way].transpose(way), 85) for way in Image.Transpose]
+    data = open_data((images, ["a"] * 10 + ["b"] * 10 + ["a"] * 7), settings := DataSettings())
+    pairs = Screener(data).screen(settings, data.domains, False).near_duplicates(data.domains)
+    found = sorted(sorted(int(data.key(index)) for index in pair) for pair in pairs.tolist())
+    assert found == sorted([way, 20 + number] for number, way in enumerate(Image.Transpose))
 
 
 def test_the_fingerprint_never_changes():

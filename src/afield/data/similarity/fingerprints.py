@@ -30,6 +30,9 @@ DECODE_SIZE = 4 * SIDE  # A JPEG that is decoded smaller than this gets another 
 _CROWD, _MARGIN, _RATIO = 8, 6, 3
 _CROWD_SAMPLE = 2048
 _MOST_PER_BUCKET = 16
+# An altered copy need only be this much nearer to its original than to any other image. That is
+# believed where it holds for a good part of a set.
+_ALTERED_RATIO, _ALTERED_FRACTION, _LEAST_ALTERED, _ALTERED_SAMPLE = 1.3, 1 / 3, 5, 128
 
 
 def thumbnail(image: Image.Image) -> np.ndarray:
@@ -89,6 +92,36 @@ def find_copies(queries: np.ndarray, known: np.ndarray) -> np.ndarray:
     close = close[distances <= limits[row_of]]
     pairs.append(np.column_stack([close[:, 0], first[close[:, 1]]]))
     return np.unique(np.concatenate(pairs), axis=0)
+
+
+def find_altered_copies(queries: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Pairs of rows (query, known), if many queries are brightened, shrunk or trimmed copies.
+
+    `find_copies` judges each image alone, so it misses part of a set that was altered as a whole.
+    All pairs are compared only once a sample of the queries has shown such copies.
+    """
+    hashes, first = np.unique(known[:, DIGEST_BYTES:], axis=0, return_index=True)
+    rows = np.flatnonzero(queries[:, DIGEST_BYTES:].any(axis=1))
+    if len(hashes) < 2 * _CROWD:
+        return np.zeros((0, 2), int)
+
+    def matched(rows: np.ndarray) -> np.ndarray:
+        ours = np.unpackbits(queries[rows, DIGEST_BYTES:], axis=1) * np.float32(2) - 1
+        best, nearest = np.full((len(rows), 2), -BITS, np.float32), np.zeros(len(rows), int)
+        for start in range(0, len(hashes), 512):
+            theirs = np.unpackbits(hashes[start : start + 512], axis=1) * np.float32(2) - 1
+            agreement = ours @ theirs.T
+            closer = agreement.max(axis=1) > best[:, 1]
+            nearest[closer] = start + agreement.argmax(axis=1)[closer]
+            best = np.partition(np.hstack([best, agreement]), -2, axis=1)[:, -2:]
+        second, distance = (BITS - best.T) / 2
+        pairs = np.column_stack([rows, first[nearest]])
+        return pairs[distance <= (second - _MARGIN) / _ALTERED_RATIO]
+
+    sample = rows[:: len(rows) // _ALTERED_SAMPLE + 1]
+    if len(set(matched(sample)[:, 1])) < max(_ALTERED_FRACTION * len(sample), _LEAST_ALTERED):
+        return np.zeros((0, 2), int)
+    return np.concatenate([matched(rows[x : x + 4096]) for x in range(0, len(rows), 4096)])
 
 
 def close_pairs(fingerprints: np.ndarray, most_bits: int) -> np.ndarray:

@@ -10,7 +10,12 @@ from afield.data.images.read import read_image
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
 from afield.data.settings import DataSettings
 from afield.data.similarity.alignment import SIDE, likeness
-from afield.data.similarity.fingerprints import DECODE_SIZE, fingerprints_of, thumbnail
+from afield.data.similarity.fingerprints import (
+    DECODE_SIZE,
+    find_copies,
+    fingerprints_of,
+    thumbnail,
+)
 from afield.data.similarity.groups import near_duplicate_pairs
 from afield.data.stores import FileStore
 from afield.progress import Progress
@@ -56,7 +61,9 @@ class NearDuplicateFinder:
             fingerprints = np.concatenate([self.fingerprints(catalogue, digests, d) for d in key])
             aligned = None
             if self._aligns(indices):
-                aligned = self.aligned(catalogue, digests, key)
+                thumbnails = np.concatenate([self._decoded[domain][1] for domain in key])
+                turned = turned_pairs(thumbnails, fingerprints, catalogue.label_ids[indices])
+                aligned = np.concatenate([turned, self.aligned(catalogue, digests, key)])
             self._pairs[key] = near_duplicate_pairs(
                 fingerprints, strata_of(catalogue)[indices], aligned
             )
@@ -108,6 +115,19 @@ class NearDuplicateFinder:
 def strata_of(catalogue: Catalogue) -> np.ndarray:
     """Per image, a number for its class within its domain."""
     return catalogue.domain_ids.astype(np.int64) << 32 | catalogue.label_ids
+
+
+def turned_pairs(
+    thumbnails: np.ndarray, fingerprints: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    """The pairs within a class of which one is the other mirrored, or rotated by quarter turns."""
+    found, no_digests = [], np.zeros(len(labels), np.uint64)
+    # Three quarter turns are found from the other image of the pair.
+    for mirrored, turns in ((0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (1, 3)):
+        views = np.rot90(thumbnails[..., ::-1] if mirrored else thumbnails, turns, (1, 2))
+        found.append(find_copies(fingerprints_of(views, no_digests), fingerprints))
+    pairs = np.concatenate(found)
+    return pairs[np.equal(*labels[pairs.T])]
 
 
 def aligned_pairs(

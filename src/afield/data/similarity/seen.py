@@ -9,7 +9,12 @@ from typing import Literal, NamedTuple, cast
 import numpy as np
 
 from afield.data.problems import counted
-from afield.data.similarity.fingerprints import FINGERPRINT_BYTES, digests_of, find_copies
+from afield.data.similarity.fingerprints import (
+    FINGERPRINT_BYTES,
+    digests_of,
+    find_altered_copies,
+    find_copies,
+)
 
 Role = Literal["training", "validation", "adapting", "calibration"]
 _USES: dict[Role, str] = {
@@ -97,9 +102,7 @@ class SeenImages:
         )
         images: dict[Role, np.ndarray] = {}
         related: dict[Role, np.ndarray] = {}
-        for batch in self.batches:
-            copies = find_copies(fingerprints, batch.fingerprints)[:, 0]
-            seen = np.isin(np.arange(count), copies)
+        for batch, seen in zip(self.batches, self._copies(fingerprints), strict=True):
             known = _known_names(names.tolist(), batch)
             numbered = known & np.array([bool(_NUMBERED.fullmatch(n)) for n in names], bool)
             doubtful = numbered.any() and not known[name_of[seen]].any()
@@ -110,6 +113,22 @@ class SeenImages:
             in_group = (known & (names != ""))[name_of] & ~seen
             related[batch.role] = related.get(batch.role, False) | in_group
         return Overlap(count, images, related)
+
+    def _copies(self, fingerprints: np.ndarray) -> np.ndarray:
+        """Batches × images: whether the image is a copy of one in the batch."""
+        seen = np.zeros((len(self.batches), len(fingerprints)), bool)
+        if not self.batches:
+            return seen
+        known = [batch.fingerprints for batch in self.batches]
+        for number, each in enumerate(known):
+            seen[number, find_copies(fingerprints, each)[:, 0]] = True
+        # Identical files say nothing of whether the others are altered copies.
+        joined = np.concatenate(known)
+        rows = np.flatnonzero(~np.isin(digests_of(fingerprints), digests_of(joined)))
+        query, original = find_altered_copies(fingerprints[rows], joined).T
+        batch_of = np.repeat(np.arange(len(known)), list(map(len, known)))
+        seen[batch_of[original], rows[query]] = True
+        return seen
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {
