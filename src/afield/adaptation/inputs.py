@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from afield.config.options import Assignments
+from afield.data.names import name_key
 from afield.data.open import DataSource, open_images
 from afield.data.settings import data_settings
 from afield.data.similarity.groups import independent_groups
@@ -56,7 +57,8 @@ class Labels:
         def column(name: str, of: FeatureTable) -> np.ndarray:
             places = (ids.get(_key(each)) for each in of.names)
             rows = (listed.catalogue.row(i) if listed and i is not None else None for i in places)
-            return np.array([str((row or {}).get(name) or "").strip() for row in rows])
+            cells = ({name_key(k): x for k, x in (row or {}).items()}.get(name) for row in rows)
+            return np.array([str(cell or "").strip().lower() for cell in cells])
 
         if not (skipped := images.catalogue.skipped):
             return cls(table, column(PURPOSE, table), None, np.zeros(0, bool))
