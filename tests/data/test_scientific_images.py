@@ -62,6 +62,13 @@ def test_no_data_is_black_and_does_not_set_the_scale(dtype, tag, bands):
         assert np.array_equal(result[7:], pixels(tiff(valid, **kind))) and not result[:7].any()
 
 
+@pytest.mark.parametrize("value", [-9999, np.finfo("f4").min])
+def test_the_usual_no_data_values_need_no_tag(value):
+    valid = RAMP.astype("f4")
+    tile = np.concatenate([np.full_like(valid[:7], value), valid])
+    assert np.array_equal(pixels(tiff(tile))[7:], pixels(tiff(valid)))
+
+
 def test_a_masked_array_and_a_transparent_value_are_no_data_too():
     tile = np.concatenate([np.full((7, 64), 65535, np.uint16), RAMP])
     for source in (np.ma.masked_equal(tile, 65535), encoded(tile, transparency=65535)):

@@ -155,6 +155,9 @@ def to_image(stack: Stack, bands: np.ndarray, scaler: Scaler, channels: Channels
 
 def no_data(pixels: np.ndarray, tag: str | None) -> np.ndarray | None:
     """Where a GeoTIFF has the value that its tag reserves for no data."""
+    if tag is None and pixels.dtype.kind == "f":  # Cutting tiles often loses the tag.
+        found = (pixels == -9999) | (pixels <= np.float64(-3.4e38))
+        return found if found.any() else None
     try:
         value = float(str(tag).replace(",", "."))
     except ValueError:
