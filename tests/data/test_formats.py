@@ -210,6 +210,34 @@ def test_a_label_file_that_is_not_read_is_named(tmp_path, files):
     assert any(files[0] in each and "are taken for the classes" in each for each in messages)
 
 
+@pytest.mark.parametrize(
+    "name,content",
+    [
+        ("via.json", '{"_via_img_metadata": {"x": {"filename": "shot0.png"}}}'),
+        ("dataset.xml", "<dataset><image file='morning/shot0.png'/></dataset>"),
+        ("output.manifest", '{"source-ref": "shot1.png", "job": 1}'),
+        ("gt.yaml", "shot0: cat"),
+        ("y.npy", ""),
+    ],
+)
+def test_a_label_file_of_any_name_is_named(tmp_path, name, content):
+    make_tree(tmp_path, ["morning/shot0.png", "evening/shot1.png"])
+    write(tmp_path / "files.md5", "0f shot0.png")
+    write(tmp_path / "settings.yaml", "size: 1")
+    assert not catalogue_of(tmp_path).problems
+    write(tmp_path / name, content)
+    (problem,) = catalogue_of(tmp_path).problems
+    assert name in problem.message and "are taken for the classes" in problem.message
+
+
+def test_a_zip_from_macos_keeps_its_accents(tmp_path):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for seed, name in enumerate(["cafXX/0.png", "tea/1.png"]):
+            archive.writestr(name, encoded(noise(seed)))
+    content = file.getvalue().replace(b"cafXX", "café".encode())
+    assert catalogue_of(write(tmp_path / "a.zip", content)).classes == ("café", "tea")
+
+
 def test_vocs_lists_in_a_devkit(tmp_path):
     top = make_tree(tmp_path / "VOCdevkit/VOC2007", [f"JPEGImages/{file}" for file in FILES])
     lists = {

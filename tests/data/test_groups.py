@@ -156,6 +156,7 @@ def frame(tmp_path):
     [
         *("participant_id", "Patient No.", "patient_name", "person_id", "MRN", "clip", "study_id"),
         *("patient_key", "anon_patient_id", "mouse_id", "video_file", "scan_id", "source_image"),
+        *("patient_ids", "subjects"),
     ],
 )
 def test_the_usual_columns(frame, column):

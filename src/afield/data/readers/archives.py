@@ -15,6 +15,7 @@ from typing import IO, NamedTuple
 from afield.data.images.formats import HEADER_BYTES, has_image_suffix, looks_like_html, sniff_format
 from afield.data.readers.manifests.parquet import PARQUET_START, class_names, open_parquet
 from afield.errors import AfieldError, first_line
+from afield.files import detect_encoding
 from afield.progress import Progress
 
 MAX_MEMBERS = 2_000_000
@@ -22,6 +23,7 @@ MAX_MEMBER_BYTES = 256 * 2**20
 
 ARCHIVE_SUFFIX = re.compile(r"\.(zip|tm|tgz|tar(\.(gz|bz2|xz))?)$", re.IGNORECASE)
 
+_UTF_8_FLAG = 0x800
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
 _UNSUPPORTED = (RuntimeError, ValueError, MemoryError)  # A password, a method, a false header.
 
@@ -114,9 +116,15 @@ def _zip_members(archive: Path, file: IO[bytes], allowance: Allowance) -> Listed
     with zipfile.ZipFile(file) as opened:
         for info in opened.infolist():
             allowance.spend(archive, info.file_size)
+        # macOS writes names in UTF-8 without the flag that says so.
+        plain = [info.filename for info in opened.infolist() if not info.flag_bits & _UTF_8_FLAG]
+        is_utf8 = detect_encoding("\n".join(plain).encode("cp437", "replace")) == "utf-8"
         for info in opened.infolist():
+            name = info.filename
+            if is_utf8 and not info.flag_bits & _UTF_8_FLAG:
+                name = name.encode("cp437", "replace").decode(errors="replace")
             if not info.is_dir() and not stat.S_ISLNK(info.external_attr >> 16):
-                yield info.filename, partial(read, info)
+                yield name, partial(read, info)
 
 
 def _tar_members(archive: Path, file: IO[bytes], allowance: Allowance) -> Listed:

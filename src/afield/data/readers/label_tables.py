@@ -41,7 +41,14 @@ _PER_IMAGE = {
     ".cls": "WebDataset's, which are read only if most images have one",
 }
 _LABEL_NAME = re.compile(r"label|annot|annos|truth|metadata", re.IGNORECASE)
-_SPREADSHEETS = (".xls", ".ods", ".numbers")
+# Binary formats in which people keep labels.
+_DATA_FILES = (
+    *(".xls", ".xlsm", ".xlsb", ".ods", ".numbers", ".csv.gz", ".json.gz", ".npy", ".pkl"),
+    *(".pickle", ".mat", ".feather", ".arrow", ".sqlite", ".sav", ".dta", ".rds", ".rdata"),
+)
+_CHECKSUMS = re.compile(r"md5|sha\d|checksum", re.IGNORECASE)
+# A file is about the images if its start names half of them, or this many.
+_PEEKED_BYTES, _MANY_NAMES, _MOST_PEEKED = 2**20, 200, 16
 _NO_LABELS = (".py", ".ipynb", ".md", ".html", ".pdf", ".cache", ".names", ".pbtxt", ".sh", ".log")
 _MAX_LABEL_BYTES = 2**16
 
@@ -134,6 +141,8 @@ def _read(root: Path, path: Path, settings: DataSettings) -> LabelTable | None:
 
 def _lists_images(path: Path, tree: Folder, root: Path, settings: DataSettings) -> bool:
     """Whether a table that cannot be used is about the images, unlike a list of class names."""
+    if path.suffix.lower() in (".json", ".jsonl", ".xml") and _names_images(path, tree):
+        return True
     try:
         rows = sum(1 for _ in open_table(path, settings).rows)
     except AfieldError:
@@ -147,6 +156,22 @@ def _lists_images(path: Path, tree: Folder, root: Path, settings: DataSettings) 
     is_class_list = rows <= folders + 1 and rows < folder.total
     is_text = path.suffix == ".txt" and not _has_usual_name(path)
     return rows >= max(_LEAST_ROWS * folder.total, 2) and not is_class_list and not is_text
+
+
+def _names_images(path: Path, tree: Folder) -> bool:
+    """Whether a file in any format mentions many of the images, as a label file must."""
+    try:
+        if not path.is_file():  # Opening a pipe would wait for ever.
+            return False
+        with path.open("rb") as file:
+            start = file.read(_PEEKED_BYTES)
+    except OSError:
+        return False
+    words = set(re.findall(r"[\w.-]+", start.decode(errors="replace")))
+    names = {name.rpartition(" ")[2] for folder in tree.descendants() for name in folder.images}
+    stems = {name: name.rpartition(".")[0] for name in names}
+    named = sum(n in words or (s in words and not s.isdecimal()) for n, s in stems.items())
+    return named >= min(len(names) / 2, _MANY_NAMES) and not _CHECKSUMS.search(path.name)
 
 
 def _why_folders_win(
@@ -254,13 +279,12 @@ def unread_labels(root: Path, tree: Folder) -> Iterator[Problem]:
                 "and labels in a CSV file."
             )
             yield Problem("unread_labels", str(path), message)
-    for name in sorted({*others} - {*sidecars}):
-        is_named = _LABEL_NAME.search(basename(name)) or name.lower().endswith(_SPREADSHEETS)
-        if (
-            is_named
-            and name.count("/") < 3
-            and not name.lower().endswith(TABLE_SUFFIXES + _NO_LABELS)
-        ):
+    names = [name for name in sorted({*others} - {*sidecars}) if name.count("/") < _DEEPEST]
+    names = [name for name in names if not name.lower().endswith(TABLE_SUFFIXES + _NO_LABELS)]
+    peeked = sorted(names, key=lambda name: name.count("/"))[:_MOST_PEEKED]
+    for name in names:
+        is_named = _LABEL_NAME.search(basename(name)) or name.lower().endswith(_DATA_FILES)
+        if is_named or (name in peeked and _names_images(root / name, tree)):
             cause = refusal(name) or "afield does not read its format. Save the labels as CSV."
             yield Problem(
                 "unread_labels", str(root / name), f"{root / name} may hold labels, but {cause}"

@@ -13,7 +13,9 @@ from afield.errors import AfieldError, listing, unknown_name
 
 # Spreadsheets' error values, in several languages, and what programs write for a missing value.
 _PLACEHOLDER = re.compile(
-    r"#(N/?[ADVB]|Н/Д|[^\W\d]+(/0)?[!?])|Err:\d+|n/a|<na>|nan|null|\?+|unlabell?ed", re.IGNORECASE
+    r"#(N/?[ADVB]|Н/Д|[^\W\d]+(/0)?[!?])|Err:\d+|n/a|<na>|nan|null|\?+"
+    r"|_?(unlabell?ed|unsorted|unannotated|not[ _-]?labell?ed|no[ _-]?label)",
+    re.IGNORECASE,
 )
 
 

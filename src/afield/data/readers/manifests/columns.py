@@ -17,7 +17,7 @@ _PEEKED_ROWS = 1000
 _PREDICTED = re.compile(r"predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
 _IDS = (
     "{}id {}no {}nr {}num {}number {}uid {}uuid {}key {}identifier {}idx {}index {}hash {}ref "
-    "id{} anon{}id anonymized{}id anonymised{}id"
+    "{}ids id{} anon{}id anonymized{}id anonymised{}id"
 )
 _NAMES = _IDS + " {} {}code {}name {}mrn"
 _FILES = _NAMES + " {}file {}filename {}path source{}"
@@ -55,7 +55,8 @@ _TIERS = {
         "group",
         "groupid groupname groups",
         _ids_of("patient subject participant person individual donor volunteer")
-        + " mrn medicalrecordnumber nhsnumber hospitalnumber pid patid ptid subjid patientenid "
+        + " patients subjects mrn medicalrecordnumber nhsnumber hospitalnumber"
+        + " pid patid ptid subjid patientenid "
         + _ids_of("animal mouse rat cow plant", _IDS),
         _ids_of("slide wsi accession video clip recording burst", _FILES)
         + " sequence sequenceid seqid studyinstanceuid studyuid "
