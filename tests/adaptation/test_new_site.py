@@ -150,11 +150,11 @@ def test_scrambled_labels_write_nothing(trained, site, tmp_path):
 
 def test_a_half_filled_sheet_with_one_label_a_class(cli, trained, site, tmp_path):
     rows = [(site / "brought" / name / "0.png", name.upper()) for name in ("bar", "dot")]
-    rows += [(site / "brought/box/0.png", ""), (site / "brought/box/1.png", "blob")]
+    rows += [(site / "brought/box/0.png", "")]
     sheet = write_csv(tmp_path / "labels.csv", rows)
     said = cli("adapt", trained.path, sheet, "--labels", sheet, "--out", tmp_path / "run")
     assert "Cannot tell" in said.out and "No image is labelled box" in said.err
-    assert "no class blob" in said.err and afield.load(tmp_path / "run").classes == trained.classes
+    assert afield.load(tmp_path / "run").classes == trained.classes
 
 
 def test_labels_that_add_nothing_are_called_so(cli, trained, shapes, tmp_path):

@@ -1,6 +1,8 @@
 """`afield.adapt`: a copy of a model, adjusted to a new site."""
 
 import logging
+import shlex
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from afield.adaptation.assess import fitting_order
 from afield.adaptation.derived import DerivedRun
 from afield.adaptation.fractions import Fractions, parse_fractions
 from afield.adaptation.inputs import TO_FIT, TO_MEASURE, Labels, group_names, groups_of, site_table
+from afield.adaptation.new_classes import with_classes
 from afield.adaptation.refit import recentre, refit_to_prior
 from afield.adaptation.rules import marks_of
 from afield.adaptation.sampling import sampling_weights, stratify
@@ -20,7 +23,7 @@ from afield.config.options import Assignments
 from afield.data.open import DataSource
 from afield.data.problems import counted
 from afield.data.similarity.fingerprints import digests_of
-from afield.errors import AfieldError, listing
+from afield.errors import AfieldError, listing, unknown_name
 from afield.files import PathLike
 from afield.inference.features import FeatureTable, extract_features
 from afield.inference.open import open_model
@@ -31,7 +34,7 @@ from afield.targets import Target
 
 log = logging.getLogger(__name__)
 
-_IMAGES_FOR_PRIOR = 20
+_IMAGES_FOR_PRIOR, _NAMES_SHOWN = 20, 5
 _WHOLE_SITE = 100  # So many labelled images are taken for the site, if it has few others.
 
 _Adapted = tuple[Predictor, np.ndarray, dict[str, Any]]  # With its logits for the site's images.
@@ -43,6 +46,7 @@ def adapt(
     out: PathLike,
     *,
     labels: DataSource | None = None,
+    add_class: str | Sequence[str] = (),
     mix: Fractions | None = None,
     tune: bool | None = None,
     set: Assignments = None,
@@ -59,6 +63,8 @@ def adapt(
         run: A run, or an ONNX file.
         images: What `predict` takes. No label or folder name is read from them.
         labels: Labelled images of the site: the CSV of `assess`'s page, or any other DATA.
+        add_class: Classes of the labels that the model lacks and is to learn. Any other label that
+            it lacks is an error.
         mix: The site's class prior, as {"cat": 0.9} or "even". Other classes split the rest.
         tune: Whether to tune the backbone too, which is kept if it beats the head alone on held-out
             labels. By default it is tried once the labels are many.
@@ -66,8 +72,9 @@ def adapt(
         overwrite: Replace the run in `out`.
         options: Those of `afield.load`.
     """
-    if labels is None and tune:
-        raise AfieldError("--tune needs labelled images. Give them with --labels.")
+    if labels is None and (tune or add_class):
+        flag = "--tune" if tune else "--add-class"
+        raise AfieldError(f"{flag} needs labelled images. Give them with --labels.")
     model = open_model(run, set, **options)
     Source.of(model)  # It refuses a model that cannot be adapted.
     if model.metadata.is_detector and (tune or labels is None):
@@ -81,15 +88,21 @@ def adapt(
             "`afield assess` draws images to label."
         )
     derived = DerivedRun(model, out, [images, labels], overwrite)
+    old, model = model, with_classes(model, add_class or ())
+    added = [name for name in model.classes if name not in old.classes]
     prior = _class_prior(mix, model.classes) if mix else None
     given = None if labels is None else Labels.read(model, labels, set, progress)
+    if given is not None:
+        _require_classes(given.table, model.classes, added)
     site = site_table(model, images, set, progress)
     if given is None:
         adapted, logits, about = _without_labels(model, site, prior)
     else:
         adapted, logits, about = _with_labels(model, site, given, prior, tune, progress)
 
-    if model.rule:
+    if added:
+        adapted, about["added_classes"] = adapted.derive(parent=old.model_id), added
+    if old.rule:
         about["warnings"].append(
             "The decision rule was the old model's, and is dropped. Run `afield calibrate` again."
         )
@@ -139,7 +152,7 @@ def _with_labels(
     tune: bool | None,
     progress: bool,
 ) -> _Adapted:
-    usable, warnings = _usable(given.table, model.classes)
+    usable, warnings = _usable(given.table)
     table = given.table.take(usable)
     assert table.labels is not None
     labels, target = table.labels, Target.of(table.labels)
@@ -197,7 +210,7 @@ def _with_labels(
         )
     record = model.metadata.seen.without("calibration")
     record = record.add("adapting", table.fingerprints, group_names(table))
-    adapted = adapted_model(start, found.head, features, seen=record, parent=model.model_id)
+    adapted = adapted_model(start, found.head, features, labels, seen=record, parent=model.model_id)
     about = {
         "labels": dict(zip(model.classes, counts.tolist(), strict=True)),
         "class_mix_basis": "estimated" if prior is None else "stated",
@@ -210,8 +223,24 @@ def _with_labels(
     return adapted, found.head(site_features), about
 
 
-def _usable(table: FeatureTable, classes: list[str]) -> tuple[np.ndarray, list[str]]:
-    """One row for each image that has one label, of a class of the model's."""
+def _require_classes(table: FeatureTable, classes: list[str], added: list[str]) -> None:
+    """A label that the model lacks may be a typing error, and so may a class with no label."""
+    if names := table.unknown_classes:
+        flags = " ".join(f"--add-class {shlex.quote(name)}" for name in names[:_NAMES_SHOWN])
+        others = f" The model also lacks {listing(names[1:])}." * (len(names) > 1)
+        raise AfieldError(
+            f"{unknown_name('class', names[0], classes)}{others} Correct the labels or, to teach "
+            f"the model a new class, pass {flags}."
+        )
+    if unused := [name for name in added if not np.any(table.labels == classes.index(name))]:
+        raise AfieldError(
+            f"No image is labelled {listing(unused)}, so --add-class has nothing to learn from. "
+            "Check its spelling, or label about five images of the class."
+        )
+
+
+def _usable(table: FeatureTable) -> tuple[np.ndarray, list[str]]:
+    """One row for each image that has one label."""
     assert table.labels is not None
     warnings, digests = [], digests_of(table.fingerprints)
     pairs = np.c_[digests.astype(int), table.labels]
@@ -223,12 +252,6 @@ def _usable(table: FeatureTable, classes: list[str]) -> tuple[np.ndarray, list[s
             f"unused: {listing(dict.fromkeys(table.take(rows[torn]).names), 4)}."
         )
     unknown = (table.labels[rows] < 0).reshape(len(rows), -1).all(axis=1)
-    if unknown.any() and table.unknown_classes:
-        warnings.append(
-            f"The model has no class {listing(table.unknown_classes)}, so "
-            f"{counted(int(unknown.sum()), 'label')} went unused. Its classes are "
-            f"{listing(classes)}; to add one, train again."
-        )
     if (torn | unknown).all():
         raise AfieldError(f"No label can be used. {' '.join(warnings)}")
     return rows[~(torn | unknown)], warnings

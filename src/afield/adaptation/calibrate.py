@@ -10,7 +10,8 @@ import numpy as np
 from afield.adaptation.derived import DerivedRun
 from afield.adaptation.fractions import Fractions, parse_fractions
 from afield.adaptation.inputs import TO_FIT, Labels, group_names, groups_of
-from afield.adaptation.rules import SKIPPED, Targets, choose_rule, marks_of, threshold_table
+from afield.adaptation.rules import SKIPPED, Targets, marks_of, threshold_table
+from afield.adaptation.unknown import with_rule
 from afield.config.options import Assignments
 from afield.data.open import DataSource
 from afield.data.problems import counted
@@ -18,11 +19,11 @@ from afield.data.similarity.seen import Role
 from afield.errors import AfieldError, listing
 from afield.files import PathLike
 from afield.inference.features import FeatureTable
+from afield.inference.metadata import ModelMetadata
 from afield.inference.open import open_model
 from afield.inference.overlap import find_overlap
 from afield.inference.predictor import Predictor
 from afield.runs.result import Run
-from afield.targets import Target
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ def calibrate(
     recall: Fractions | None = None,
     false_alarms: Fractions | None = None,
     max_error: float | None = None,
+    unknown: float | None = None,
     threshold: Fractions | None = None,
     confidence: float = 0.95,
     domain: str | Sequence[str] | None = None,
@@ -56,6 +58,8 @@ def calibrate(
         recall: The minimum fraction of a class that is found, as {"malignant": 0.95}.
         false_alarms: The maximum fraction of the other classes' images that are given a class.
         max_error: The maximum error rate of the predictions that are not marked for review.
+        unknown: Mark images of no class as `unknown`, and at most this fraction of the others.
+            It needs no examples of them.
         threshold: The probability from which a class is predicted. It guarantees nothing.
         confidence: The probability, over the draw of `data`, that all the guarantees hold.
         options: Those of `afield.load`.
@@ -67,6 +71,7 @@ def calibrate(
         parse_fractions(false_alarms or {}, model.classes, "--false-alarms"),
         parse_fractions(threshold or {}, model.classes, "--threshold"),
         confidence,
+        unknown,
     )
     derived = DerivedRun(model, out, [data], overwrite)
     given = Labels.read(model, data, set, progress, domain)
@@ -77,13 +82,21 @@ def calibrate(
         )
     tables, labels, warnings = _held_out(model, given)
     logits = np.concatenate([each.logits for each in tables])
+    features = np.concatenate([each.features for each in tables])
     groups = groups_of(tables, labels)
     known = (labels >= 0).any(axis=1) if labels.ndim == 2 else labels != SKIPPED
     probabilities = model.target.probabilities(logits)
     try:
-        rule = choose_rule(probabilities, labels, groups, model.classes, targets)
+        ruled = with_rule(model, features, probabilities, labels, groups, targets)
     except AfieldError as error:
         raise AfieldError(" ".join([*warnings, str(error), _HOW_TO_DRAW])) from error
+    rule = ruled.rule
+    assert rule is not None
+    if unknown and not (ruled.site_classes or ruled.is_detector):
+        warnings.append(
+            "The model has no labelled images of this site to compare with, so it may find only "
+            "wholly foreign images. To find a new class too, run `afield adapt --labels` first."
+        )
     for warning in warnings:
         log.warning("%s", warning)
 
@@ -93,21 +106,23 @@ def calibrate(
         rows = threshold_table(probabilities[used, label], marks[used] == 1, groups[used])
         return [{k: x if k == "threshold" else asdict(x) for k, x in row.items()} for row in rows]
 
-    plain, ruled = (replace(model.metadata, rule=each).target for each in (None, rule))
+    scored = features[known], logits[known], labels[known]
     about = {
         **rule.about,
         "images": int(known.sum()),
         "thresholds": rule.thresholds,
         "min_confidence": rule.min_confidence,
-        "before": _costs(plain, logits[known], labels[known]),
-        "after": _costs(ruled, logits[known], labels[known]),
+        "max_novelty": rule.max_novelty,
+        "before": _costs(replace(ruled, rule=None), *scored),
+        "after": _costs(ruled, *scored),
         "alternatives": {name: alternatives(name) for name in rule.thresholds},
         "warnings": [*given.table.warnings, *warnings],
     }
     seen = model.metadata.seen.without("calibration")
     for table in tables:
         seen = seen.add("calibration", table.fingerprints, group_names(table))
-    return derived.write(model.derive(rule=rule, seen=seen), "calibrated", about)
+    calibrated = model.derive(rule=rule, site_classes=ruled.site_classes, seen=seen)
+    return derived.write(calibrated, "calibrated", about)
 
 
 def _held_out(model: Predictor, given: Labels) -> tuple[list[FeatureTable], np.ndarray, list[str]]:
@@ -150,8 +165,13 @@ def _held_out(model: Predictor, given: Labels) -> tuple[list[FeatureTable], np.n
     return tables, labels, warnings
 
 
-def _costs(target: Target, logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    predicted, review = target.decide(logits)
+def _costs(
+    metadata: ModelMetadata, features: np.ndarray, logits: np.ndarray, labels: np.ndarray
+) -> dict[str, Any]:
+    target, known = metadata.target, metadata.known(labels)
+    (predicted, review), unknown = target.decide(logits), metadata.unknown(features)
+    unknown = np.zeros(len(logits), bool) if unknown is None else unknown
+    review, known = review | unknown, known.reshape(len(logits), -1).any(axis=1)
 
     if (present := target.present(logits)) is None:
         present = predicted[:, None] == np.arange(len(target.classes))
@@ -169,6 +189,8 @@ def _costs(target: Target, logits: np.ndarray, labels: np.ndarray) -> dict[str, 
 
     return {
         "review": rate(review),
+        "known_marked": rate(unknown[known]),
+        "others_marked": rate(unknown[~known]),
         "error": rate(~target.correct(logits, labels)[~review]),
         "balanced_accuracy": target.balanced_accuracy(logits, labels),
         "by_class": {

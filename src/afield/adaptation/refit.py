@@ -26,6 +26,9 @@ _RARE = (0.4, 0.6)
 # the images that the old head gave it.
 _LABELS_TO_MOVE, _LABELS_TO_SHRINK = 2.0, 10.0
 _FALSE_ALARMS = 15  # So many count as one label of the class, and twice as many as four.
+# The old head speaks for the old classes alone. So a new one's logit is raised by this many
+# standard deviations while it has up to this many labels, and by less and less after that.
+_HEAD_START, _LABELS_OF_HEAD_START = 0.35, 5
 _MULTI_LABEL_PENALTY = 0.03
 _STATED_PRIOR_LABELS = 3  # A stated class prior weighs as this many labels a class.
 
@@ -57,10 +60,19 @@ def refit_labelled(
         len(labels) + classes / 2
     )
 
+    given = np.bincount(labels, minlength=classes)
+    added = source.added & (given > 0)
     points, extended = _with_missing_classes(labelled, labels, source, site)
+    if source.added[labels].all():  # The site's images may all be of the new classes.
+        site = np.vstack([site, points[len(labels) :]])
     counts, targets = np.bincount(extended), np.eye(classes)[extended]
     balance = counts[counts > 0].mean() / counts[extended]
     head = ridge_solver(prior, points, balance, penalty)(targets)
+    if added.any() and len(unlabelled):
+        # A new class's labels were sought out, so their number says little of how common it is.
+        shares = np.bincount(Target().predict(head(site)), minlength=classes) / len(site)
+        frequencies[added] = np.minimum(frequencies, shares)[added]
+        frequencies[~added] *= (1 - frequencies[added].sum()) / frequencies[~added].sum()
     if len(unlabelled):
         each = np.full(len(unlabelled), min(_UNLABELLED_WEIGHT / len(unlabelled), 0.5))
         solve = ridge_solver(
@@ -73,8 +85,12 @@ def refit_labelled(
                 pull = _STATED_PRIOR_LABELS / (_STATED_PRIOR_LABELS + len(labels) / classes)
                 expected += pull * (class_prior - expected)
             head = solve(np.vstack([targets, _pseudo_labels(head(unlabelled), expected)]))
+    if added.any():
+        start = _HEAD_START * _LABELS_OF_HEAD_START / np.maximum(given, _LABELS_OF_HEAD_START)
+        start *= 1 + source.added[labels].all()  # Stand-ins vary less than images, and fit better.
+        head = head.shifted(added * start * _spread(head(site)))
     head = _as_confident_as(source.head, head, site)
-    return _protect_rare_classes(source.head, head, site, labels, frequencies)
+    return _protect_rare_classes(source.head, head, site, labels, frequencies, added)
 
 
 def refit_to_prior(source: Source, features: np.ndarray, class_prior: np.ndarray) -> Head:
@@ -110,22 +126,30 @@ def recentre(source: Source, features: np.ndarray) -> Head:
 
 
 def _protect_rare_classes(
-    old: Head, new: Head, site: np.ndarray, labels: np.ndarray, frequencies: np.ndarray
+    old: Head,
+    new: Head,
+    site: np.ndarray,
+    labels: np.ndarray,
+    frequencies: np.ndarray,
+    added: np.ndarray,
 ) -> Head:
     """Keep a rare class near where it was, until it has enough labels to say where it belongs.
 
     A few labels show little of a class's variety, so a head fitted to them misses the rest of it.
-    The labelled images come first in `site`.
+    The labelled images come first in `site`. An `added` class has no place to be kept at.
     """
     classes, before = len(old.bias), Target().predict(old(site))
-    predicted = np.bincount(Target().predict(new(site)), minlength=classes) / len(site)
-    rarity = np.interp(classes * np.minimum(frequencies, predicted), _RARE, (1, 0))
+    after = Target().predict(new(site))
+    predicted = np.bincount(after, minlength=classes) / len(site)
+    rarity = np.interp(classes * np.minimum(frequencies, predicted), _RARE, (1, 0)) * ~added
     # False alarms count too, or a class that the site lacks would never give up its images.
     false_alarms = before[: len(labels)][before[: len(labels)] != labels]
     evidence = np.bincount(labels, minlength=classes).astype(float)
     evidence += (np.bincount(false_alarms, minlength=classes) / _FALSE_ALARMS) ** 2
 
     kept = rarity * _LABELS_TO_MOVE / (_LABELS_TO_MOVE + evidence)
+    if added.any():  # An old row would take back an added class, with no label to gain by it.
+        kept *= np.isin(np.arange(classes), labels)
     if classes == 2:  # The two rows are one boundary.
         kept = np.full(2, kept.max())
     weight, bias = old.weight - old.weight.mean(axis=0), old.bias - old.bias.mean()
@@ -133,7 +157,8 @@ def _protect_rare_classes(
         new.weight + kept[:, None] * (weight - new.weight), new.bias + kept * (bias - new.bias)
     )
 
-    least = np.bincount(before, minlength=classes) / len(site)
+    # What an added class has taken was never rightly an old one's.
+    least = np.bincount(before[~added[after]], minlength=classes) / len(site)
     least *= _LABELS_TO_SHRINK / (_LABELS_TO_SHRINK + evidence)
     logits, offsets = new(site), np.zeros(classes)
     second, best = np.sort(logits)[:, -2:].T
@@ -171,8 +196,10 @@ def _with_missing_classes(
 
     With no source means, it is the mean of the site's images that the head gives to the class.
     """
+    others = site[len(points) :]
+    if source.added[labels].all() and len(source.class_means) > 1:
+        return _with_old_classes(points, labels, source, others)
     if source.reference is None or len(source.class_means) < 2:
-        others = site[len(points) :]
         predicted = Target().predict(source.head(others))
         missing = np.setdiff1d(predicted, labels)
         guesses = (others[predicted == c].mean(axis=0) for c in missing)
@@ -184,6 +211,32 @@ def _with_missing_classes(
     shifts = [points[labels == c].mean(axis=0) - means[c] for c in np.unique(labels) if known[c]]
     stand_ins = means[missing] + (np.mean(shifts, axis=0) if shifts else 0)
     return np.vstack([points, stand_ins]), np.append(labels, missing)
+
+
+def _with_old_classes(
+    points: np.ndarray, labels: np.ndarray, source: Source, others: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Only new classes have labels, so nothing says how the old ones have moved but the site.
+
+    Each is the mean of its predicted images, less those that are nearer to a new class. With no
+    such image, it is its source mean.
+    """
+    old, known = np.array([*source.class_means]), np.array([*source.class_means.values()])
+    new = np.array([points[labels == c].mean(axis=0) for c in np.unique(labels)])
+    means, kept = known, others
+    for _ in range(2 if len(others) else 0):
+        centres = np.vstack([means, new])
+        if means is known:  # At a shifted site, all are far from the sources.
+            centres = np.vstack([centres, others.mean(axis=0)])
+        nearest = (np.square(centres).sum(axis=1) - 2 * others @ centres.T).argmin(axis=1)
+        kept = others[(nearest < len(old)) | (nearest >= len(old) + len(new))]
+        if len(kept):
+            predicted = Target().predict(recentre(source, kept)(kept))
+            own = (kept[predicted == c] for c in old)
+            means = np.array(
+                [x.mean(axis=0) if len(x) else y for x, y in zip(own, known, strict=True)]
+            )
+    return np.vstack([points, means]), np.append(labels, old)
 
 
 def _spread(logits: np.ndarray) -> float:

@@ -16,6 +16,7 @@ from afield.metrics.risk import (
     confidence_threshold,
     false_alarm_threshold,
     labels_needed,
+    novelty_threshold,
     recall_threshold,
 )
 from afield.seeds import stream
@@ -34,6 +35,7 @@ class Targets:
         false_alarms: The maximum fraction of the other classes' images that are given a class.
         thresholds: Thresholds to take as they are. They guarantee nothing.
         confidence: The probability, over the draw of the labels, that every guarantee holds.
+        unknown: The maximum fraction of the known classes' images that are marked unknown.
     """
 
     recall: Mapping[str, float] = field(default_factory=dict)
@@ -41,18 +43,20 @@ class Targets:
     false_alarms: Mapping[str, float] = field(default_factory=dict)
     thresholds: Mapping[str, float] = field(default_factory=dict)
     confidence: float = 0.95
+    unknown: float | None = None
 
     def __post_init__(self) -> None:
         if not self.guarantees and not self.thresholds:
             raise AfieldError(
-                "Give a target: --recall CLASS=0.95, --false-alarms CLASS=0.05, --max-error 0.05 "
-                "or --threshold CLASS=0.3."
+                "Give a target: --recall CLASS=0.95, --false-alarms CLASS=0.05, --max-error 0.05, "
+                "--unknown 0.05 or --threshold CLASS=0.3."
             )
         for flag, values, example in (
             ("--recall", self.recall.values(), 0.95),
             ("--false-alarms", self.false_alarms.values(), 0.05),
             ("--threshold", self.thresholds.values(), 0.3),
             ("--max-error", [] if self.max_error is None else [self.max_error], 0.05),
+            ("--unknown", [] if self.unknown is None else [self.unknown], 0.05),
             ("--confidence", [self.confidence], 0.95),
         ):
             for value in values:
@@ -65,7 +69,8 @@ class Targets:
 
     @property
     def guarantees(self) -> int:
-        return len(self.recall) + len(self.false_alarms) + (self.max_error is not None)
+        rates = (self.max_error is not None) + (self.unknown is not None)
+        return len(self.recall) + len(self.false_alarms) + rates
 
 
 def choose_rule(
@@ -74,11 +79,15 @@ def choose_rule(
     groups: np.ndarray,
     classes: Sequence[str],
     targets: Targets,
+    novelty: np.ndarray | None = None,
+    known: np.ndarray | None = None,
 ) -> DecisionRule:
     """The rule that meets the targets. Raises if the labels cannot show that any does.
 
     The images must have been drawn with equal probability. One image of each group counts, and
     one labelled `SKIPPED` counts as whichever class would be worst for the guarantee.
+    `targets.unknown` needs each image's `novelty`, which is NaN if it was fitted on that image.
+    Its bound is of the `known` images: by default, those of any of the classes.
     """
     for name in (*targets.recall, *targets.false_alarms, *targets.thresholds):
         if name not in classes:
@@ -103,6 +112,15 @@ def choose_rule(
             kind = f"{'of' if positive else 'other than'} '{name}'"
             sample.require(goal, 1 - rate if positive else rate, int((~skipped).sum()), kind)
             found[name] = find(scores[~skipped], rate, sample.confidence, scores[skipped]) or 0.0
+    most, unknown = None, np.zeros(len(labels), bool)
+    if targets.unknown and novelty is not None:
+        skips, known = labels == SKIPPED, labels >= 0 if known is None else known
+        rows = sample.independent((known | skips) & ~np.isnan(novelty), part=0)
+        scores, blank = novelty[rows[known[rows]]], novelty[rows[skips[rows]]]
+        goal = f"--unknown {targets.unknown:g}"
+        sample.require(goal, targets.unknown, len(scores), "of the model's classes")
+        most = novelty_threshold(scores, targets.unknown, sample.confidence, blank)
+        unknown = novelty > (np.inf if most is None else most)
     rows = sample.independent(np.ones(len(labels), bool), part=sample.parts - 1)
     if error := targets.max_error:
         sample.require(f"An error of {error:g}", error, len(rows), "with labels")
@@ -113,16 +131,28 @@ def choose_rule(
                 f"No threshold can be shown to give '{name}' both that recall and so few false "
                 f"alarms.{sample.note} Label more images, improve the model, or ask for less."
             )
-    rule = DecisionRule(thresholds, about=sample.about)
+    rule = DecisionRule(thresholds, about=sample.about, max_novelty=most)
     if not error:
         return rule
     predicted, undecided = rule.apply(probabilities[rows], classes)
+    undecided |= unknown[rows]
     confidences = probabilities[rows, predicted][~undecided]
     wrong = (predicted != labels[rows])[~undecided]
     least = confidence_threshold(confidences, wrong, error, sample.confidence)
     if least is None:
         raise AfieldError(_why_unreachable(confidences, wrong, error, sample))
     return replace(rule, min_confidence=least)
+
+
+def spare_rows(labels: np.ndarray, groups: np.ndarray, targets: Targets) -> np.ndarray:
+    """Whole groups that the bound of `targets.unknown` can do without: up to half of its own."""
+    assert targets.unknown is not None
+    sample = _Sample(labels, groups, targets)
+    # Groups with a skipped image stay, since it may be the one that counts.
+    own = np.unique(sample.groups[sample.independent(labels >= 0, part=0)])
+    own = np.setdiff1d(own, sample.groups[labels == SKIPPED])
+    count = min(len(own) - labels_needed(targets.unknown, sample.confidence), len(own) // 2)
+    return np.isin(sample.groups, stream("spare groups").permutation(own)[: max(count, 0)])
 
 
 def marks_of(labels: np.ndarray, label: int) -> np.ndarray:
@@ -167,7 +197,7 @@ def threshold_table(
 class _Sample:
     """The labelled images, and what they lack.
 
-    The targets share the risk. The error rate is measured under the classes' thresholds, so where
+    The targets share the risk. The error rate is measured under the other thresholds, so where
     both are to be chosen, each gets half of the groups.
     """
 

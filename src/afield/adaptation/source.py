@@ -8,6 +8,7 @@ from afield.errors import AfieldError
 from afield.heads import Head
 from afield.inference.novelty import FeatureStatistics
 from afield.inference.predictor import Predictor
+from afield.inference.site_classes import SiteClasses
 from afield.targets import Target
 
 _IMAGES_FOR_STATISTICS = (40, 2000)
@@ -28,6 +29,20 @@ class Source:
             return {}
         gaussians = self.reference.features
         return {int(c): gaussians.means[c] for c in np.flatnonzero(gaussians.counts)}
+
+    @property
+    def added(self) -> np.ndarray:
+        """Which classes the head knows nothing of. `with_classes` gives them the mean row."""
+        rows = np.abs(self.head.weight - self.head.weight.mean(axis=0)).max(axis=1)
+        return rows < 1e-4 * rows.max()
+
+    def site_classes(
+        self, features: np.ndarray, labels: np.ndarray, head: Head
+    ) -> SiteClasses | None:
+        """From the site's features, whose first rows have these labels, and the head there."""
+        classes = np.append(labels, Target().predict(head(features[len(labels) :])))
+        directions = self.reference.directions if self.reference else None
+        return SiteClasses.fit(features, classes, len(labels), directions)
 
     @classmethod
     def of(cls, model: Predictor, *, original: bool = True) -> "Source":
@@ -62,13 +77,18 @@ def reference_of(model: Predictor) -> FeatureStatistics | None:
 
 
 def adapted_model(
-    model: Predictor, head: Head, features: np.ndarray, **changes: object
+    model: Predictor,
+    head: Head,
+    features: np.ndarray,
+    labels: np.ndarray | None = None,
+    **changes: object,
 ) -> Predictor:
     """A copy of the model with this head and no decision rule. `features` are the site's.
 
     From now on, novelty and `assess` compare images with the site's, if there are enough of them.
 
     Args:
+        labels: Of the first `features`. Novelty is then measured from these classes.
         changes: Other fields of the metadata, such as `seen`.
     """
     source, (least, most) = Source.of(model), _IMAGES_FOR_STATISTICS
@@ -79,10 +99,14 @@ def adapted_model(
         "source_head": np.c_[source.head.weight, source.head.bias],
         "source_reference": None,
         "reference": source.reference,
+        "site_classes": None,
     }
+    if labels is not None and labels.ndim == 1 and not model.metadata.is_detector:
+        fields["site_classes"] = source.site_classes(features, labels, head)
     if len(features) >= least:
+        old = model.metadata.reference
         features = features[:: -(-len(features) // most)]
         site = FeatureStatistics.fit(features, Target().predict(head(features)), len(head.bias))
-        site = replace(site, ends_in_novelty=model.metadata.is_detector)
+        site = replace(site, ends_in_novelty=bool(old and old.ends_in_novelty))
         fields |= {"reference": site, "source_reference": source.reference}
     return model.derive(head, **fields | changes)

@@ -18,6 +18,7 @@ def adapt(
     images: flags.Images,
     out: Path = option("RUN2", "Output folder for the adapted run.", ...),
     labels: str | None = option("DATA", "Labelled images: labels.csv, a manifest or folders."),
+    add_class: list[str] | None = option("NAME", "A new class among the labels. Repeatable."),
     mix: list[str] | None = option("CLASS=FRACTION", "The class prior, or 'even'. Repeatable."),
     tune: bool | None = typer.Option(None, help="Try fine-tuning too. Default: with many labels."),
     device: flags.Device = None,
@@ -46,7 +47,8 @@ def adapt(
     if labels is None:
         print(f"Next, to label a few: afield assess {quoted(run)} {site} --out to-label")
     elif about["advice"] == "label more":
-        print(f"Next: afield assess {quoted(run)} {site} --labels {quoted(labels)} --out more")
+        rest = f"--labels {quoted(labels)} --out more"
+        print(f"Next: afield assess {new if add_class else quoted(run)} {site} {rest}")
     else:
         print("Next, to label other images for `afield evaluate` or `afield calibrate`:")
         best = new if about["advice"] == "use" else quoted(run)

@@ -24,6 +24,10 @@ MaxError = Annotated[
     float | None,
     typer.Option(metavar="FRACTION", help="Max error rate of predictions not sent to review."),
 ]
+Unknown = Annotated[
+    float | None,
+    typer.Option(metavar="FRACTION", help="Mark images of no class, and at most this of the rest."),
+]
 Threshold = Annotated[
     list[str] | None, _by_class("Predict a class from this probability on, with no guarantee.")
 ]
@@ -39,6 +43,7 @@ def calibrate(
     recall: Recall = None,
     false_alarms: FalseAlarms = None,
     max_error: MaxError = None,
+    unknown: Unknown = None,
     threshold: Threshold = None,
     confidence: Confidence = 0.95,
     domain: Domain = None,
@@ -48,7 +53,7 @@ def calibrate(
     overwrite: flags.Overwrite = False,
     json: flags.Json = False,
 ) -> None:
-    """Choose a decision rule that guarantees a recall, a false alarm rate or an error rate."""
+    """Choose a decision rule that guarantees a recall or an error rate, or marks the unknown."""
     options = flags.given(locals())
     from afield.adaptation.calibrate import calibrate
 
@@ -61,7 +66,7 @@ def calibrate(
     for name, rows in about["alternatives"].items():
         print()
         print_table((f"threshold for {name}", "recall", "false alarms"), threshold_rows(rows))
-    if about["recall"] or about["false_alarms"] or about["max_error"]:
+    if about["recall"] or about["false_alarms"] or about["max_error"] or about["unknown"]:
         print("A guarantee leaves a margin for chance. More labels narrow it, and lower the cost.")
     print(f"Next: `afield assess {model} IMAGES --random --out to-test` draws a test set.")
 

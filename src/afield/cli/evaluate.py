@@ -10,7 +10,12 @@ from afield.cli.flags import option, switch
 from afield.cli.output import percent, print_json, print_table, printable, quoted
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
 from afield.metrics.criteria import FAIL, TOO_FEW
-from afield.views.outcomes import comparison_rows, comparison_sentence, with_interval
+from afield.views.outcomes import (
+    comparison_rows,
+    comparison_sentence,
+    unknown_sentence,
+    with_interval,
+)
 
 if TYPE_CHECKING:
     from afield.evaluation.result import Evaluation
@@ -129,3 +134,5 @@ def print_review(scores: "Evaluation") -> None:
             )
             rest = "" if review["error"] is None else f", and {error} of the others are wrong"
             print(printable(f"On {name}, {fraction} are marked for review{rest}."))
+    for name, marked in (scores.unknown or {}).items():
+        print(printable(f"On {name}: {unknown_sentence(marked)}"))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from afield.cli import flags
-from afield.cli.calibrate import Confidence, FalseAlarms, MaxError, Recall, Threshold
+from afield.cli.calibrate import Confidence, FalseAlarms, MaxError, Recall, Threshold, Unknown
 from afield.cli.evaluate import Require, finish_evaluation
 from afield.cli.output import print_json, print_table, printable, quoted
 from afield.cli.serve import stopping_cleanly
@@ -169,6 +169,7 @@ def calibrate(
     false_alarms: FalseAlarms = None,
     threshold: Threshold = None,
     max_error: MaxError = None,
+    unknown: Unknown = None,
     confidence: Confidence = 0.95,
     device: flags.Device = None,
     method: flags.OwnMethod = None,
@@ -177,7 +178,7 @@ def calibrate(
     """Choose a decision rule on the calibration labels. It makes a new current version."""
     rule: dict[str, Any] = {"recall": recall, "false_alarms": false_alarms, "threshold": threshold}
     opened = _open(folder, device, method)
-    version = opened.calibrate(**rule, max_error=max_error, confidence=confidence)
+    version = opened.calibrate(**rule, max_error=max_error, unknown=unknown, confidence=confidence)
     promise = guarantee_sentence(version.details["rule"]["about"])
     _print(json, vars(version), promise, f"Version {version.number} is now current.")
 
@@ -221,7 +222,7 @@ def print_update(found: "SiteUpdate") -> None:
     print(f"Advice from {counted(found.labels, 'label')}: {found.advice}. {found.reason}")
     if found.left_out:
         left_out = counted(found.left_out, "label")
-        print(f"Left out: {left_out} of new classes or 'none of these', which it cannot learn.")
+        print(f"Left out: {left_out} of 'none of these', or of a new class with fewer than three.")
     state = "is now current" if found.is_current else "is stored, but is not current"
     print(f"Version {found.version} {state}.")
 

@@ -16,7 +16,7 @@ from afield.config.options import Assignments
 from afield.data.open import DataSource
 from afield.errors import AfieldError, listing
 from afield.evaluation.comparison import compare
-from afield.evaluation.result import Evaluation, image_rows
+from afield.evaluation.result import Evaluation, image_rows, with_near_duplicates
 from afield.evaluation.robustness import predict_corrupted, robustness_table
 from afield.files import PathLike, write_json, write_text
 from afield.inference.features import FeatureTable, extract_features
@@ -25,6 +25,7 @@ from afield.inference.open import open_model
 from afield.inference.overlap import find_seen, knows_its_images
 from afield.inference.predictor import Predictor
 from afield.metrics.criteria import overall_verdict, parse_criteria
+from afield.metrics.estimates import proportion_interval
 from afield.storage.outputs import OutputFolder
 from afield.views.evaluation import evaluation_page
 from afield.views.spreadsheet import as_csv, path_cell
@@ -155,7 +156,25 @@ def _scores(model: Predictor, table: FeatureTable) -> Evaluation:
     predictions = {name: part.predictions() for name, part in parts.items()}
     fingerprints = {name: part.fingerprints for name, part in parts.items()}
     about = table.catalogue, model.classes, model.rule
-    return Evaluation.of(predictions, *about, fingerprints=fingerprints)
+    scores = Evaluation.of(predictions, *about, fingerprints=fingerprints)
+    if not model.metadata.marks_unknown:
+        return scores
+    return replace(scores, unknown={name: _marked(model, part) for name, part in parts.items()})
+
+
+def _marked(model: Predictor, table: FeatureTable) -> dict[str, Any]:
+    assert table.unknown is not None
+    assert table.labels is not None
+    known = model.metadata.known(table.labels)
+    groups = with_near_duplicates(table.groups, table.fingerprints, table.labels)
+    return {
+        name: {
+            "images": int(rows.sum()),
+            "fraction": float(table.unknown[rows].mean()) if rows.any() else None,
+            "interval": proportion_interval(table.unknown, rows, groups),
+        }
+        for name, rows in (("known", known), ("others", ~known))
+    }
 
 
 def _with_defects(model: Predictor, table: FeatureTable) -> tuple[FeatureTable, list[str]]:

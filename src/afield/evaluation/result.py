@@ -39,6 +39,8 @@ class Evaluation:
         confusion: The number of images by true class and then by predicted class.
         review: The `share` that the model's rule marks for review, the `error` on the others, and
             their `interval`. None if it marks none by design.
+        unknown: Under the rule of `calibrate --unknown`, for the `known` images and for the
+            `others`, of no class: the number of `images`, the `fraction` marked and its `interval`.
         average_precision: For a multi-label model, the mean over its labels. `accuracy` is then
             the fraction of images with every label right, and `by_class` also has `f1`.
         warnings: Reasons not to take the figures at face value.
@@ -69,6 +71,7 @@ class Evaluation:
     confusion: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict, repr=False)
     review: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     average_precision: dict[str, float | None] | None = None
+    unknown: dict[str, dict[str, Any]] | None = field(default=None, kw_only=True)
     warnings: list[str] | None = None
     robustness: dict[str, Any] | None = None
     rows: list[dict[str, Any]] | None = field(default=None, repr=False)
@@ -166,14 +169,14 @@ def image_rows(
     classes: Sequence[str],
     rule: DecisionRule | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """A row for each image. It has `review` if there is a rule."""
-    review = None
+    """A row for each image. It has `review` if there is a rule, and `unknown` if that says."""
+    review, unknown = None, predictions.unknown
     if (present := predictions.present) is not None:
         truths, given = ([label_text(x, classes) for x in m] for m in (predictions.labels, present))
         confidence, right = predictions.confidence, predictions.correct
     else:
         target, (truth, names) = Target(classes, rule=rule), _truth(predictions, catalogue, classes)
-        labels, review = target.decide(predictions.logits)
+        labels, review = _decide(target, predictions)
         truths, given = [names[x] for x in truth], [classes[x] for x in labels]
         confidence, right = target.confidence(predictions.logits), truth == labels
     for place, index in enumerate(predictions.indices.tolist()):
@@ -185,9 +188,15 @@ def image_rows(
             confidence=float(confidence[place]),
             correct=bool(right[place]),
             **({"review": bool(review[place])} if rule and review is not None else {}),
+            **({} if unknown is None else {"unknown": bool(unknown[place])}),
         )
         row.index = getattr(catalogue.row(index), "index", None)
         yield row
+
+
+def _decide(target: Target, predictions: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    labels, review = target.decide(predictions.logits)
+    return labels, review if predictions.unknown is None else review | predictions.unknown
 
 
 def _truth(
@@ -211,7 +220,7 @@ def _scores(
         return _multi_label_scores(predictions, predictions.present, classes, groups, inflation)
     target, (truth, names) = Target(classes, rule=rule), _truth(predictions, catalogue, classes)
     probabilities = target.probabilities(predictions.logits)
-    labels, review = target.decide(predictions.logits)
+    labels, review = _decide(target, predictions)
     right, spelt = labels == truth, catalogue.label_ids[predictions.indices]
     spellings: Sequence[str] = catalogue.classes
     if len(np.unique(spelt)) > len(np.unique(truth)):  # To a detector, all defects are one class.

@@ -97,8 +97,8 @@ def _compare(
         given = (list(compress(model.classes, row)) for row in present)
         same = [labels == each.labels for labels, each in zip(given, expected, strict=True)]
     rise = 0.0
-    if (reference := model.metadata.reference) is not None:
-        rise = float(np.median(reference.novelty(features) - [each.novelty for each in expected]))
+    if (novelty := model.metadata.novelty(features)) is not None:
+        rise = float(np.median(novelty - [each.novelty for each in expected]))
     return np.abs(found - exact).max(axis=1), np.array(same), rise
 
 

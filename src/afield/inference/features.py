@@ -33,6 +33,7 @@ class FeatureTable(ImageSet):
         fingerprints: By which an image is recognised, whatever its name or format.
         extras: By name, the values of each `Extra`.
         unreadable: The ids of the images that were left out.
+        unknown: Which images the model's rule takes to be of no class, if the rule says.
     """
 
     features: np.ndarray
@@ -41,11 +42,12 @@ class FeatureTable(ImageSet):
     fingerprints: np.ndarray
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     unreadable: tuple[int, ...] = ()
+    unknown: np.ndarray | None = None
 
     def predictions(self) -> Predictions:
         """The labelled rows as the metrics take them: with logits after the temperature."""
         assert self.labels is not None
-        found = Predictions(self.ids, self.labels, self.logits, self.features)
+        found = Predictions(self.ids, self.labels, self.logits, self.features, unknown=self.unknown)
         return found.under(self.target)
 
 
@@ -67,7 +69,7 @@ def extract_features(
         images: An `ImageSet`, or anything that `predict` takes.
         extras: Functions to apply to each decoded image, on the decoding threads. A large image
             may have been decoded at a reduced size.
-        features: False keeps the logits alone.
+        features: False keeps the logits alone, unless the model's rule needs features.
         cached: Use the feature cache, where it pays. The results are the same.
     """
     images = images if isinstance(images, ImageSet) else ImageSet.unlabelled(images)
@@ -84,6 +86,7 @@ def extract_features(
             whole = replace(model.preprocessing, size=DECODE_SIZE // 2).read(source)
         return pixels, [fingerprint(whole, source), *(f(image, source) for f in wanted.values())]
 
+    features = features or model.metadata.marks_unknown
     logits = np.empty((len(images), len(model.classes)), np.float32)
     rows = np.empty((len(images), model.num_features if features else 0), np.float32)
     values: list[Any] = [None] * len(images)
@@ -104,11 +107,12 @@ def extract_features(
     if unread := [catalogue.domains[each] for each in np.setdiff1d(domains, domains[read])]:
         which = "those given" if images.labels is None else listing(unread)
         raise AfieldError(f"No image of {which} can be read. `afield check` says why.")
-    kept = images.take(read)
+    kept, rows = images.take(read), rows if read.all() else rows[read]
     fingerprints, *columns = map(np.array, zip(*filter(None, values), strict=True))
     return FeatureTable(
         *(catalogue, kept.ids, kept.labels, images.warnings, images.max_unreadable),
-        features=rows if read.all() else rows[read],
+        features=rows,
+        unknown=model.metadata.unknown(rows),
         logits=logits[read],
         target=model.target,
         fingerprints=fingerprints,

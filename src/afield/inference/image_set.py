@@ -75,7 +75,8 @@ class ImageSet:
         if (labels < 0).all():
             raise AfieldError(
                 f"None of the data's classes ({listing(images.unknown_classes)}) is one of the "
-                f"model's ({listing(model.classes)}). Rename them, or use `afield predict`."
+                f"model's ({listing(model.classes)}). Rename them, teach them to the model with "
+                "`afield adapt --add-class NAME`, or use `afield predict`."
             )
         if model.metadata.is_detector and images.unknown_classes:
             log.info(f"Images of {listing(images.unknown_classes)} count as anomalies.")

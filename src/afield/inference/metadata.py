@@ -9,11 +9,12 @@ import numpy as np
 from afield.data.images.preprocess import Preprocessing
 from afield.data.similarity.seen import SeenImages
 from afield.inference.novelty import FeatureStatistics
+from afield.inference.site_classes import SiteClasses
 from afield.metrics.decision import DecisionRule
 from afield.targets import MultiLabelTarget, Target
 
-_ARRAYS = ("reference", "source_head", "source_reference", "seen")
-_SOURCE = "source."
+_ARRAYS = ("reference", "source_head", "source_reference", "seen", "site_classes")
+_SOURCE, _SITE = "source.", "site."
 ANOMALY = "anomaly"  # An anomaly detector's class for whatever is not good.
 
 
@@ -40,6 +41,7 @@ class ModelMetadata:
         seen: The images and groups that it was trained, adapted or calibrated on.
         thresholds: Of a multi-label model, the probability from which each label is given, unless
             its `rule` has another. None for a model that predicts one class.
+        site_classes: The classes as they were labelled at a site. Novelty is measured from them.
     """
 
     classes: tuple[str, ...]
@@ -57,6 +59,7 @@ class ModelMetadata:
     parent: str | None = None
     seen: SeenImages = field(default_factory=SeenImages)
     thresholds: tuple[float, ...] | None = None
+    site_classes: SiteClasses | None = None
 
     @property
     def target(self) -> Target:
@@ -72,8 +75,27 @@ class ModelMetadata:
 
     @property
     def is_detector(self) -> bool:
-        """Whether it is an anomaly detector, or was adapted from one."""
-        return self.reference is not None and self.reference.ends_in_novelty
+        """Whether it is an anomaly detector, and has not been given classes of defects since."""
+        return bool(self.reference and self.reference.ends_in_novelty) and ANOMALY in self.classes
+
+    @property
+    def marks_unknown(self) -> bool:
+        return self.rule is not None and self.rule.max_novelty is not None
+
+    def known(self, labels: np.ndarray) -> np.ndarray:
+        """Which labels name one of its classes. A detector's "anomaly" is whatever it lacks."""
+        catch_all = self.classes.index(ANOMALY) if self.is_detector else -1
+        return (labels >= 0) & (labels != catch_all)
+
+    def novelty(self, features: np.ndarray) -> np.ndarray | None:
+        statistics = self.site_classes or self.reference
+        return None if statistics is None else statistics.novelty(features)
+
+    def unknown(self, features: np.ndarray) -> np.ndarray | None:
+        """Which images its rule takes to be of no class. None if the rule does not say."""
+        if self.rule is None or self.rule.max_novelty is None:
+            return None
+        return ~(np.asarray(self.novelty(features)) <= self.rule.max_novelty)
 
     def preprocessing(self, image_size: int) -> Preprocessing:
         return Preprocessing(image_size, self.intensity, self.channels)
@@ -89,6 +111,8 @@ class ModelMetadata:
             arrays["source_head"] = np.ascontiguousarray(self.source_head, np.float32)
         if self.source_reference is not None:
             arrays |= {_SOURCE + key: x for key, x in self.source_reference.to_arrays().items()}
+        if self.site_classes is not None:
+            arrays |= {_SITE + key: x for key, x in self.site_classes.to_arrays().items()}
         return arrays | self.seen.to_arrays()
 
     @classmethod
@@ -96,7 +120,10 @@ class ModelMetadata:
         cls, document: Mapping[str, Any], arrays: Mapping[str, np.ndarray]
     ) -> "ModelMetadata":
         """The inverse of `to_json` and `to_arrays`."""
-        source = {k.removeprefix(_SOURCE): x for k, x in arrays.items() if k.startswith(_SOURCE)}
+        source, site = (
+            {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+            for prefix in (_SOURCE, _SITE)
+        )
         document = {"thresholds": None, **document}
         values = {x.name: document[x.name] for x in fields(cls) if x.name not in _ARRAYS}
         values = {name: tuple(x) if isinstance(x, list) else x for name, x in values.items()}
@@ -106,5 +133,6 @@ class ModelMetadata:
             reference=FeatureStatistics.from_arrays(arrays) if "usual_distance" in arrays else None,
             source_head=arrays.get("source_head"),
             source_reference=FeatureStatistics.from_arrays(source) if source else None,
+            site_classes=SiteClasses.from_arrays(site) if site else None,
             seen=SeenImages.from_arrays(arrays),
         )

@@ -52,12 +52,12 @@ class Gaussians:
 
     def distance(self, points: np.ndarray) -> np.ndarray:
         """To the nearest class."""
-        points, centres = self.whiten(points), self._centres
+        points, centres = self.whiten(points), self.centres
         nearest = (np.square(centres).sum(axis=1) - 2 * points @ centres.T).min(axis=-1)
         return np.sqrt(np.maximum(nearest + np.square(points).sum(axis=-1), 0))
 
     @cached_property
-    def _centres(self) -> np.ndarray:
+    def centres(self) -> np.ndarray:
         return self.whiten(self.means[self.counts > 0])
 
 
@@ -80,7 +80,7 @@ class FeatureStatistics:
         """The usual distance is measured on images left out, as new ones will be."""
         features = np.nan_to_num(features, posinf=0, neginf=0).astype(np.float64)
         spare = (len(labels) - len(np.unique(labels))) // _IMAGES_PER_AXIS
-        rank, directions = min(_MOST_AXES, spare, features.shape[1] // 2), _unit(features)
+        rank, directions = min(_MOST_AXES, spare, features.shape[1] // 2), unit(features)
         folds = np.argsort(np.argsort(labels, kind="stable")) % _FOLDS
         distances = [
             Gaussians.fit(directions[~out], labels[~out], classes, rank).distance(directions[out])
@@ -88,16 +88,16 @@ class FeatureStatistics:
             if not out.all()
         ]
         usual = float(np.quantile(np.concatenate(distances), USUAL)) if distances else 0.0
-        plain, unit = (
+        plain, angular = (
             Gaussians.fit(each, labels, classes, rank) for each in (features, directions)
         )
-        return cls(plain, unit, usual or 1.0)
+        return cls(plain, angular, usual or 1.0)
 
     def novelty(self, features: np.ndarray) -> np.ndarray:
         """The distance to the nearest class (Lee et al., 2018), as a multiple of the usual one."""
         if self.ends_in_novelty:
             return features[..., -1].astype(np.float64)
-        return self.directions.distance(_unit(features)) / self.usual_distance
+        return self.directions.distance(unit(features)) / self.usual_distance
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         arrays = {"usual_distance": np.array([self.usual_distance], np.float32)}
@@ -120,5 +120,5 @@ class FeatureStatistics:
         )
 
 
-def _unit(features: np.ndarray) -> np.ndarray:
+def unit(features: np.ndarray) -> np.ndarray:
     return features / np.maximum(np.linalg.norm(features, axis=-1, keepdims=True), 1e-12)

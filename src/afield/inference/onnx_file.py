@@ -18,6 +18,7 @@ from scipy.special import logit
 from afield.errors import AfieldError, first_line
 from afield.heads import Head
 from afield.inference.metadata import ModelMetadata
+from afield.inference.novelty import Gaussians, unit
 from afield.inference.onnx_graph import Graph
 from afield.inference.predictor import ID_LENGTH
 from afield.metrics.decision import DecisionRule
@@ -121,6 +122,8 @@ def write_outputs(
     target, scaled = metadata.target, op("Div", "logits", float(metadata.temperature))
     op("Sigmoid" if target.multi_label else "Softmax", scaled, output="probabilities")
     _add_output(op, "probabilities", TensorProto.FLOAT, len(classes))
+    if has_novelty := metadata.is_detector or metadata.marks_unknown:
+        _novelty(op, metadata, num_features)
     if isinstance(target, MultiLabelTarget):
         # In log-odds, since a runtime's sigmoid is inexact near 0 and 1.
         op("GreaterOrEqual", scaled, logit(np.array(target.thresholds)), output="labels")
@@ -129,8 +132,7 @@ def write_outputs(
         _decide(op, metadata.rule, classes)
     _add_output(op, "logits", TensorProto.FLOAT, len(classes))
     _add_output(op, "features", TensorProto.FLOAT, num_features)
-    if metadata.is_detector:
-        op("Gather", "features", num_features - 1, axis=1, output="novelty")
+    if has_novelty:
         _add_output(op, "novelty", TensorProto.FLOAT)
 
 
@@ -168,7 +170,7 @@ def _keep_only(graph: GraphProto, tensors: Sequence[str]) -> None:
 
 
 def _decide(op: Graph, rule: DecisionRule, classes: Sequence[str]) -> None:
-    """`DecisionRule.apply`, as the outputs `label` and `review`."""
+    """`DecisionRule.apply`, as the outputs `label` and `review`, and `unknown` if it has one."""
 
     def double(value: str | np.ndarray | float) -> str:
         return op("Cast", value, to=TensorProto.DOUBLE)
@@ -183,9 +185,46 @@ def _decide(op: Graph, rule: DecisionRule, classes: Sequence[str]) -> None:
         undecided = op("Or", undecided, op("Less", count, double(1.0)))
     confidence = op("GatherElements", "probabilities", op("Unsqueeze", "label", [1]), axis=1)
     doubtful = op("Less", op("Squeeze", confidence, [1]), float(rule.min_confidence))
+    if rule.max_novelty is not None:
+        op("Not", op("LessOrEqual", "novelty", float(rule.max_novelty)), output="unknown")
+        doubtful = op("Or", doubtful, "unknown")
     op("Or", undecided, doubtful, output="review")
     _add_output(op, "label", TensorProto.INT64)
     _add_output(op, "review", TensorProto.BOOL)
+    if rule.max_novelty is not None:
+        _add_output(op, "unknown", TensorProto.BOOL)
+
+
+def _novelty(op: Graph, metadata: ModelMetadata, num_features: int) -> None:
+    """`ModelMetadata.novelty`, as the tensor `novelty`."""
+
+    def of_unit_length(points: str) -> str:
+        return op("Div", points, op("Max", op("ReduceL2", points, [1]), 1e-12))
+
+    def whiten(points: str, gaussians: Gaussians) -> str:
+        scales = gaussians.variances.astype(np.float64) ** -0.5
+        if not len(gaussians.axes):
+            return op("Mul", points, scales[-1])
+        along = op("Mul", op("MatMul", points, gaussians.axes.T), scales[:-1] - scales[-1])
+        return op("Add", op("Mul", points, scales[-1]), op("MatMul", along, gaussians.axes))
+
+    def distance(gaussians: Gaussians) -> str:
+        points = op("Unsqueeze", whiten(of_unit_length("features"), gaussians), [1])
+        # From differences, since float32 would lose a small distance in an expanded square.
+        lengths = op("ReduceL2", op("Sub", points, gaussians.centres), [2], keepdims=0)
+        return op("ReduceMin", lengths, [1], keepdims=0)
+
+    site, reference = metadata.site_classes, metadata.reference
+    if site is not None:
+        points = whiten(op("Sub", of_unit_length("features"), site.centre), site.classes)
+        cosines = op("MatMul", of_unit_length(points), unit(site.classes.centres).T)
+        terms = op("Sub", 1.0, op("ReduceMax", cosines, [1], keepdims=0)), distance(site.background)
+        scaled = (op("Div", *each) for each in zip(terms, site.scales, strict=True))
+        op("Max", *scaled, output="novelty")
+    elif reference is None or reference.ends_in_novelty:
+        op("Gather", "features", num_features - 1, axis=1, output="novelty")
+    else:
+        op("Div", distance(reference.directions), reference.usual_distance, output="novelty")
 
 
 def _add_output(op: Graph, name: str, kind: int, *shape: int) -> None:

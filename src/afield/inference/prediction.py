@@ -22,11 +22,13 @@ class Prediction:
     Attributes:
         confidence: The label's probability, calibrated on source validation.
         path: None for an image that was given in memory.
-        novelty: How unlike the training data the image is. 5% of source images are above 1.
+        novelty: How unlike the training data the image is. 5% of source images are above 1,
+            or after `adapt`, 5% of the site's.
         review: Whether the model's decision rule leaves the image to a person.
         columns: The image's row, if a table listed it.
         labels: From a multi-label model, all that reach their thresholds, which may be none.
             `label` is then the likeliest of them or, without any, the likeliest of all.
+        unknown: Whether the image is of no class. None without the rule of `calibrate --unknown`.
     """
 
     label: str
@@ -37,6 +39,7 @@ class Prediction:
     review: bool = False
     columns: Mapping[str, Any] | None = field(default=None, repr=False, kw_only=True)
     labels: list[str] | None = field(default=None, kw_only=True)
+    unknown: bool | None = field(default=None, kw_only=True)
 
     def top(self, k: int) -> list[tuple[str, float]]:
         """The `k` likeliest classes with their probabilities, the likeliest first."""
@@ -91,6 +94,7 @@ class RowFormat:
             "label": prediction.label,
             "confidence": prediction.confidence,
             **({} if prediction.labels is None else {"labels": prediction.labels}),
+            **({} if prediction.unknown is None else {"unknown": prediction.unknown}),
         }
 
     def _flags(self, prediction: Prediction) -> dict[str, Any]:

@@ -175,7 +175,8 @@ class Predictor(ABC):
     ) -> Iterator[Prediction]:
         """Like `predict`, but lazy. An unreadable image is logged, or handed over, and left out."""
         listed, ahead = tee(self._with_frames(list_images(images)))
-        outcomes = self._outcomes((each.image for each in ahead), features=novelty)
+        features = novelty or self.metadata.marks_unknown
+        outcomes = self._outcomes((each.image for each in ahead), features=features)
         for outcome, source in zip(outcomes, listed, strict=True):
             if isinstance(outcome, UnreadableImageError):
                 (on_unreadable or _warn)(outcome)
@@ -194,16 +195,18 @@ class Predictor(ABC):
         """The prediction for the network's output. Every way of predicting ends here."""
         target, logits = self.target, output.logits[None]
         (probabilities,), ((best,), (review,)) = target.probabilities(logits), target.decide(logits)
-        reference = self.metadata.reference if novelty else None
+        score = self.metadata.novelty(output.features) if novelty else None
+        unknown = self.metadata.unknown(output.features)
         present = target.present(logits)
         return Prediction(
             self.classes[best],
             float(probabilities[best]),
             dict(zip(self.classes, probabilities.tolist(), strict=True)),
             output.path,
-            None if reference is None else float(reference.novelty(output.features)),
-            bool(review),
+            None if score is None else float(score),
+            bool(review or unknown),
             columns=columns,
+            unknown=None if unknown is None else bool(unknown),
             labels=None if present is None else list(compress(self.classes, present[0])),
         )
 

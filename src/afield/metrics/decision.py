@@ -20,16 +20,18 @@ class DecisionRule:
     Attributes:
         thresholds: By class name.
         about: What the rule guarantees, and whether of images or of groups.
+        max_novelty: Above it, an image is `unknown`. It keeps its label, and is marked for review.
     """
 
     thresholds: Mapping[str, float] = field(default_factory=dict)
     min_confidence: float = 0.0
     about: Mapping[str, Any] = field(default_factory=dict)
+    max_novelty: float | None = None
 
     @property
     def can_review(self) -> bool:
         """Whether it can mark an image for review."""
-        return self.min_confidence > 0 or len(self.thresholds) > 1
+        return self.min_confidence > 0 or len(self.thresholds) > 1 or self.max_novelty is not None
 
     def apply(self, probabilities: np.ndarray, classes: Sequence[str]) -> Decisions:
         """Decide on each row of `probabilities`, whose columns are `classes`."""
@@ -48,4 +50,5 @@ class DecisionRule:
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> "DecisionRule":
         thresholds = {name: float(value) for name, value in document["thresholds"].items()}
-        return cls(thresholds, float(document["min_confidence"]), dict(document["about"]))
+        least, about = float(document["min_confidence"]), dict(document["about"])
+        return cls(thresholds, least, about, document.get("max_novelty"))

@@ -20,6 +20,7 @@ class Predictions:
         logits: One for each of the model's classes.
         features: No columns, unless they were asked for.
         present: For multi-label images, the labels that the model's thresholds give each.
+        unknown: Whether the model's rule takes it to be of no class, if the rule says.
     """
 
     indices: np.ndarray
@@ -27,13 +28,15 @@ class Predictions:
     logits: np.ndarray
     features: np.ndarray
     present: np.ndarray | None = None
+    unknown: np.ndarray | None = None
 
     @classmethod
     def join(cls, parts: Iterable["Predictions"]) -> "Predictions":
-        return cls(*map(np.concatenate, zip(*(part._columns for part in parts), strict=True)))
+        columns = [part._columns for part in parts]
+        return cls(**{name: np.concatenate([x[name] for x in columns]) for name in columns[0]})
 
     def take(self, rows: np.ndarray) -> "Predictions":
-        return Predictions(*(column[rows] for column in self._columns))
+        return Predictions(**{name: column[rows] for name, column in self._columns.items()})
 
     def under(self, target: Target) -> "Predictions":
         """With a model's temperature and thresholds applied."""
@@ -67,8 +70,8 @@ class Predictions:
         return ((self.present == self.labels) | (self.labels < 0)).all(axis=1)
 
     @property
-    def _columns(self) -> list[np.ndarray]:
-        return [x for field in fields(self) if (x := getattr(self, field.name)) is not None]
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {f.name: x for f in fields(self) if (x := getattr(self, f.name)) is not None}
 
 
 def accuracy(predictions: Predictions) -> float:

@@ -38,6 +38,15 @@ def false_alarm_threshold(
     return math.nextafter(min(-lowest / _MARGIN, (1 - lowest) / 2), math.inf)
 
 
+def novelty_threshold(
+    novelty: np.ndarray, rate: float, confidence: float, skipped: ArrayLike = ()
+) -> float | None:
+    """The lowest novelty that at most `rate` of such images exceed, or None."""
+    lowest = _lowest_kept(-novelty, -np.asarray(skipped), rate, confidence)
+    # A novelty near 0 is a small difference of large terms, so the margin has a floor.
+    return None if lowest is None else max(-lowest / _MARGIN, 1 - _MARGIN - lowest)
+
+
 def _lowest_kept(
     scores: np.ndarray, skipped: np.ndarray, rate: float, confidence: float
 ) -> float | None:

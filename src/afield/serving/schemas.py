@@ -17,6 +17,7 @@ class Prediction(BaseModel):
     label: str
     confidence: float
     labels: list[str] | None = Field(None, description="Present if the model is multi-label.")
+    unknown: bool | None = Field(None, description="Present after `calibrate --unknown`.")
     review: bool | None = Field(None, description="Present if the model has a decision rule.")
     top: list[ClassConfidence] | None = None
     novelty: float | None = Field(description="5% of source images are above 1.")

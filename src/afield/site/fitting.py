@@ -1,22 +1,27 @@
 """From a site's labels to a new model: a refitted head, or a decision rule."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from afield.adaptation import unknown
 from afield.adaptation.estimates import Estimate
-from afield.adaptation.rules import SKIPPED, Targets, choose_rule, marks_of, threshold_table
+from afield.adaptation.new_classes import with_classes
+from afield.adaptation.rules import SKIPPED, Targets, marks_of, threshold_table
 from afield.adaptation.source import Source, adapted_model
 from afield.adaptation.update import Update, update
 from afield.errors import AfieldError, unknown_name
+from afield.inference.metadata import ANOMALY
 from afield.inference.predictor import Predictor
 from afield.site.labels import LabelSet
 from afield.site.store import Population, Store, Version
 from afield.targets import Target
 
+LABELS_FOR_NEW_CLASS = 3
 _IMAGES_FOR_NOVELTY = 1000  # Their statistics take most of an update's time.
 
 
@@ -29,7 +34,7 @@ class SiteUpdate:
         advice: "use", "keep" or "label more". `reason` says why.
         measured: Whether the labels can tell. If not, the intervals span every possible value.
         labels: How many labels the head was fitted on.
-        left_out: The labels of new classes and "none of these", which the model does not learn.
+        left_out: The labels that it does not learn: "none of these", and new classes with too few.
         unchanged: Whether the current version was fitted on these very labels.
         model: The new version's file. None for an estimate, which stores nothing.
         is_current: Whether the new version became the current one.
@@ -92,6 +97,18 @@ class Snapshot:
         return self.fingerprints[mask], names
 
 
+def matched(now: Snapshot, model: Predictor, grow: bool) -> tuple[Snapshot, Predictor]:
+    """The labels as the model's classes. With `grow`, it gains those with enough labels."""
+    if model.target.multi_label:
+        return now, model
+    if grow:
+        counts = Counter(each.label for each in now.answers.samples if each.label)
+        names = [name for name, count in counts.items() if count >= LABELS_FOR_NEW_CLASS]
+        kept = [ANOMALY] * (model.metadata.is_detector and ANOMALY in counts)
+        model = with_classes(model, [*sorted(names), *kept])
+    return replace(now, answers=now.answers.for_classes(model.classes)), model
+
+
 def refit(now: Snapshot, model: Predictor, features: np.ndarray) -> tuple[Update, SiteUpdate]:
     labelled, skipped = now.answers.take(now.learnable), now.answers.skipped
     rows, source = labelled.column("image"), Source.of(model)
@@ -119,8 +136,11 @@ def with_head(now: Snapshot, model: Predictor, found: Update, features: np.ndarr
     seen = model.metadata.seen.without("calibration").add(
         "adapting", *now.seen_record(now.learnable)
     )
-    sample = features[:: -(-len(features) // _IMAGES_FOR_NOVELTY)]
-    return adapted_model(model, found.head, sample, seen=seen)
+    labelled = now.answers.take(now.learnable)
+    rows = labelled.column("image")
+    others = np.delete(np.arange(len(features)), rows)[:: -(-len(features) // _IMAGES_FOR_NOVELTY)]
+    sample = features[np.append(rows, others)], labelled.labels
+    return adapted_model(model, found.head, *sample, seen=seen, parent=now.version.model_id)
 
 
 def thresholds(
@@ -154,11 +174,11 @@ def with_rule(now: Snapshot, model: Predictor, features: np.ndarray, targets: Ta
     if not model.target.multi_label:
         labels = np.where(answers.skipped, SKIPPED, labels)
     probabilities = model.target.probabilities(_logits(model, features, answers))
-    rule = choose_rule(probabilities, labels, groups, model.classes, targets)
+    own = features[answers.column("image")]
+    ruled = unknown.with_rule(model, own, probabilities, labels, groups, targets)
     used = now.seen_record(np.ones(len(labels), bool))
-    return model.derive(
-        rule=rule, seen=model.metadata.seen.without("calibration").add("calibration", *used)
-    )
+    seen = model.metadata.seen.without("calibration").add("calibration", *used)
+    return model.derive(rule=ruled.rule, site_classes=ruled.site_classes, seen=seen)
 
 
 def _logits(model: Predictor, features: np.ndarray, answers: LabelSet) -> np.ndarray:

@@ -47,12 +47,16 @@ class LabelSet:
 
     @classmethod
     def of(cls, store: Store, purpose: str, classes: Sequence[str]) -> "LabelSet":
-        index: dict[str | None, int] = {name: place for place, name in enumerate(classes)}
         samples = [each for each in usable(store.samples(), purpose) if each.status != WAITING]
         if store.get("multi_label"):
             marks = [_marks(each.label, classes) for each in samples]
             return cls(samples, np.array(marks, np.int64).reshape(-1, len(classes)))
-        return cls(samples, np.array([index.get(each.label, -1) for each in samples], np.int64))
+        return cls(samples, np.zeros(0)).for_classes(classes)
+
+    def for_classes(self, classes: Sequence[str]) -> "LabelSet":
+        """The same answers, for a version that has learnt new classes."""
+        index: dict[str | None, int] = {name: place for place, name in enumerate(classes)}
+        return LabelSet(self.samples, np.array([index.get(x.label, -1) for x in self.samples], int))
 
     def column(self, name: str) -> np.ndarray:
         return np.array([getattr(each, name) for each in self.samples], np.int64)

@@ -212,7 +212,7 @@ class Site:
         return self._answers(purpose, {LABELLED, NONE_OF_THESE, SKIPPED})
 
     def add_class(self, name: str) -> str:
-        """Allow labels of a class that the model lacks. They are counted, but not learnt."""
+        """Allow labels of a class that the model lacks. `update` learns it from three labels."""
         with self.store(write=True) as store:
             return store_class(store, name)
 
@@ -310,6 +310,7 @@ class Site:
         false_alarms: Fractions | None = None,
         threshold: Fractions | None = None,
         max_error: float | None = None,
+        unknown: float | None = None,
         confidence: float = 0.95,
     ) -> Version:
         """`afield.calibrate` on the calibration labels. The result becomes the current version."""
@@ -320,6 +321,7 @@ class Site:
             parse_fractions(false_alarms or {}, model.classes, "--false-alarms"),
             parse_fractions(threshold or {}, model.classes, "--threshold"),
             confidence,
+            unknown,
         )
         ruled = fitting.with_rule(now, model, features, targets)
         details: dict[str, Any] = {"labels": int(np.sum(~now.answers.skipped))}
@@ -405,7 +407,7 @@ class Site:
         with self.store() as store:
             now = Snapshot.read(store, purpose)
         features = self._features()[: len(now.population.strata)]
-        return now, self._models.load(now.version), features
+        return *fitting.matched(now, self._models.load(now.version), purpose == "fit"), features
 
     def _add_version(
         self,

@@ -13,7 +13,8 @@ from afield.site.versions import describe
 
 
 def site_status(store: Store, folder: Path) -> dict[str, Any]:
-    samples, classes, current = store.samples(), store.get("classes"), store.current()
+    samples, current = store.samples(), store.current()
+    classes = current.details.get("classes", store.get("classes"))
     multi_label = store.get("multi_label", False)
     labels = {purpose: count_labels(samples, purpose, classes, multi_label) for purpose in PURPOSES}
     return {
@@ -23,7 +24,7 @@ def site_status(store: Store, folder: Path) -> dict[str, Any]:
         "groups": store.get("groups"),
         "classes": classes,
         "multi_label": multi_label,
-        "new_classes": store.get("new_classes"),
+        "new_classes": [name for name in store.get("new_classes") if name not in classes],
         "comparison": store.get("comparison"),
         "labels": labels,
         "current": current.number,

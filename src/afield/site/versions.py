@@ -59,6 +59,7 @@ def add_version(
         with atomic_path(file) as partial:
             shutil.copyfile(model.path, partial)
     details = {**(details or {}), "rule": model.rule and model.rule.to_json()}
+    details["classes"] = model.classes
     store.execute(
         "INSERT INTO versions (number, parent, kind, file, model_id, details) "
         "VALUES (?, ?, ?, ?, ?, ?)",

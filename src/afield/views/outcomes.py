@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from afield.data.problems import counted
+from afield.errors import listing
 
 HEADLINE = {
     "accuracy": "accuracy",
@@ -77,6 +78,8 @@ def adapted_sentences(about: Mapping[str, Any]) -> list[str]:
         return [f"{what} {changed}", "Only labels can tell whether the model is better."]
     what = "The backbone was tuned" if about["tuned"] else "The head was refitted"
     found = [f"{what} on {counted(sum(about['labels'].values()), 'label')}. {changed}"]
+    if added := about.get("added_classes"):
+        found.append(f"It has learnt to predict {listing(added)}.")
     if tuning := about["tuning"]:
         found.append(
             f"On {tuning['images']:,} held-out labels, tuning scored {tuning['after']:.1%} and the "
@@ -112,12 +115,25 @@ def guarantee_sentence(about: Mapping[str, Any]) -> str:
         parts.append(
             f"at most {100 * error:g}% of the predictions that are not marked for review are wrong"
         )
+    if rate := about.get("unknown"):
+        parts.append(f"at most {100 * rate:g}% of the images of known classes are marked unknown")
     if not parts:
         return "Its thresholds were set by hand, so it guarantees nothing."
     of = "images drawn as the labelled ones were"
     if about.get("unit") == "groups":
         of = f"one image from each new group, drawn as the {about['groups']:,} labelled groups were"
     return f"With {100 * about['confidence']:g}% confidence, on {of}, {' and '.join(parts)}."
+
+
+def unknown_sentence(marked: Mapping[str, Any]) -> str:
+    """From one domain's `unknown` of an `Evaluation`."""
+    kinds = (marked["known"], "of known classes"), (marked["others"], "of no class")
+    parts = (
+        f"{with_interval(x['fraction'], x['interval'])} of {counted(x['images'], 'image')} {kind}"
+        for x, kind in kinds
+        if x["images"]
+    )
+    return f"{' and '.join(parts)} are marked unknown."
 
 
 def cost_rows(about: Mapping[str, Any]) -> list[tuple[str, float | None, float | None]]:
@@ -131,6 +147,10 @@ def cost_rows(about: Mapping[str, Any]) -> list[tuple[str, float | None, float |
     titles = {"review": "marked for review", "error": "wrong, of the others"}
     if not about["after"]["review"] and not about["max_error"]:
         titles = {"error": "wrong"}
+    if about.get("unknown"):
+        titles["known_marked"] = "known, but marked unknown"
+        if about["after"]["others_marked"] is not None:
+            titles["others_marked"] = "of no class, and marked unknown"
     titles["balanced_accuracy"] = "balanced accuracy"
     return rows + [(title, both[0][key], both[1][key]) for key, title in titles.items()]
 

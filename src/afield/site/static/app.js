@@ -141,7 +141,7 @@ function fitPage() {
       const gain = found?.measured && !isInUse && ` Gain: ${points(found.gain.value)} points (${points(found.gain.low)} to ${points(found.gain.high)}).`;
       advice.replaceChildren(p("", element("b", { className: colour }, title), gain || (found ? "" : " The estimate appears after the first labels.")));
       if (found && !found.measured) advice.append(p("note", found.reason));
-      if (counts.new_class + counts.none_of_these) advice.append(p("note", "New classes and “none of these” are saved, but the model does not learn them, and these figures leave them out."));
+      if (found ? found.left_out : counts.new_class + counts.none_of_these) advice.append(p("note", "The model learns a new class once it has three labels, and never learns “none of these”. These figures leave out what it does not learn."));
       if (site.not_asked < 100 && site.labels.test.labelled < 30) advice.append(p("note", `Only ${counted(site.not_asked, "image")} ${site.not_asked === 1 ? "is" : "are"} left. Keep some for the test.`));
       const use = action(found?.advice === "use" ? "Use the adapted model" : "Use it anyway", async () => {
         const hadRule = site.rule;
@@ -170,6 +170,7 @@ function heldOutPage(purpose, step, title, reason, next) {
 
 function ruleInWords() {
   const parts = Object.entries(site.rule?.thresholds ?? {}).map(([name, at]) => `predicts “${name}” from a probability of ${+(100 * at).toPrecision(5)}%`);
+  if (site.rule?.max_novelty) parts.push("marks images that seem to be of none of its classes");
   if (site.rule?.min_confidence) parts.push(`asks for a review below a confidence of ${percent(site.rule.min_confidence, 1)}`);
   const plain = site.multi_label ? "has the thresholds that it was trained with" : "has no threshold: it predicts the likeliest class";
   return `Version ${site.current} ${parts.join(", and ") || plain}.`;
