@@ -44,11 +44,9 @@ def logistic_head(
     weight, bias = np.zeros((num_classes, features.shape[1])), np.zeros(num_classes)
     if labels.ndim == 2:
         for label, column in enumerate(labels.T):
-            own = column[column >= 0]
-            pair = logistic_head(features[column >= 0], own, 2, penalty)
-            # The log-odds of the class prior undo the balancing, so that 0.5 is a fair threshold.
-            odds = np.log((own.sum() + 1) / (len(own) - own.sum() + 1))
-            weight[label], bias[label] = np.diff(pair.weight, axis=0), np.diff(pair.bias)[0] + odds
+            weight[label], bias[label] = _binary(
+                features[column >= 0], column[column >= 0], penalty
+            )
         return Head(weight, bias)
     if len(seen := np.unique(labels)) < 2:
         return Head(weight, bias)
@@ -65,6 +63,24 @@ def logistic_head(
     bias[:] = -np.log(len(labels))  # A class with no training image starts as unlikely.
     bias[seen] = rows @ regression.intercept_ - weight[seen] @ mean
     return Head(weight, bias)
+
+
+def _binary(features: np.ndarray, labels: np.ndarray, penalty: float) -> tuple[np.ndarray, float]:
+    """The weight and bias of one logit, which is 0 where a label is as likely as not.
+
+    The penalty shrinks the logits, and a temperature will stretch them again. So the log-odds of
+    the class prior, which undo the balancing, are shrunk as much, by linear discriminant analysis.
+    """
+    pair, positives = logistic_head(features, labels, 2, penalty), labels.sum()
+    weight, odds = (
+        pair.weight[1] - pair.weight[0],
+        np.log((positives + 1) / (len(labels) - positives + 1)),
+    )
+    if not weight.any():
+        return weight, odds
+    scores = features @ weight
+    means = np.bincount(labels, scores) / np.bincount(labels)
+    return weight, odds * np.var(scores - means[labels]) / (means[1] - means[0]) - means.mean()
 
 
 def sigmoid_refit(prior: Head, features: np.ndarray, labels: np.ndarray, penalty: float) -> Head:

@@ -3,7 +3,7 @@ import pytest
 from scipy.special import expit, logit
 from sklearn import metrics
 
-from afield.heads import Head, sigmoid_refit
+from afield.heads import Head, logistic_head, sigmoid_refit
 from afield.metrics.multi_label import average_precision, fit_thresholds, multi_label_scores
 
 
@@ -55,3 +55,10 @@ def test_a_refit_finds_the_true_head_and_keeps_what_has_no_labels():
     head = sigmoid_refit(prior, features, labels, 0.03)
     assert head.weight == pytest.approx(np.array([[1, -1, 0], [1, 1, 1]]), abs=0.1)
     assert head.bias == pytest.approx([-0.5, 1], abs=0.3)
+
+
+def test_a_strong_penalty_leaves_the_boundary_of_a_rare_label_in_place():
+    rng = np.random.default_rng(0)
+    labels = (rng.random((20_000, 1)) < 0.1).astype(int)
+    head = logistic_head(3 * labels + rng.normal(size=labels.shape), labels, 1, penalty=1)
+    assert (-head.bias / head.weight).item() == pytest.approx(1.5 + np.log(9) / 3, abs=0.05)
