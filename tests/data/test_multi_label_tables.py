@@ -81,3 +81,17 @@ def test_a_coco_image_without_annotations_has_no_label(read, tmp_path):
     }
     (tmp_path / "coco.json").write_text(json.dumps(document))
     assert labels(catalogue_of(tmp_path / "coco.json")) == ["cat|dog", "dog", "(none)"]
+
+
+def test_two_forms_of_one_table_agree(read, tmp_path):
+    read("a,b", "1,1", "1,0", "0,1")
+    (tmp_path / "other.csv").write_text('path,labels\n0.png,"b,a"\n1.png,a\n2.png,b')
+    assert labels(catalogue_of(tmp_path)) == ["a|b", "a", "b"]
+
+
+def test_a_column_that_one_table_lacks_is_not_known_there(read, tmp_path):
+    read("a,b,c", "1,1,1", "0,0,0", "1,1,0", "0,0,0")
+    (tmp_path / "x.csv").write_text("path,a,b,c\n0.png,1,1,1\n1.png,0,0,0")
+    (tmp_path / "y.csv").write_text("path,a,b\n2.png,1,1\n3.png,0,0")
+    both = catalogue_of([tmp_path / "x.csv", tmp_path / "y.csv"])
+    assert labels(both) == ["a|b|c", "(none)", "a|b|?c", "?c"]

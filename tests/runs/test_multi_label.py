@@ -170,3 +170,33 @@ def test_the_estimator_takes_a_matrix(data):
     model = afield.ImageClassifier(steps=0, **QUICK).fit(paths[:120], marks[:120])
     assert model.predict_proba(paths[120:]).shape == (120, 3)
     assert model.score(paths[120:], marks[120:]) > 0.9
+
+
+def test_a_single_label_that_is_not_always_known(data, tmp_path):
+    settings = {"data.drop": "blue,green"}
+    run = afield.train(data[0], "c", tmp_path / "run", steps=0, set=settings, **QUICK)
+    assert run.classes == ["red"]
+    assert run.holdout_accuracy["c"] > 0.9
+
+
+def test_a_run_with_a_class_for_each_combination_resumes_so(data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = ["a", "b", "a|b"] * 8
+    table = paths_of(data, slice(24)), cells
+    first = afield.train(table, steps=0, set={"data.multi_label": "never"}, **QUICK)
+    config = json.loads((first.path / "config.json").read_text())
+    config["given"].remove("data.multi_label")  # As in a run from before that setting.
+    (first.path / "config.json").write_text(json.dumps(config))
+    (first.path / "summary.json").unlink()
+    assert afield.train(table, steps=0, **QUICK).classes == ["a", "a|b", "b"]
+
+
+def test_the_server_gives_labels(data, run):
+    from starlette.testclient import TestClient
+
+    from afield.serving.app import create_app
+
+    model, path = afield.load(run), paths_of(data)[1]
+    with TestClient(create_app(model)) as client:
+        row = client.post("/predict", files={"file": path.read_bytes()}).json()
+    assert row["labels"] == model.predict(path)[0].labels

@@ -40,13 +40,15 @@ class DataReport:
     def count_table(self) -> tuple[list[str], list[list[str]]]:
         """A header and rows, to show: classes by domains, or a row for each of many domains."""
         totals = [sum(counts.values()) for counts in self.domains.values()]
+        total = "all" if sum(totals) == self.images else "all labels"
         if len(self.domains) > _MOST_DOMAINS_AS_COLUMNS:
             by_domain = zip(self.domains.items(), totals, strict=True)
             summary = [[name, str(len(counts)), f"{n:,}"] for (name, counts), n in by_domain]
-            return ["domain", "classes", "images"], summary
-        rows = [(name, [c.get(name, 0) for c in self.domains.values()]) for name in self.classes]
+            return ["domain", "classes", "images" if total == "all" else "labels"], summary
+        names = dict.fromkeys([*self.classes, *(name for c in self.domains.values() for name in c)])
+        rows = [(name, [c.get(name, 0) for c in self.domains.values()]) for name in names]
         return ["class", *self.domains, "all"], [
-            [name, *(f"{n:,}" for n in [*row, sum(row)])] for name, row in [*rows, ("all", totals)]
+            [name, *(f"{n:,}" for n in [*row, sum(row)])] for name, row in [*rows, (total, totals)]
         ]
 
     def to_json(self) -> dict[str, Any]:

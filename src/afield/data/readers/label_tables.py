@@ -13,6 +13,7 @@ from typing import NamedTuple
 from afield.data.catalogue import Entry
 from afield.data.names import Part, common_folder, name_key, part_within, tidy
 from afield.data.problems import Problem, counted
+from afield.data.readers.labels import label_sets
 from afield.data.readers.manifests.entries import TableEntries, read_table
 from afield.data.readers.manifests.formats import TABLE_SUFFIXES, open_table
 from afield.data.readers.manifests.reader import keys_from
@@ -232,7 +233,9 @@ def _without_repeats(table: LabelTable, earlier: list[LabelTable]) -> LabelTable
 
 
 def _labels(table: LabelTable) -> Iterator[tuple[str, str]]:
-    return zip(table.keys, (entry.label for entry in table.found.entries), strict=True)
+    cells = [entry.label for entry in table.found.entries]
+    sets = label_sets(set(cells)) if table.found.multi_label else {}
+    return zip(table.keys, (sets.get(cell, cell) for cell in cells), strict=True)
 
 
 def labels_by_file(root: Path, tree: Folder) -> tuple[str, dict[str, str]] | None:

@@ -34,6 +34,12 @@ def has_several(labels: Collection[str], settings: DataSettings) -> bool:
     return bool(separator) and _parts_recur(labels, separator, separator != ";")
 
 
+def label_sets(cells: Collection[str]) -> dict[str, str]:
+    """For each of a multi-label table's distinct cells, its labels in one order and spelling."""
+    separator = _separator(cells) or SEVERAL
+    return {cell: _label_set(cell, _split(cell, separator)) for cell in cells}
+
+
 def relabel(found: Listing, where: str, settings: DataSettings) -> None:
     """Apply `data.blank_label`, `rename`, `drop` and `positive`, in that order, in place."""
     counts = Counter(entry.label for entry in found.entries)

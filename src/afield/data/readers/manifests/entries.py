@@ -54,7 +54,6 @@ from afield.errors import AfieldError, listing
 
 _PLURALS = {"path": "paths", "label": "classes", "domain": "domains", "group": "groups"}
 _PLURALS |= {"split": "the split"}
-_SEVERAL_COLUMNS = "the 0/1 columns"
 _NO_GROUP = {"anonymous", "anonymized", "anonymised", "anon", "unknown", "none", "na", "-"}
 # A column such as `location` with more blanks than this is a note, not a list of domains.
 _MOST_BLANK_DOMAINS = 0.05
@@ -74,6 +73,7 @@ class TableEntries:
     problems: list[Problem] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # The keys of rows with a blank label.
     multi_label: bool = False
+    label_columns: Sequence[str] = ()  # The names of its 0/1 columns, if it is multi-label.
 
     @property
     def reading(self) -> str:
@@ -116,7 +116,7 @@ def read_entries(
 
     Unless `labelled`, only paths and groups are read, and each entry carries its whole row.
     """
-    readers, roles, spare, rows = _readers(source, table, root, settings, labelled)
+    readers, roles, spare, rows, label_names = _readers(source, table, root, settings, labelled)
     blanks: list[int] = []
     names = [] if labelled else _distinct_names(table.header)
     found = TableEntries(source, table.kind, root, [], roles, numbers := array("q"), spare)
@@ -146,8 +146,8 @@ def read_entries(
         whole = None if labelled else _whole_row(names, row)
         found.entries.append(Entry(domain, label, cells["path"], part, group, whole))
         numbers.append(row.number)
-    in_columns = roles.get("label", "").startswith(_SEVERAL_COLUMNS)
-    found.multi_label = in_columns or has_several({e.label for e in found.entries}, settings)
+    found.label_columns = label_names
+    found.multi_label = bool(label_names) or has_several({e.label for e in found.entries}, settings)
     if blanks:
         _settle_blank_labels(found, table, blanks[0])
     if not found.entries:
@@ -205,8 +205,12 @@ def _path_reader(
 
 def _readers(
     source: Source, table: Manifest, root: Path, settings: DataSettings, labelled: bool
-) -> tuple[dict[str, Reader], dict[str, str], list[str], Iterable[Row]]:
-    """By role, what reads its value, and the same in words; the other columns; and the rows."""
+) -> tuple[dict[str, Reader], dict[str, str], list[str], Iterable[Row], list[str]]:
+    """By role, what reads its value, and the same in words; the other columns; and the rows.
+
+    Last come the names of the 0/1 columns of a multi-label table.
+    """
+    label_names = []
     header = table.header
     head, every = peeked(data_rows(source, table))
     rows: Iterable[Row] = every
@@ -240,14 +244,15 @@ def _readers(
             roles.setdefault(role, table.name_of(columns[role]))
         elif role == "label" and marks:
             several = multi_label_reader(source, header, rows := list(rows), marks, settings)
+            label_names = [tidy(header.cell(position)) for position in marks if several]
             readers[role] = several or one_hot_reader(source, header, marks)
-            kind = _SEVERAL_COLUMNS if several else "the one-hot columns"
+            kind = "the 0/1 columns" if several else "the one-hot columns"
             roles[role] = f"{kind} {listing(map(table.name_of, marks), 5)}"
     # `assess` and its labelling page write these two columns, which hold no domains.
     own = (i for i, name in enumerate(header.cells) if name in ("purpose", "status"))
     used = {*columns.values(), *marks, *own}
     spare = [table.name_of(i) for i, n in enumerate(header.cells) if n.strip() and i not in used]
-    return readers, roles, spare, rows
+    return readers, roles, spare, rows, label_names
 
 
 def _with_known_labels(source: Source, table: Manifest, settings: DataSettings) -> DataSettings:

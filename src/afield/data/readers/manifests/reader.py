@@ -9,6 +9,8 @@ from pathlib import Path
 
 from afield.data.catalogue import Entry
 from afield.data.names import (
+    SEVERAL,
+    UNSURE,
     Part,
     common_folder,
     name_key,
@@ -105,12 +107,22 @@ def join_tables(
     if others and len({entry.domain for entry in others}) == 1 and not any(d for d, _ in named):
         by_name, only_domain = False, others[0].domain
     has_parts = len({part for _, part in named} | {entry.part for entry in others}) > 1
+    columns = sorted({name for table in tables for name in table.label_columns})
     result = Listing(list(others), FileStore(str(root)), [])
     for table, name, (domain, part) in zip(tables, names, named, strict=True):
         domain = (domain or (only_domain if part else tidy(name.stem))) if by_name else only_domain
         keys = keys_from(root, table, (entry.key for entry in table.entries))
+        # A label that only the other tables have a column for is not known here.
+        own = set(map(name_key, table.label_columns))
+        lacking = "".join(SEVERAL + UNSURE + x for x in columns if own and name_key(x) not in own)
         result.entries += (
-            Entry(e.domain or domain, e.label, key, e.part or Part(part * has_parts), e.group)
+            Entry(
+                e.domain or domain,
+                e.label + lacking,
+                key,
+                e.part or Part(part * has_parts),
+                e.group,
+            )
             for e, key in zip(table.entries, keys, strict=True)
         )
         result.problems += table.problems
