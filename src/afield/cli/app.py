@@ -23,7 +23,6 @@ from afield.cli.explain import explain
 from afield.cli.export import export
 from afield.cli.failures import system_failures
 from afield.cli.listing import list_things
-from afield.cli.output import printable
 from afield.cli.predict import predict
 from afield.cli.pretrain import pretrain
 from afield.cli.report import report
@@ -36,6 +35,7 @@ from afield.cli.train import train
 from afield.cli.zero_shot import zero_shot
 from afield.errors import AfieldError
 from afield.version import __version__
+from afield.views.tables import printable
 
 _SECTIONS: dict[str, list[Any]] = {
     "Train a model": [demo, check, train, zero_shot, crossval, evaluate],

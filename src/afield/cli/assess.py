@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import percent, print_json, printable, quoted
+from afield.cli.output import percent, print_json, quoted
 from afield.errors import listing
 from afield.views.outcomes import verdict_sentence
+from afield.views.tables import printable
 
 if TYPE_CHECKING:
     from afield.adaptation.assess import Assessment

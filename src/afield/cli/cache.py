@@ -4,7 +4,8 @@ import shutil
 
 from afield.cli import flags
 from afield.cli.flags import switch
-from afield.cli.output import print_json, printable
+from afield.cli.output import print_json
+from afield.views.tables import printable
 
 
 def cache(

@@ -8,8 +8,9 @@ import typer
 
 from afield.cli import flags
 from afield.cli.evaluate import Domain
-from afield.cli.output import percent, print_json, print_table, printable, quoted
+from afield.cli.output import percent, print_json, print_table, quoted
 from afield.views.outcomes import cost_rows, guarantee_sentence, threshold_rows
+from afield.views.tables import printable
 
 
 def _by_class(text: str) -> Any:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import print_json, print_table, printable, quoted
+from afield.cli.output import print_json, print_table, quoted
 from afield.errors import AfieldError
+from afield.views.tables import printable
 
 if TYPE_CHECKING:
     from afield.audit.report import DataReport

@@ -7,9 +7,10 @@ import typer
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import percent, print_json, printable, quoted
+from afield.cli.output import percent, print_json, quoted
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
 from afield.views.outcomes import with_interval
+from afield.views.tables import printable
 from afield.views.warnings import verdict
 
 

@@ -7,9 +7,10 @@ import typer
 
 from afield.cli import flags
 from afield.cli.evaluate import finish_evaluation
-from afield.cli.output import percent, print_json, print_table, printable, quoted
+from afield.cli.output import percent, print_json, print_table, quoted
 from afield.cli.site import comparison_sentences, print_update
 from afield.views.outcomes import guarantee_sentence
+from afield.views.tables import printable
 
 _STEPS = 500
 

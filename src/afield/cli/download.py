@@ -4,7 +4,8 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import argument, option
-from afield.cli.output import print_json, printable
+from afield.cli.output import print_json
+from afield.views.tables import printable
 
 
 def download(

@@ -7,7 +7,7 @@ import typer
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import percent, print_json, print_table, printable, quoted
+from afield.cli.output import percent, print_json, print_table, quoted
 from afield.cli.scores import print_classes, print_robustness, print_scores, print_warnings
 from afield.metrics.criteria import FAIL, TOO_FEW
 from afield.views.outcomes import (
@@ -16,6 +16,7 @@ from afield.views.outcomes import (
     unknown_sentence,
     with_interval,
 )
+from afield.views.tables import printable
 
 if TYPE_CHECKING:
     from afield.evaluation.result import Evaluation

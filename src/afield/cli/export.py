@@ -5,7 +5,8 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import option, switch
-from afield.cli.output import percent, print_json, printable, quoted
+from afield.cli.output import percent, print_json, quoted
+from afield.views.tables import printable
 
 
 def export(

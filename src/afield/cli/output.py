@@ -8,8 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from afield.views.tables import printable as printable
-from afield.views.tables import terminal_table
+from afield.views.tables import printable, terminal_table
 
 
 def print_json(document: Any) -> None:

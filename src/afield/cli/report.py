@@ -5,8 +5,8 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import argument, option, switch
-from afield.cli.output import printable
 from afield.errors import AfieldError, listing
+from afield.views.tables import printable
 
 _FORMAT_OF_SUFFIX = {".md": "markdown", ".tex": "latex", ".txt": "terminal"}
 _FORMAT_OF_SUFFIX |= {".csv": "csv", ".html": "html", ".json": "json"}

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from afield.cli.output import percent, print_table, printable
+from afield.cli.output import percent, print_table
 from afield.views.outcomes import headline, score_cells, with_interval
+from afield.views.tables import printable
 
 _BY_CLASS = ("sensitivity", "specificity", "precision")
 _MOST_WARNINGS, _MOST_CLASSES = 8, 20

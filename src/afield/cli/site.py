@@ -10,11 +10,12 @@ import typer
 from afield.cli import flags
 from afield.cli.calibrate import Confidence, FalseAlarms, MaxError, Recall, Threshold, Unknown
 from afield.cli.evaluate import Require, finish_evaluation
-from afield.cli.output import print_json, print_table, printable, quoted
+from afield.cli.output import print_json, print_table, quoted
 from afield.cli.serve import stopping_cleanly
 from afield.data.problems import counted
 from afield.errors import listing
 from afield.views.outcomes import guarantee_sentence
+from afield.views.tables import printable
 
 if TYPE_CHECKING:
     from afield.site.fitting import SiteUpdate

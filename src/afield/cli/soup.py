@@ -4,7 +4,8 @@ from pathlib import Path
 
 from afield.cli import flags
 from afield.cli.flags import argument, option, switch
-from afield.cli.output import percent, print_json, print_table, printable, quoted
+from afield.cli.output import percent, print_json, print_table, quoted
+from afield.views.tables import printable
 
 
 def soup(

@@ -8,7 +8,8 @@ import typer
 
 from afield.cli import flags
 from afield.cli.flags import argument, option, switch
-from afield.cli.output import print_json, printable, quoted
+from afield.cli.output import print_json, quoted
+from afield.views.tables import printable
 
 if TYPE_CHECKING:
     from afield.studies.index import SweepStatus

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 from afield.cli import flags
 from afield.cli.flags import option
-from afield.cli.output import percent, print_json, print_table, printable, quoted
+from afield.cli.output import percent, print_json, print_table, quoted
 from afield.cli.scores import print_scores, print_warnings
 from afield.storage.run_folder import RunFolder
+from afield.views.tables import printable
 from afield.views.warnings import chance_warnings, holdout_scores, holdout_warnings, verdict
 
 if TYPE_CHECKING:
