@@ -29,7 +29,7 @@ _FALSE_ALARMS = 15  # So many count as one label of the class, and twice as many
 # The old head speaks for the old classes alone. So a new one's logit is raised by this many
 # standard deviations while it has up to this many labels, and by less and less after that.
 _HEAD_START, _LABELS_OF_HEAD_START = 0.35, 5
-_MULTI_LABEL_PENALTY = 0.03
+_MULTI_LABEL_PENALTY = 0.1  # Chosen on the MIML scenes, with 25 and 100 labels.
 _STATED_PRIOR_LABELS = 3  # A stated class prior weighs as this many labels a class.
 
 
