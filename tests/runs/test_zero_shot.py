@@ -129,6 +129,17 @@ def test_labels_adapt_and_calibrate_it(run, shapes, tmp_path):
     assert np.mean([x.label == "dot" for x in ruled.load().predict(shapes / "red/dot")]) > 0
 
 
+def test_it_is_served(run, shapes):
+    testclient = pytest.importorskip("fastapi.testclient")
+    from afield.serving.app import create_app
+
+    model, path = run.load(), shapes / "red/bar/0.png"
+    with testclient.TestClient(create_app(model)) as client:
+        row = client.post("/predict", files={"file": path.read_bytes()}).json()
+        assert client.get("/health").status_code == 200
+    assert row["confidence"] == pytest.approx(model.predict(path)[0].confidence, abs=1e-5)
+
+
 def test_it_is_exported_and_explained(run, shapes, tmp_path):
     pytest.importorskip("onnxruntime")
     afield.export(run, tmp_path / "model.onnx")
