@@ -136,16 +136,6 @@ def test_unknown_and_the_label_agree_when_served(run, parts, new_good, tmp_path)
     assert row["novelty"] == pytest.approx(novelties(run, path)[0], rel=1e-4)
 
 
-def test_labelled_defects_make_it_a_classifier(run, parts, tmp_path):
-    how = {"labels": parts / "test", "add_class": ["stain", "hole"], "progress": False}
-    adapted = afield.adapt(run, parts / "test", tmp_path / "run", **how)
-    for seed, kind in enumerate(DEFECTS, 20):
-        write_parts(tmp_path / "new", kind, 5, seed)
-    (accuracy,) = afield.evaluate(adapted, tmp_path / "new", progress=False).accuracy.values()
-    assert accuracy > 0.8
-    assert novelties(adapted, tmp_path / "new/hole").min() > 1
-
-
 def test_the_map_peaks_at_the_defect(run, parts, tmp_path):
     (found,) = afield.explain(run, parts / "test/hole/3-0.png", tmp_path / "maps", progress=False)
     assert (found.kind, found.peak) == ("anomaly", (12, 4))

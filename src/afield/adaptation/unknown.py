@@ -6,7 +6,7 @@ import numpy as np
 
 from afield.adaptation.rules import Targets, choose_rule, spare_rows
 from afield.errors import AfieldError
-from afield.inference.metadata import ModelMetadata
+from afield.inference.metadata import ANOMALY, ModelMetadata
 from afield.inference.predictor import Predictor
 from afield.inference.site_classes import SiteClasses
 
@@ -50,4 +50,11 @@ def with_rule(
         novelty = np.where(spare, np.nan, novelty)
     known = metadata.known(labels)
     rule = choose_rule(probabilities, labels, groups, model.classes, targets, novelty, known)
+    reads_novelty = metadata.is_detector and not metadata.adapted
+    if reads_novelty and rule.max_novelty and not (rule.thresholds or targets.max_error):
+        # Its label must change where `unknown` does, just above the limit.
+        assert model.head is not None
+        logits = model.head(np.r_[np.zeros(model.num_features - 1), rule.max_novelty + 1e-5])
+        least = model.target.probabilities(logits)[model.classes.index(ANOMALY)]
+        rule = replace(rule, thresholds={ANOMALY: float(least)})
     return replace(metadata, rule=rule)

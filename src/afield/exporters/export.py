@@ -68,10 +68,10 @@ def export(
     folder = None if timm is None else OutputFolder(timm, "backbone", FILE_NAMES, **how)
     options["device"] = "cpu"
     model, written = load(run, **options), []
-    if int8 and model.metadata.is_detector:
+    if int8 and model.module.backbone.spec.coreset:
         raise AfieldError(
-            "An anomaly detector cannot be exported in int8, whose rounding would count as "
-            "novelty. Export it without --int8."
+            "An anomaly detector, adapted or not, cannot be exported in int8, whose rounding "
+            "would count as novelty. Export it without --int8."
         )
     if folder:
         timm_architecture(model.module.backbone.spec)  # Refuse before anything is written.
