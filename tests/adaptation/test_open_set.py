@@ -177,6 +177,7 @@ def test_a_label_that_the_model_lacks_is_an_error_without_the_flag(cli, trained,
     assert "No image is labelled pole" in cli(*start, data["known"], "--add-class", "pole").err
     assert "needs labelled" in cli(*start[:-1], "--add-class", "pole").err
     assert not (tmp_path / "run").exists()
+    assert cli(*start, data["all"], "--set", "data.drop=pole").code == 0
 
 
 @pytest.mark.parametrize(
