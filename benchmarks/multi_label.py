@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas
-from sklearn.linear_model import LogisticRegressionCV
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import StandardScaler
 
@@ -27,8 +28,9 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--source", type=int, default=800)
-    parser.add_argument("--test", type=int, default=800)
+    parser.add_argument("--test", type=int, default=500)
     parser.add_argument("--image-size", type=int, default=112)
+    parser.add_argument("--frozen", action="store_true", help="Leave out the fine-tuned run.")
     options = parser.parse_args()
     table = pandas.read_csv(options.data / "miml_labels_1.csv")
     table = table.sample(options.source + options.test, random_state=0)
@@ -38,10 +40,12 @@ def main() -> None:
 
     features = afield.embed(paths, image_size=options.image_size)
     features = StandardScaler().fit(features[:cut]).transform(features)
-    probe = OneVsRestClassifier(LogisticRegressionCV(scoring="neg_log_loss", max_iter=500))
+    penalties = {"C": [1e-3, 1e-2, 1e-1, 1]}
+    search = GridSearchCV(LogisticRegression(max_iter=500), penalties, scoring="neg_log_loss", cv=3)
+    probe = OneVsRestClassifier(search)
     scores = probe.fit(features[:cut], labels[:cut]).predict_proba(features[cut:])
     results = {"a logistic probe for each label": (scores, scores >= 0.5)}
-    for title, steps in (("`--steps 0`", 0), ("default", None)):
+    for title, steps in (("`--steps 0`", 0), ("default", None))[: 2 - options.frozen]:
         out = options.out / f"steps-{steps}"
         run = afield.train(data, "test", out, steps=steps, image_size=options.image_size)
         found = afield.load(run).predict(paths[cut:])
