@@ -348,3 +348,14 @@ def test_any_label_survives_a_csv_writer(labels):
             csv.writer(file).writerows([HEADER[:2], *(["a.png", label] for label in labels)])
         catalogue = catalogue_of(Path(folder, "m.csv"), exact_names=True, multi_label="never")
     assert set(catalogue.classes) == {unicodedata.normalize("NFC", label) for label in labels}
+
+
+def test_a_stray_byte_in_utf_8_is_shown_and_can_be_overruled(tmp_path):
+    make_tree(tmp_path, ["0.png", "1.png"])
+    text = "path,label,note\n0.png,café,\n1.png,tea,@\n"
+    table = write(tmp_path / "stray.csv", text.encode().replace(b"@", b"\x92"))
+    found = catalogue_of(table)
+    (note,) = (each.message for each in found.problems if "not Unicode" in each.message)
+    assert all(name in note for name in found.classes) and "data.encoding=utf-8" in note
+    assert catalogue_of(table, encoding="utf-8").classes == ("café", "tea")
+    assert catalogue_of(write(table, text.encode("utf-32"))).classes == ("café", "tea")
