@@ -171,7 +171,7 @@ def _costs(
     target, known = metadata.target, metadata.known(labels)
     (predicted, review), unknown = target.decide(logits), metadata.unknown(features)
     unknown = np.zeros(len(logits), bool) if unknown is None else unknown
-    review, known = review | unknown, known.reshape(len(logits), -1).any(axis=1)
+    review, known = review | unknown, np.asarray(known.reshape(len(logits), -1).any(axis=1))
 
     if (present := target.present(logits)) is None:
         present = predicted[:, None] == np.arange(len(target.classes))

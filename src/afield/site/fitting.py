@@ -85,7 +85,7 @@ class Snapshot:
     def learnable(self) -> np.ndarray:
         """Which answers a head can be fitted on: those that name one of the model's classes."""
         known = self.answers.labels >= 0
-        return known.any(axis=1) if known.ndim == 2 else known
+        return np.asarray(known.any(axis=1)) if known.ndim == 2 else known
 
     @property
     def labels_digest(self) -> str:
