@@ -116,4 +116,5 @@ class SiteClasses:
             Gaussians(*(arrays[f"{part}.{field.name}"] for field in fields(Gaussians)))
             for part in ("classes", "background")
         )
-        return cls(classes, arrays["centre"], background, arrays["scales"], arrays["of_rule"].any())
+        of_rule = bool(arrays["of_rule"].item())
+        return cls(classes, arrays["centre"], background, arrays["scales"], of_rule)
