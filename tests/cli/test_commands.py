@@ -42,7 +42,7 @@ def test_every_exported_name_resolves():
         ("train {data} --steps -1", "at least 0"),
         ("train {data} --device gpu", "Unknown device 'gpu'"),
         ("train {data} --backbone vit_micro --weights nowhere.pth", "nowhere.pth"),
-        ("train {data} --backbone vit_micro --out bad.toml", "Cannot write to bad.toml"),
+        ("train {data} --backbone vit_micro --out bad.toml", "bad.toml is a file"),
         ("evaluate nowhere {data}", "no model at nowhere"),
         ("evaluate {run} {data} --domain gray", "Did you mean 'grey'?"),
         ("predict {run} nowhere", "no file or folder nowhere"),
@@ -63,12 +63,13 @@ def test_bad_input_exits_2_with_one_message(
     assert not Path("runs").exists()
 
 
-def test_a_run_ends_with_a_table_and_a_command_that_works(cli, shapes, tmp_path):
-    result = cli("train", shapes, "--holdout", "grey", "--out", tmp_path / "my run", *TINY_FLAGS)
+def test_a_run_ends_with_a_table_and_a_command_that_works(cli, shapes, trained, tmp_path):
+    flags = [*TINY_FLAGS, "--weights", trained.path]  # A run at chance suggests nothing.
+    result = cli("train", shapes, "--holdout", "grey", "--out", tmp_path / "my run", *flags)
     assert "Step 4/4: loss" in result.err and "\x1b" not in result.err
     assert re.search(r"^ *held out +images .*\n(.*\n)? *grey +30 ", result.out, re.MULTILINE)
-    _, _, command, run, _, flag, _ = shlex.split(result.out.splitlines()[-1])
-    assert cli(command, run, shapes / "grey", flag, tmp_path / "next").code == 0
+    _, _, *command, run, _, flag, _ = shlex.split(result.out.splitlines()[-1])
+    assert cli(*command, run, shapes / "grey", flag, tmp_path / "next").code == 0
     assert "balanced" in cli("evaluate", run, shapes).out
 
 

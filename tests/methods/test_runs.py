@@ -87,10 +87,10 @@ def test_mixstyle_that_never_fires_is_erm_bit_for_bit(shapes, tmp_path):
     ("options", "reason"),
     [
         ({**TINY_CNN, "method": "sdvit"}, "needs a class token"),
-        ({**TINY_CNN, "stylize": "atfs"}, 'use stylize="mixstyle" or none'),
+        ({**TINY_CNN, "stylize": "atfs"}, "mixstyle or none"),
         ({"stylize": "mixstyle"}, "needs a timm CNN"),
         ({"method": "dann", "source": "red"}, "at least 2 source domains"),
-        ({"method": "coral", "batch_size": 1}, "`batch_size` of at least 2"),
+        ({"method": "coral", "batch_size": 1}, "--batch-size of at least 2"),
         ({"method": "irm", "recipe": "convtran"}, "pools the sources"),
         ({"method": "dadg", "source": ["red", "blue"]}, "at least 3 source domains"),
         ({"method": "miro", "backbone": torch.nn.Flatten(), "stylize": "none"}, "no stages or"),

@@ -184,8 +184,8 @@ def test_a_wrong_hash_is_refused_with_the_cure(publish, state, tmp_path):
 @pytest.mark.parametrize(
     ("name", "cure"),
     [
-        ("test_resnet", 'weights="FILE"'),
-        ("facebook/dinov2-small", 'backbone="FOLDER"'),
+        ("test_resnet", "--weights FILE"),
+        ("facebook/dinov2-small", "--backbone FOLDER"),
         ("restrn18", "Did you mean 'restran18'"),
         ("resnet18.a1_in1", "Did you mean 'resnet18.a1_in1k'"),
         ("./no/such/folder", "does not exist"),

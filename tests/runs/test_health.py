@@ -62,6 +62,6 @@ def test_a_rate_that_moves_nothing_is_named(trained, shapes, tmp_path, caplog):
 def test_going_on_with_fewer_classes_warns(trained, shapes, tmp_path, caplog):
     data = shutil.copytree(shapes, tmp_path / "data", ignore=shutil.ignore_patterns("dot"))
     train_tiny(shapes, tmp_path / "a", weights=trained, steps=0)
-    assert "never answer" not in caplog.text
+    assert "never predict" not in caplog.text
     train_tiny(data, tmp_path / "b", weights=trained, steps=0)
-    assert "knows 3 classes" in caplog.text and "never answer dot." in caplog.text
+    assert "knows 3 classes" in caplog.text and "never predict dot." in caplog.text

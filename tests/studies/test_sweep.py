@@ -111,7 +111,7 @@ def test_changed_data_is_refused(shapes, tmp_path):
         ("", '[compare]\nstylize = ["none", "atsf"]', "Did you mean 'atfs'?"),
         ("", '[compare]\nstylize = "tfs"', "must be a list"),
         ("", '[compare]\nstylize = ["none", "mixstyle"]', "needs a timm CNN"),
-        ("", "[search]\nstyle.rate = [0.5, 2]", "at most 1"),
+        ("", "[search]\naugment.flip = [0.5, 2]", "at most 1"),
         ("", "[search]\nmethod.irm_lambda = [1, 2]", "applies to no row"),
         ('baseline = "ERM"', TWO_ROWS, "Unknown baseline row"),
         ("seeds = 100000", TWO_ROWS, "over the limit"),
@@ -211,5 +211,5 @@ def test_domains_may_have_commas_and_brackets(tmp_path):
     run = train_tiny(data, tmp_path / "run", None, steps=0, config=tmp_path / "mine.toml")
     assert list(run.holdout_accuracy) == ["Leeds, UK"]
     plan = write_plan(tmp_path, data, 'protocol = "single-source"', 'source = "A"')
-    with pytest.raises(afield.AfieldError, match="Leave out --source"):
+    with pytest.raises(afield.AfieldError, match="Leave out `source`"):
         afield.sweep(plan, dry_run=True)

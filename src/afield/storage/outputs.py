@@ -122,7 +122,7 @@ class OutputFolder:
         self.names, self._inputs = list(names), _identities(inputs)
         with _writing_errors(self.path):
             _require_writable(self.path)
-            self._edited(self.names)
+            self._check()
 
     @classmethod
     def for_run(
@@ -186,6 +186,17 @@ class OutputFolder:
             _move(new / name, self.path / name)
         with suppress(AfieldError):
             self._write_record(digests)
+
+    def _check(self) -> None:
+        """Without the lock, so again if another writer has replaced the files meanwhile."""
+        while True:
+            record = self._record()
+            try:
+                self._edited(self.names)
+                return
+            except (AfieldError, OSError):
+                if self._record() == record:
+                    raise
 
     def _edited(self, names: Sequence[str]) -> list[str]:
         """The files to keep under another name. Raises unless the folder may be written."""

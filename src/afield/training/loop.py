@@ -126,16 +126,12 @@ class Trainer:
         if not self.history.records:
             self._evaluate(callbacks)
         step, validation = self._load_selected()
+        if steps and self.fits_head and self.settings.head.whiten and self.method.ends_in_head():
+            validation = self._refit(validation)
         if self.probe_accuracy is not None and validation.accuracy is not None:
-            accuracies, classes = (
-                (self.probe_accuracy, validation.accuracy),
-                self.method.task.num_classes,
-            )
-            require_no_collapse(*accuracies, self._validation_images, classes)
-        refits = steps and self.fits_head and self.settings.head.whiten
-        return step, self._refit(
-            validation
-        ) if refits and self.method.ends_in_head() else validation
+            images, classes = self._validation_images, self.method.task.num_classes
+            require_no_collapse(self.probe_accuracy, validation.accuracy, images, classes)
+        return step, validation
 
     def fall_back(self) -> int:
         """After a divergence, give the method the best weights so far, and return their step."""
