@@ -123,7 +123,7 @@ def _check(inputs: RunInputs, settings: Settings, folder: Path) -> None:
         prepared = prepare(inputs, settings, runtime)
         before = {name: each.clone() for name, each in prepared.method.named_parameters()}
         unbroken = fit(prepared)
-        _check_training(unbroken.method, before)
+        _check_training(prepared.method, before)
         resumed = None
         while resumed is None:
             resumed = _fit_a_stretch(prepare(inputs, settings, runtime), folder / "checkpoint.pt")

@@ -98,7 +98,8 @@ def choose_rule(
             "multi-label model a --recall or --false-alarms for each label that matters."
         )
     sample = _Sample(labels, groups, targets)
-    thresholds, floors = dict(targets.thresholds), {}
+    thresholds = dict(targets.thresholds)
+    floors: dict[str, float] = {}
     for goals, found, find, positive in (
         (targets.recall, thresholds, recall_threshold, True),
         (targets.false_alarms, floors, false_alarm_threshold, False),

@@ -81,6 +81,8 @@ def try_tuning(
         source_reference=None,
         adaptation={"tuned_on": int((~held_out).sum())},
     )
-    test, features = design | {"held_out": held_out}, np.vstack([table.features, others.features])
-    found = update(Source.of(tuned), moved, rows, labels, **test | {"seen": None})
+    test: dict[str, Any] = design | {"held_out": held_out}
+    features = np.vstack([table.features, others.features])
+    unseen: dict[str, Any] = test | {"seen": None}
+    found = update(Source.of(tuned), moved, rows, labels, **unseen)
     return Tuned(tuned, moved, found, update(source, features, rows, labels, **test))

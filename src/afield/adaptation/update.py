@@ -130,17 +130,21 @@ def update(
     right, sides = [target.correct(each, truth) for each in logits], truth
     if target.multi_label:
         images, columns = np.nonzero(known := truth >= 0)
-        right = [(target.present(each) == truth)[known] for each in logits]
+        right = [target.present(each)[known] == truth[known] for each in logits]
         sides, classes = 2 * columns + truth[known], 2 * classes
     design = sampling_weights(strata, rows[scored])[images] if is_fair else None
     sample = sides, classes, design, groups[rows[scored]][images]
-    scores = [*(balanced_accuracy(each, *sample) for each in right), paired_gain(*right, *sample)]
+    scores = [
+        *(balanced_accuracy(each, *sample) for each in right),
+        paired_gain(right[0], right[1], *sample),
+    ]
 
     testable = _testable(sides, sample[-1])
     doubt, harm = _why_unmeasured(testable, len(scored), is_fair, skipped), ""
     # With one label a class, a head that is tested without it says little of the head that has it.
     if testable >= max(2, len(np.unique(kinds)) / 2):
         harm = _harm(scores, logits, truth)
+    advice: Advice
     advice, reason = ("label more", doubt) if doubt else _advise(scores[2])
     if harm:
         advice, reason = "keep" if advice == "keep" else "label more", f"{harm} {doubt}".strip()

@@ -56,7 +56,7 @@ def write_page(
 
     def picture(index: int) -> dict[str, str | None]:
         name, is_file = catalogue.name(index), isinstance(catalogue.store, FileStore)
-        reading = {"intensity": how.intensity, "channels": how.channels}
+        reading: dict[str, Any] = {"intensity": how.intensity, "channels": how.channels}
         image = read_image(catalogue.source(index), min_size=side, name=name, **reading)
         image.thumbnail((side, side))
         return {

@@ -29,7 +29,8 @@ def explain(
     """
     if compare is None and len(images) > 1 and _is_run(images[0]):
         compare, *images = images
-    options = flags.given(locals()) | {"point": None if point is None else _parse_point(point)}
+    options = flags.given(locals())
+    options["point"] = None if point is None else _parse_point(point)
     from afield.interpret.explain import explain
 
     found = explain(**options)

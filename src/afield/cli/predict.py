@@ -47,7 +47,7 @@ def predict(
 
     if not any(map(os.path.lexists, images)):
         raise AfieldError(f"There is no file or folder {listing(images)}.")
-    target = output and files.predictions_file(output, [run, images], overwrite)
+    target = files.predictions_file(output, [run, images], overwrite) if output else None
     model, sources = load_with_images(run, images, set, device=device or "auto", method=method)
     novelty = novelty or model.metadata.is_detector
     has_rule, model_id = model.rule is not None, model.model_id if output or json else None

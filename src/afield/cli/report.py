@@ -33,7 +33,9 @@ def report(
             f"The format of {output} is not known. End its name in one of "
             f"{listing(_FORMAT_OF_SUFFIX)}, or pass --format."
         )
-    target = output and OutputFile(output, "a report", inputs=[folder], overwrite=overwrite)
+    target = (
+        OutputFile(output, "a report", inputs=[folder], overwrite=overwrite) if output else None
+    )
     result = report(folder, selection=selection, baseline=baseline, published=published)
     text = result.render(format.lower())
     drawn = result.save_plots(plots, overwrite=overwrite) if plots else ()

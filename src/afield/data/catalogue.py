@@ -212,7 +212,8 @@ def build_catalogue(
     rows["part"] = [entry.part for entry in entries]
     rows["group"] = [derive_seed(entry.group) | 1 if entry.group else 0 for entry in entries]
 
-    rows["label"], classes, marks = -1, [], None
+    rows["label"], marks = -1, None
+    classes: list[str] = []
     if multi_label:
         classes, marks = _marks(spellings, tidy if exact_names else name_key)
         for domain in range(len(domains)):
@@ -244,7 +245,7 @@ def build_catalogue(
 
 def label_text(marks: np.ndarray, classes: Sequence[str]) -> str:
     """One image's labels, such as `sea|?sunset`, from a 1, 0 or -1 for each class."""
-    names = (UNSURE * bool(marks[c] < 0) + classes[c] for c in np.flatnonzero(marks))
+    names = (UNSURE * bool(marks[c] < 0) + classes[c] for c in np.flatnonzero(marks).tolist())
     return SEVERAL.join(name for name in names if name != NO_LABELS) or NO_LABELS
 
 

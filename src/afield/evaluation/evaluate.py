@@ -66,7 +66,8 @@ def evaluate(
         overwrite: Write the report even if a file in `out` was edited. That file is kept.
         options: Those of `load`.
     """
-    if not (runs := list(run) if isinstance(run, list | tuple) else [run]):
+    runs: list[Any] = list(run) if isinstance(run, list | tuple) else [run]
+    if not runs:
         raise AfieldError("The list of models to evaluate is empty.")
     how: dict[str, Any] = {"inputs": [runs, data], "overwrite": overwrite}
     output = None if out is None else OutputFolder(out, "evaluation", _FILES, **how)

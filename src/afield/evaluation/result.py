@@ -226,7 +226,7 @@ def _scores(
     if len(np.unique(spelt)) > len(np.unique(truth)):  # To a detector, all defects are one class.
         spelt, spellings = truth, names
     sizes, hits = np.bincount(spelt), np.bincount(spelt, right)
-    recalls = {spellings[c]: float(hits[c] / sizes[c]) for c in np.flatnonzero(sizes)}
+    recalls = {spellings[c]: float(hits[c] / sizes[c]) for c in np.flatnonzero(sizes).tolist()}
     favourite = int(np.bincount(labels).argmax())
     given = labels[truth != favourite] == favourite
     return classification_scores(truth, labels, probabilities, groups, names, inflation) | {

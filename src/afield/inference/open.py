@@ -78,6 +78,8 @@ def load_with_images(
 
 def carried_columns(images: Iterable[Any]) -> list[str]:
     """The columns of the videos, and of all the manifests that `load_with_images` has read."""
-    rows = [each.entries[0].row or () for each in images if isinstance(each, Listing)]
+    rows: list[Iterable[str]] = [
+        each.entries[0].row or () for each in images if isinstance(each, Listing)
+    ]
     rows += [FRAME_COLUMNS for each in images if is_video(each)]
     return list(dict.fromkeys(name for row in rows for name in row))

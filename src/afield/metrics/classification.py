@@ -26,7 +26,7 @@ def classification_scores(
     overall = overall_estimates(truth, predicted, probabilities, numbers)
 
     def values(estimates: dict[str, Estimate | None]) -> dict[str, float | None]:
-        return {name: each and each.value for name, each in estimates.items()}
+        return {name: None if each is None else each.value for name, each in estimates.items()}
 
     def intervals(estimates: dict[str, Estimate | None]) -> dict[str, Any]:
         return {name: each and each.interval(inflation) for name, each in estimates.items()}

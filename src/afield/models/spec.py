@@ -36,5 +36,6 @@ class BackboneSpec:
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "BackboneSpec":
-        inputs = {name: tuple(document[name]) for name in ("mean", "std")}
-        return cls(**document | inputs | {"architecture": Architecture(**document["architecture"])})
+        inputs: dict[str, Any] = {name: tuple(document[name]) for name in ("mean", "std")}
+        inputs["architecture"] = Architecture(**document["architecture"])
+        return cls(**document | inputs)

@@ -20,7 +20,7 @@ def choose(run: Prepared, keeps_level: bool = False) -> tuple[Prepared, list[Cho
     settings, augment, head = run.settings, run.settings.augment, run.settings.head
     if not augment.check or not (run.schedule.steps or (head.fit and head.whiten and head.views)):
         return run, []
-    kinds = (COLOUR,) if keeps_level else ()
+    kinds: tuple[str, ...] = (COLOUR,) if keeps_level else ()
     # The head is fitted to the same views, so the feature cache makes the check nearly free.
     classes, seed = len(run.metadata.classes), settings.train.seed
     loader = replace(run.loader, labels=run.loader.strata)

@@ -120,7 +120,8 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         options["set"] = {"data.exact_names": True} | parse_assignments(self.set)
         options["set"]["data.multi_label"] = "always" if is_multi else "never"
         with tempfile.TemporaryDirectory() as scratch:
-            run = train(data, **options | {"out": out or Path(scratch, "run")})
+            options["out"] = out or Path(scratch, "run")
+            run = train(data, **options)
             model = run.load(
                 device=str(self.device or "auto"),
                 backbone=split_backbone(self.backbone)[1],

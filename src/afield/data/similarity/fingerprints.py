@@ -51,7 +51,7 @@ def content_digest(image: Image.Image, source: Any = None) -> int:
     digest = None
     if isinstance(source, str | os.PathLike):
         with suppress(OSError, ValueError), open_binary(source) as file:
-            digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
     digest = digest or hashlib.sha256(b"%d " % image.width + image.tobytes())
     return int.from_bytes(digest.digest()[:8]) | 1
 
