@@ -9,10 +9,10 @@ demo: $(READY)
 	$(BIN)/afield demo
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 # The tests against the lowest versions that pyproject.toml allows. TESTS narrows them.
 test-lowest: $(READY)

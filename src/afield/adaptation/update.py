@@ -130,7 +130,7 @@ def update(
     right, sides = [target.correct(each, truth) for each in logits], truth
     if target.multi_label:
         images, columns = np.nonzero(known := truth >= 0)
-        right = [target.present(each)[known] == truth[known] for each in logits]
+        right = [np.asarray(target.present(each) == truth)[known] for each in logits]
         sides, classes = 2 * columns + truth[known], 2 * classes
     design = sampling_weights(strata, rows[scored])[images] if is_fair else None
     sample = sides, classes, design, groups[rows[scored]][images]

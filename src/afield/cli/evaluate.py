@@ -58,7 +58,8 @@ def evaluate(
     options = flags.given(locals())
     from afield.evaluation.evaluate import evaluate
 
-    *runs, data = [options.pop("run"), options.pop("data"), *options.pop("more", ())]
+    runs = [options.pop("run"), options.pop("data"), *options.pop("more", ())]
+    data = runs.pop()
     runs += options.pop("compare", ())
     scores = evaluate(runs, data, notes=options.pop("note", None), **options)
     advice = None if require or scores.seen else _next_command(scores, quoted(run))
