@@ -150,24 +150,20 @@ def product_rate(dtype):
 
 
 def host_milliseconds(data, camera):
-    """The CPU time to make a batch of 96 for `vit_micro` at 8 pixels: in all, and in kernels."""
+    """The CPU time to make a batch of 96 for `vit_micro`. At 8 pixels, little of it is kernels'."""
     settings = {"augment.camera": camera, "train.device": "cpu", "train.eval_first": False}
-    stamps, profile = [], torch.profiler.profile()
+    stamps = []
 
     def instead_of_a_step(trainer, batch):
         trainer.done = 1
         stamps.append(time.thread_time())
-        if batch.step == 100:
-            profile.start()
-        if batch.step == 120:
-            profile.stop()
+        if batch.step == 200:
             raise KeyboardInterrupt
 
     stepless = patch.object(Trainer, "_step", instead_of_a_step)
     with TemporaryDirectory() as out, stepless, suppress(KeyboardInterrupt):
         train(data, out, "vit_micro", image_size=8, set=settings)
-    kernels = sum(each.self_cpu_time_total for each in profile.key_averages()) / 20
-    return 1e3 * median(np.diff(stamps[50:100])), kernels / 1e3
+    return 1e3 * median(np.diff(stamps[50:]))
 
 
 def write_photos(folder, size, each):
@@ -208,8 +204,7 @@ def main(scratch, data=None):
 
     few = write_photos(scratch / "few", (64, 64), 40)
     for camera in (False, True):
-        whole, kernels = host_milliseconds(few, camera)
-        print(f"a batch of 96, camera={camera}: {whole:.1f} ms, of which kernels {kernels:.1f}")
+        print(f"a batch of 96, camera={camera}: {host_milliseconds(few, camera):.1f} ms")
 
     photos = write_photos(scratch / "large", (4000, 3000), 3)
     compare("12-megapixel photos, seen before", plain, photos)

@@ -280,7 +280,7 @@ def test_an_exported_backbone_is_a_backbone_again(trained, tmp_path):
 
 def test_a_run_names_what_it_tunes_and_what_it_cannot_apply(cli, shapes, tmp_path):
     reference = transformers_repository(tmp_path / "siglip", "SiglipModel", PAIR).vision_model
-    settings = [word for key in RECIPE for word in ("--set", f"model.{key}={RECIPE[key]}")]
+    settings = "--set", "model.drop_patches=0.25"
     flags = "--backbone", tmp_path / "siglip", "--steps", 1, "--batch-size", 2, "--json"
     outcome = cli("train", shapes, "--holdout", "grey", "--out", tmp_path / "a", *flags, *settings)
     frozen = ("embeddings.", ".mlp.")
@@ -291,7 +291,8 @@ def test_a_run_names_what_it_tunes_and_what_it_cannot_apply(cli, shapes, tmp_pat
     )
     assert outcome.json["tuned_parameters"] == count and f"Tuning {count:,} of" in outcome.err
     assert {"model.pool", "model.drop_patches"} <= outcome.json["ignored_settings"].keys()
-    assert "model.drop_patches=0.5 (it trains on whole images)" in outcome.err
+    assert "model.drop_patches=0.25 (it trains on whole images)" in outcome.err
+    assert "model.pool" not in outcome.err  # The recipe set it, not the user.
 
     scores = afield.evaluate(tmp_path / "a", shapes, domain="grey", progress=False)
     assert scores.accuracy == outcome.json["holdout_accuracy"]

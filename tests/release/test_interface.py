@@ -31,6 +31,7 @@ def test_public_names_keep_their_signatures_and_attributes(release):
     now = describe_api(public_instances("run"))
     # Programs read an assessment's fields by name, and never build one.
     assert_announced(release["interface"]["api"] | {"Assessment": None}, now)
+    assert set(release["interface"]["api"].get("Assessment", ())) <= set(now["Assessment"])
 
 
 def test_methods_keep_their_settings_and_defaults(release, cli):

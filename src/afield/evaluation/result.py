@@ -70,7 +70,7 @@ class Evaluation:
     by_class: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict, repr=False)
     confusion: dict[str, dict[str, dict[str, int]]] = field(default_factory=dict, repr=False)
     review: dict[str, dict[str, Any] | None] = field(default_factory=dict)
-    average_precision: dict[str, float | None] | None = None
+    average_precision: dict[str, float | None] | None = field(default=None, kw_only=True)
     unknown: dict[str, dict[str, Any]] | None = field(default=None, kw_only=True)
     warnings: list[str] | None = None
     robustness: dict[str, Any] | None = None
