@@ -11,6 +11,7 @@ from afield.data.images.channels import Channels
 from afield.data.images.dicom import decode_dicom, dicom_extent
 from afield.data.images.formats import HEADER_BYTES, sniff_format, why_no_image
 from afield.data.images.intensity import Scaler
+from afield.data.images.slides import Slide, open_slide
 from afield.data.images.tiff import (
     NO_DATA_TAG,
     is_ordinary,
@@ -94,6 +95,13 @@ def decode(
         return Decoded(_decode_deep_colour(image, file, kind, scaler))
     image.load()
     return Decoded(image)
+
+
+def slide_in(file: BinaryIO, scaler: Scaler, channels: Channels = ()) -> Slide | None:
+    """The file as a `Slide`, if it is one to read in regions."""
+    file.seek(0)
+    is_tiff = sniff_format(file.read(HEADER_BYTES)) == "TIFF"
+    return open_slide(file, scaler, channels, MAX_PIXELS) if is_tiff else None
 
 
 def no_data_in(image: Image.Image, pixels: np.ndarray) -> np.ndarray | None:

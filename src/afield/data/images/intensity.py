@@ -84,6 +84,7 @@ class Scaler:
         ranges: The rule's measured ranges, if it has any.
         levels: Those of the image, if a rule for high bit depths has looked at it.
         warning: How the image departs from the measured range, to follow its name.
+        window: The values that became black and white.
     """
 
     def __init__(self, intensity: str, *, is_survey: bool = False) -> None:
@@ -91,6 +92,7 @@ class Scaler:
         self.ranges = self.rule if isinstance(self.rule, list) else []
         self.levels: Levels | None = None
         self.warning: str | None = None
+        self.window: Window | None = None
 
     def __call__(
         self,
@@ -119,6 +121,7 @@ class Scaler:
                 window, self.warning = _shared_window(rule, self.levels, sample, calibrated)
             else:
                 window = _own_window(self.levels, full, rule)
+        self.window = float(window[0]), float(window[1])
         result = to_8_bits(pixels, *window)
         if missing is not None:
             result[missing] = 0

@@ -51,7 +51,7 @@ def read_image(
     `name` is what messages call the image.
     `channels` are those to use as red, green and blue, counted from 1. A single one is grey.
     """
-    name = name or _name_of(source)
+    name = name or name_of(source)
     image, truncated = load_image(source, name, intensity, min_size, parse_channels(channels))
     if truncated:
         _warn_once(truncation_message(name))
@@ -82,7 +82,7 @@ def load_image(
 def read_levels(source: Any, channels: Channels = ()) -> Levels | None:
     """What `auto` would remove from an image by scaling it alone. None for an 8-bit picture."""
     scaler = Scaler(DEFAULT_INTENSITY, is_survey=True)
-    with unreadable_as_error(_name_of(source)):
+    with unreadable_as_error(name_of(source)):
         _to_8_bit_image(_decode_any(source, scaler, 1, channels).image, scaler)
     return scaler.levels
 
@@ -123,7 +123,8 @@ def open_binary(source: Any) -> Iterator[BinaryIO]:
         raise TypeError("an image is a path, bytes, a binary file, a PIL image, array or tensor")
 
 
-def _name_of(source: object) -> str:
+def name_of(source: object) -> str:
+    """What messages call an image."""
     if isinstance(source, str | os.PathLike):
         return os.fsdecode(source)
     name = getattr(source, "filename", None) or getattr(source, "name", None)

@@ -62,7 +62,7 @@ def open_stack(file: BinaryIO, channels: Channels = ()) -> Stack | None:
         series: Any = tiff.series[0]
         if _has_bands_last(series):
             return Stack([first], math.prod(series.shape[:-3]) - 1, series)
-        pages = [page.aspage() for page in _channel_pages(tiff, channels)]
+        pages = [page.aspage() for page in channel_pages(tiff, channels)]
         overviews = sum(len(level) for level in series.levels[1:] if not first.subifds)
         return Stack(pages, len(tiff.pages) - overviews - len(pages))
     except Exception:  # Pillow is tried next, and reports the error.
@@ -82,9 +82,9 @@ def _has_bands_last(series: Any) -> bool:
     return bands <= max(min(side - 1, _MOST_USUAL_BANDS), side // 2) or height == width != bands
 
 
-def _channel_pages(tiff: Any, channels: Channels) -> list[Any]:
+def channel_pages(tiff: Any, channels: Channels, level: int = 0) -> list[Any]:
     """The pages along the channel axis, at the first depth and time."""
-    series = tiff.series[0]
+    series = tiff.series[0].levels[level]
     first = series.keyframe
     if first.samplesperpixel > 1:
         return [series[0]]
@@ -126,29 +126,35 @@ def read_bands(stack: Stack, file: BinaryIO) -> np.ndarray | None:
     return joined * np.uint8(255) if joined.dtype == bool else joined
 
 
-def alpha_of(stack: Stack, bands: np.ndarray) -> np.ndarray | None:
-    """The last band in 8 bits, if it is transparency."""
+def alpha_of(stack: Stack, bands: np.ndarray, is_alpha: bool | None = None) -> np.ndarray | None:
+    """The last band in 8 bits, if it is transparency. `is_alpha` settles that for a region."""
     kinds = tuple(stack.pages[0].extrasamples)
-    if kinds not in ((_PREMULTIPLIED,), (_ALPHA,)):
+    if is_alpha is False or kinds not in ((_PREMULTIPLIED,), (_ALPHA,)):
         return None
     alpha = bands[..., -1]
     alpha = alpha if alpha.dtype == np.uint8 else to_8_bits(alpha, *full_range(alpha))
-    return alpha if kinds == (_PREMULTIPLIED,) or is_transparency(alpha) else None
+    return alpha if is_alpha or kinds == (_PREMULTIPLIED,) or is_transparency(alpha) else None
 
 
-def to_image(stack: Stack, bands: np.ndarray, scaler: Scaler, channels: Channels) -> Image.Image:
+def to_image(
+    stack: Stack,
+    bands: np.ndarray,
+    scaler: Scaler,
+    channels: Channels,
+    has_alpha: bool | None = None,
+) -> Image.Image:
     """The chosen bands in 8 bits, with the file's orientation and any transparency."""
     page = stack.pages[0]
-    alpha = None if channels else alpha_of(stack, bands)
+    alpha = None if channels else alpha_of(stack, bands, has_alpha)
     positions = chosen_positions(bands.shape[2] - (alpha is not None), channels)
-    colours = bands[..., positions]
+    colours = bands if positions == list(range(bands.shape[2])) else bands[..., positions]
     if colours.dtype != np.uint8:
         colours = scaler(colours, no_data(colours, page.tags.valueof(NO_DATA_TAG)))
     mode, pixels = "RGB", as_rgb(255 - colours if page.photometric == _WHITE_IS_ZERO else colours)
     if alpha is not None:
         is_premultiplied = page.extrasamples[0] == _PREMULTIPLIED
         mode, pixels = "RGBa" if is_premultiplied else "RGBA", np.dstack([pixels, alpha])
-    image = Image.frombytes(mode, stack.size, pixels.tobytes())
+    image = Image.frombytes(mode, (bands.shape[1], bands.shape[0]), pixels.tobytes())
     image.getexif()[ExifTags.Base.Orientation] = page.tags.valueof("Orientation", 1)
     return image
 
