@@ -29,7 +29,7 @@ def run(data, holdout, assignments, seed, images):
     settings = resolve_settings({"holdout": holdout, "seed": seed}, assignments=assignments)
     with start_runtime(settings.train, progress=False) as runtime:
         inputs = RunInputs.open(data, settings.data)
-        prepared, _ = choose(inputs, settings, prepare(inputs, settings, runtime))
+        prepared, _ = choose(prepare(inputs, settings, runtime))
         fitted = fit(prepared)
         (part,) = prepared.split.test.values()
         sample = {holdout: np.sort(np.random.default_rng(0).permutation(part)[:images])}
