@@ -7,6 +7,7 @@ from .audit.check import check as check
 from .config.options import setting as setting
 from .data.benchmarks.download import download as download
 from .data.images.read import read_image as read_image
+from .distillation.distill import distill as distill
 from .errors import AfieldError as AfieldError
 from .evaluation.evaluate import evaluate as evaluate
 from .evaluation.result import Evaluation as Evaluation

@@ -1,0 +1,1 @@
+"""`distill`: a small student that predicts as a teacher does."""
