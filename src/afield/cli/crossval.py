@@ -73,6 +73,6 @@ def crossval(
     if result.at_chance:
         print(printable(verdict(result.at_chance)))
     elif result.model:
-        print(f"Next: afield assess {quoted(result.model)} NEW-IMAGES... --out DIR")
+        print(f"Next: afield site init {quoted(result.model)} NEW-IMAGES... --out SITE")
     else:
         print("Next: the same command without --no-final trains a model on all the data.")

@@ -46,7 +46,7 @@ def train(
     from afield.runs.train import train
 
     run = train(**options)
-    print_run(run, json, f"afield assess {quoted(run.path)} NEW-IMAGES... --out DIR")
+    print_run(run, json, f"afield site init {quoted(run.path)} NEW-IMAGES... --out SITE")
 
 
 def print_run(run: "Run", as_json: bool, next_command: str) -> None:
