@@ -12,6 +12,9 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from afield.config.options import Assignments, parse_assignments
+from afield.config.sizes import (
+    height_width,
+)
 from afield.errors import listing, unknown_name
 from afield.inference.extract import evaluating
 from afield.inference.model_file import load_model, save_model
@@ -176,7 +179,7 @@ def _check_inference(prepared: Prepared, module: nn.Module | None, path: Path) -
     set_precision(method, "float32")
     save_model(path, method, prepared.metadata)
     loaded, _ = load_model(path, module, type(method))
-    images = torch.randn(4, 3, size, size)
+    images = torch.randn(4, 3, *height_width(size))
     with evaluating(method), evaluating(loaded):
         logits, again = method(images), method(images)
         reloaded, alone = loaded(images), loaded(images[:1])

@@ -96,7 +96,7 @@ def test_calibration_takes_out_the_mean_error():
 @pytest.mark.parametrize("side", [4, 5])
 def test_merging_follows_its_definition(side):
     tokens = np.random.default_rng(0).normal(size=(2, 2 + side**2, 6)).astype(np.float32)
-    merged = merge_tokens(op := Graph(), "x", "x", 2, side, fewer=5)
+    merged = merge_tokens(op := Graph(), "x", "x", 2, (side, side), fewer=5)
     found = run(op, merged[:2], x=tokens)
     for own, rows, (sizes,) in zip(tokens, *found, strict=True):
         black = [2 + i for i in range(side**2) if sum(divmod(i, side)) % 2 == 0]

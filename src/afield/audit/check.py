@@ -10,6 +10,10 @@ from afield.audit.manifest import write_manifest
 from afield.audit.report import DataReport
 from afield.audit.sheet import write_sheet
 from afield.config.options import Assignments
+from afield.config.sizes import (
+    ImageSize,
+    parse_size,
+)
 from afield.data.checks.screening import Screener, Screening, why_unusable
 from afield.data.images.levels import choose_intensity
 from afield.data.images.preprocess import Preprocessing
@@ -36,7 +40,7 @@ def check(
     deep: bool = False,
     page: PathLike | None = None,
     backbone: PathLike | None = None,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     device: str | None = None,
     overwrite: bool = False,
     progress: bool = True,
@@ -55,8 +59,8 @@ def check(
     settings = data_settings(set, "a check")
     if not deep and (page or backbone):
         raise AfieldError("--page and --backbone apply only with --deep. Add that.")
-    if image_size is not None and not 8 <= image_size <= 2048:
-        raise AfieldError(f"--image-size must be from 8 to 2048, not {image_size}.")
+    if image_size is not None:
+        image_size = parse_size(image_size, "--image-size")
     manifest_file = _output("manifest", manifest, ".csv", data, overwrite)
     sheet_file = _output("sheet", sheet, ".png", data, overwrite)
     page_file = _output("page", page, ".html", data, overwrite)

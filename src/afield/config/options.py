@@ -13,6 +13,10 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from afield.config.sizes import (
+    ImageSize,
+    parse_size,
+)
 from afield.errors import AfieldError, unknown_name
 
 Section = TypeVar("Section")
@@ -88,6 +92,8 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
     if origin in (types.UnionType, typing.Union):
         if is_unset(value):
             return None
+        if hint == ImageSize | None:
+            return parse_size(value, f"Setting {key}")
         return _convert(key, value, members[0])
     if origin is Literal:
         word = str(value).strip().lower()

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter
 
+from afield.config.sizes import (
+    size_of,
+)
 from afield.data.images.preprocess import resize
 from afield.data.loading.threads import chunks, or_error
 from afield.inference.image_set import ImageSet
@@ -19,7 +22,7 @@ LEVELS = ("mild", "strong")
 
 def _blur(pixels: np.ndarray, amount: float, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(
-        Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(amount * len(pixels)))
+        Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(amount * min(pixels.shape[:2])))
     )
 
 
@@ -35,9 +38,10 @@ def _colour(pixels: np.ndarray, amount: float, rng: np.random.Generator) -> np.n
 
 def _scale(pixels: np.ndarray, factor: float, rng: np.random.Generator) -> np.ndarray:
     """Everything is smaller, and the edge is repeated around it."""
-    small = np.asarray(resize(Image.fromarray(pixels), max(1, round(factor * len(pixels)))))
-    spare = len(pixels) - len(small)
-    return np.pad(small, [(spare // 2, spare - spare // 2)] * 2 + [(0, 0)], mode="edge")
+    height, width = (max(1, round(factor * side)) for side in pixels.shape[:2])
+    small = np.asarray(resize(Image.fromarray(pixels), size_of(width, height)))
+    spare = np.subtract(pixels.shape, small.shape)
+    return np.pad(small, np.c_[spare // 2, spare - spare // 2], mode="edge")
 
 
 _CORRUPTIONS = {

@@ -6,6 +6,10 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
+from afield.config.sizes import (
+    ImageSize,
+    height_width,
+)
 from afield.errors import AfieldError
 from afield.exporters.traced import quantize, trace
 from afield.exporters.vit import is_plain_vit, write_vit
@@ -51,12 +55,12 @@ def require_exportable(model: Classifier) -> None:
         raise AfieldError("This model is over 2 GB, which one ONNX file cannot hold. Use --timm.")
 
 
-def _resize(op: Graph, size: int) -> None:
+def _resize(op: Graph, size: ImageSize) -> None:
     """Pillow's bilinear resizing: antialiased, across and then down, each time to whole bytes."""
 
     def along(axis: int, source: str, output: str = "") -> str:
         before, after = op("Shape", source, end=axis), op("Shape", source, start=axis + 1)
-        sizes = op("Concat", before, [size], after, axis=0)
+        sizes = op("Concat", before, [height_width(size)[axis - 2]], after, axis=0)
         exact = op("Resize", source, "", "", sizes, mode="linear", antialias=1, exclude_outside=1)
         return op("Floor", op("Add", exact, 0.5), output=output)
 

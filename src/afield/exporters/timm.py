@@ -6,10 +6,13 @@ import safetensors.torch
 import timm
 import torch
 
+from afield.config.sizes import (
+    height_width,
+)
 from afield.errors import AfieldError, first_line
 from afield.files import write_json
 from afield.inference.backends.torch import Classifier
-from afield.models.families import layer_arguments
+from afield.models.families import layer_arguments, timm_size
 from afield.models.spec import BackboneSpec
 from afield.storage.outputs import OutputFolder
 
@@ -25,7 +28,7 @@ def export_timm(model: Classifier, output: OutputFolder) -> float:
     backbone = model.module.backbone
     spec, weights = backbone.spec, backbone.network.state_dict()
     name, arguments = timm_architecture(spec)
-    images = torch.randn(2, 3, spec.image_size, spec.image_size, generator=torch.Generator())
+    images = torch.randn(2, 3, *height_width(spec.image_size), generator=torch.Generator())
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             network = timm.create_model(name, num_classes=0, **arguments).eval()
@@ -44,7 +47,7 @@ def export_timm(model: Classifier, output: OutputFolder) -> float:
         )
     defaults = {key: network.pretrained_cfg.get(key) for key in ("first_conv", "classifier")}  # type: ignore[union-attr,operator]
     preprocessing = {
-        "input_size": [3, spec.image_size, spec.image_size],
+        "input_size": [3, *height_width(spec.image_size)],
         "fixed_input_size": "img_size" in arguments,
         "mean": spec.mean,
         "std": spec.std,
@@ -69,12 +72,12 @@ def timm_architecture(spec: BackboneSpec) -> tuple[str, dict[str, Any]]:
         config = timm.get_pretrained_cfg(given["name"], allow_unregistered=True)
         resized = config and config.fixed_input_size and config.input_size[-1] != spec.image_size
         stated = given.get("model_args", {})
-        size = {"img_size": spec.image_size} if resized or "img_size" in stated else {}
+        size = {"img_size": timm_size(spec.image_size)} if resized or "img_size" in stated else {}
         return given["name"].partition(".")[0], layer_arguments(stated) | size
     if family != "vit":
         raise AfieldError(
             f"timm has no architecture for {spec.name}. Export it to ONNX, or build it with "
-            f"afield.create_model(NAME, 0, weights=RUN, image_size={spec.image_size})."
+            f"afield.create_model(NAME, 0, weights=RUN, image_size={spec.image_size!r})."
         )
     bases = {
         "distilled": "deit_base_distilled_patch16_224",
@@ -83,7 +86,7 @@ def timm_architecture(spec: BackboneSpec) -> tuple[str, dict[str, Any]]:
     }
     base = next((name for trait, name in bases.items() if given.get(trait)), "vit_base_patch16_224")
     return base, {
-        "img_size": spec.image_size,
+        "img_size": timm_size(spec.image_size),
         "patch_size": given["patch_size"],
         "embed_dim": given["width"],
         "depth": given["depth"],

@@ -14,6 +14,9 @@ import torch
 from onnx import ModelProto, numpy_helper
 from torch import Tensor, nn
 
+from afield.config.sizes import (
+    height_width,
+)
 from afield.errors import AfieldError, first_line
 from afield.exporters.int8 import Quantized
 from afield.inference.onnx_graph import OPSET, Graph
@@ -48,7 +51,7 @@ def trace(model: ClassifierModule, pixels: str) -> ModelProto:
         with _hushed():
             program: Any = torch.onnx.export(
                 _FromPixels(model).eval(),
-                (torch.zeros(2, 3, spec.image_size, spec.image_size),),
+                (torch.zeros(2, 3, *height_width(spec.image_size)),),
                 input_names=[pixels],
                 output_names=["logits", "features"],
                 dynamic_shapes=({0: "batch"},),

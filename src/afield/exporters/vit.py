@@ -16,6 +16,9 @@ from timm.layers.activations import QuickGELU
 from timm.models.vision_transformer import Block, LayerScale, VisionTransformer
 from torch import Tensor, nn
 
+from afield.config.sizes import (
+    width_height,
+)
 from afield.exporters.int8 import Inputs, Quantized
 from afield.inference.onnx_graph import ONNXRUNTIME, Graph
 from afield.models.classifier import ClassifierModule
@@ -51,7 +54,9 @@ def is_plain_vit(model: ClassifierModule) -> bool:
         and model.backbone.spec.pool in ("native", "token+mean")
         and vit.pos_embed is not None
         and not (vit.dynamic_img_size or vit.patch_embed.dynamic_img_pad)
-        and model.backbone.spec.image_size % vit.patch_embed.patch_size[0] == 0
+        and not any(
+            np.mod(width_height(model.backbone.spec.image_size), vit.patch_embed.patch_size[0])
+        )
         and vit.patch_embed.patch_size[0] == vit.patch_embed.patch_size[1]
     )
 
@@ -66,15 +71,16 @@ class _Writer:
         self.op, self.model, self.int8 = op, model, int8
         self.vit, self.spec = model.backbone.network, model.backbone.spec
         self.width, self.prefix = self.vit.embed_dim, self.vit.num_prefix_tokens
-        self.side = self.spec.image_size // self.vit.patch_embed.patch_size[0]
-        self.count = self.prefix + self.side**2
+        self.grid = self.vit.patch_embed.grid_size
+        self.patches = self.grid[0] * self.grid[1]
+        self.count = self.prefix + self.patches
         self.basis = _rotation(self.width) if int8 else None
         self.sizes = ""  # Once tokens are merged, how many patches each stands for.
 
     def write(self, pixels: str) -> None:
         tokens = self._embed(pixels)
         *blocks, last = self.vit.blocks
-        merges = self.int8 and self.side**2 >= _LEAST_PATCHES_TO_MERGE
+        merges = self.int8 and self.patches >= _LEAST_PATCHES_TO_MERGE
         for done, block in enumerate(blocks, 1):
             tokens = self._block(block, tokens)
             if merges and done == round(_MERGE_AT * len(self.vit.blocks)):
@@ -89,7 +95,7 @@ class _Writer:
 
     def _embed(self, pixels: str) -> str:
         """Tokens as rows: the images' tokens one after another, × width."""
-        op, vit, side, width = self.op, self.vit, self.side, self.width
+        op, vit, (rows, columns), width = self.op, self.vit, self.grid, self.width
         patch, projection = vit.patch_embed.patch_size[0], vit.patch_embed.proj
         mean, std = (
             255 * np.repeat(each, patch**2).astype(np.float32)
@@ -105,9 +111,9 @@ class _Writer:
         if not has_norm:
             weights, offsets = self._rotated(weights), self._rotated(offsets)
 
-        grid = op("Reshape", pixels, [-1, 3, side, patch, side, patch])
+        grid = op("Reshape", pixels, [-1, 3, rows, patch, columns, patch])
         grid = op("Transpose", grid, perm=[0, 2, 4, 1, 3, 5])
-        patches = op("Sub", op("Reshape", grid, [-1, side**2, len(mean)]), mean)
+        patches = op("Sub", op("Reshape", grid, [-1, self.patches, len(mean)]), mean)
         padded = op("Pad", op("MatMul", patches, weights), [0, self.prefix, 0, 0, 0, 0])
         tokens = op("Reshape", op("Add", padded, offsets), [-1, width])
         if has_norm:
@@ -157,15 +163,15 @@ class _Writer:
         if self.spec.pool == "native":
             return op("Unsqueeze", self._normalised(self._block(block, tokens, True), norm), [1])
         weights = np.zeros((2, self.count))
-        weights[0, 0], weights[1, self.prefix :] = 1, 1 / self.side**2
+        weights[0, 0], weights[1, self.prefix :] = 1, 1 / self.patches
         normal = self._by_image(self._normalised(self._block(block, tokens), norm))
         return op("MatMul", op("Mul", weights, self.sizes) if self.sizes else weights, normal)
 
     def _merge(self, tokens: str) -> str:
         metric = self._by_image(self._normalised(tokens, self.vit.norm))
-        fewer = int(_MERGED_FRACTION * self.side**2)
+        fewer = int(_MERGED_FRACTION * self.patches)
         merged, self.sizes, self.count = merge_tokens(
-            self.op, self._by_image(tokens), metric, self.prefix, self.side, fewer
+            self.op, self._by_image(tokens), metric, self.prefix, self.grid, fewer
         )
         return self.op("Reshape", merged, [-1, self.width])
 
@@ -245,17 +251,18 @@ class Merged(NamedTuple):
     length: int
 
 
-def merge_tokens(op: Graph, tokens: str, metric: str, prefix: int, side: int, fewer: int) -> Merged:
+def merge_tokens(
+    op: Graph, tokens: str, metric: str, prefix: int, grid: tuple[int, int], fewer: int
+) -> Merged:
     """Merge `fewer` patches of each image into others. The `prefix` tokens stay first.
 
     The grid's black squares each choose the most alike white one, and the best matches are merged.
 
     Args:
-        tokens: batch × (prefix + side²) × width.
+        tokens: batch × (prefix + rows × columns) × width.
         metric: The same tokens at equal length, so that their products say how alike they are.
     """
-    patches = np.arange(side**2)
-    is_black = (patches + (1 - side % 2) * (patches // side)) % 2 == 0
+    patches, is_black = np.arange(grid[0] * grid[1]), np.indices(grid).sum(axis=0).ravel() % 2 == 0
     black, white = prefix + patches[is_black], prefix + patches[~is_black]
 
     def rows(source: str, which: np.ndarray) -> str:

@@ -6,6 +6,9 @@ import numpy as np
 import torch
 
 from afield.config.options import Assignments, build_section
+from afield.config.sizes import (
+    ImageSize,
+)
 from afield.data.settings import DataSettings, data_settings
 from afield.files import PathLike
 from afield.inference.backends.torch import Classifier
@@ -24,7 +27,7 @@ def embed(
     *,
     backbone: PathLike | None = None,
     weights: PathLike | None = None,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     device: str | None = None,
     set: Assignments = None,
     progress: bool = True,
@@ -51,7 +54,7 @@ def feature_extractor(
     settings: DataSettings,
     backbone: PathLike | None = None,
     weights: PathLike | None = None,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     device: str | None = None,
 ) -> Classifier:
     """A backbone as a model whose head is not to be used."""

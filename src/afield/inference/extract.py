@@ -12,6 +12,9 @@ import timm
 import torch
 from torch import Tensor, nn
 
+from afield.config.sizes import (
+    area,
+)
 from afield.inference.cache import FeatureCache, cache_limit
 from afield.inference.predictor import Batches, Tag
 from afield.models.classifier import ClassifierModule
@@ -71,7 +74,7 @@ def scoring_order(model: ClassifierModule, count: int) -> tuple[Sequence[int], i
         return stream("batch mates").permutation(count).tolist(), 64
     on_cuda = _device_of(model).type == "cuda"
     pixels, most = (_PIXELS_ON_GPU, 512) if on_cuda else (_PIXELS_ON_CPU, 32)
-    return range(count), min(most, max(2, pixels // model.backbone.spec.image_size**2))
+    return range(count), min(most, max(2, pixels // area(model.backbone.spec.image_size)))
 
 
 @contextmanager

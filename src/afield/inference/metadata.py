@@ -6,6 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from afield.config.sizes import (
+    ImageSize,
+)
 from afield.data.images.preprocess import Preprocessing
 from afield.data.similarity.seen import SeenImages
 from afield.inference.novelty import FeatureStatistics
@@ -97,7 +100,7 @@ class ModelMetadata:
             return None
         return ~(np.asarray(self.novelty(features)) <= self.rule.max_novelty)
 
-    def preprocessing(self, image_size: int) -> Preprocessing:
+    def preprocessing(self, image_size: ImageSize) -> Preprocessing:
         return Preprocessing(image_size, self.intensity, self.channels)
 
     def to_json(self) -> dict[str, Any]:

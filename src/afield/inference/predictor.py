@@ -14,6 +14,9 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 
 from afield.config.options import Assignments, parse_assignments
+from afield.config.sizes import (
+    ImageSize,
+)
 from afield.data.catalogue import Columns
 from afield.data.images.read import UnreadableImageError
 from afield.data.images.video import is_video, read_frames
@@ -77,13 +80,13 @@ class Predictor(ABC):
     _batches_ahead = 0
 
     def __init__(
-        self, metadata: ModelMetadata, image_size: int, num_features: int, path: Path | None
+        self, metadata: ModelMetadata, image_size: ImageSize, num_features: int, path: Path | None
     ) -> None:
         self.path, self.num_features = path, num_features
         self._id: str | None = None
         self._adopt(metadata, image_size)
 
-    def _adopt(self, metadata: ModelMetadata, image_size: int) -> None:
+    def _adopt(self, metadata: ModelMetadata, image_size: ImageSize) -> None:
         self.metadata = metadata
         self.classes, self.sources = list(metadata.classes), list(metadata.sources)
         self.temperature, self.rule = metadata.temperature, metadata.rule

@@ -12,6 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from afield.config.sizes import (
+    ImageSize,
+    grid_of,
+    size_of,
+)
 from afield.errors import AfieldError, require_known_format
 from afield.files import atomic_path
 
@@ -27,12 +32,12 @@ class Decoder:
 
     maps: list[Tensor]
 
-    def __call__(self, tokens: Tensor, block: int) -> Tensor:
-        """From batch × places × channels to images from 0 to 1."""
+    def __call__(self, tokens: Tensor, block: int, size: ImageSize = 1) -> Tensor:
+        """From batch × places × channels to images from 0 to 1, of the shape of `size`."""
         patches = _with_ones(tokens.cpu()) @ self.maps[block]
-        side = math.isqrt(tokens.shape[1])
+        grid = grid_of(tokens.shape[1], size)
         patch = math.isqrt(patches.shape[-1] // 3)
-        return F.pixel_shuffle(patches.mT.unflatten(-1, (side, side)), patch)
+        return F.pixel_shuffle(patches.mT.unflatten(-1, grid), patch)
 
 
 def fit_decoder(batches: Iterable[tuple[Sequence[Tensor], Tensor]]) -> Decoder:
@@ -42,7 +47,7 @@ def fit_decoder(batches: Iterable[tuple[Sequence[Tensor], Tensor]]) -> Decoder:
     for by_block, images in batches:
         for block, tokens in enumerate(by_block):
             inputs = _with_ones(tokens.cpu()).flatten(0, 1).double()
-            patches = _patches(images, math.isqrt(tokens.shape[1])).double()
+            patches = _patches(images, tokens.shape[1]).double()
             grams[block] = grams.get(block, 0) + inputs.T @ inputs
             products[block] = products.get(block, 0) + inputs.T @ patches
     return Decoder([_solve(grams[block], products[block]) for block in grams])
@@ -52,9 +57,12 @@ def _with_ones(tokens: Tensor) -> Tensor:
     return F.pad(tokens.float(), (0, 1), value=1)
 
 
-def _patches(images: Tensor, side: int) -> Tensor:
-    patch = math.ceil(PICTURE_SIDE / side)
-    resized = F.interpolate(images, side * patch, mode="bilinear", antialias=True)
+def _patches(images: Tensor, count: int) -> Tensor:
+    patch = math.ceil(PICTURE_SIDE / math.sqrt(count))
+    rows, columns = grid_of(count, size_of(images.shape[-1], images.shape[-2]))
+    resized = F.interpolate(
+        images, (rows * patch, columns * patch), mode="bilinear", antialias=True
+    )
     return F.pixel_unshuffle(resized, patch).permute(0, 2, 3, 1).flatten(0, 2)
 
 

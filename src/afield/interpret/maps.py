@@ -1,6 +1,5 @@
 """Attention maps and Grad-CAM, as coarse grids over the whole image."""
 
-import math
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from afield.config.sizes import grid_of
 from afield.errors import AfieldError
 from afield.inference.extract import evaluating
 from afield.models.classifier import ClassifierModule
@@ -77,13 +77,13 @@ def _attention(
         model(image)
 
     prefix = layout.prefix_tokens
-    side, token = math.isqrt(probe.tokens - prefix), 0
+    (rows, columns), token = grid_of(probe.tokens - prefix, model.backbone.spec.image_size), 0
     if point is not None:
-        column, row = (min(int(fraction * side), side - 1) for fraction in point)
-        token = prefix + row * side + column
+        column, row = (min(int(x * n), n - 1) for x, n in zip(point, (columns, rows), strict=True))
+        token = prefix + row * columns + column
     mask = getattr(layout.owner, "attention_mask", None)
     paid = probe.attention_of(token, None if mask is None else mask[token])
-    return paid[0, prefix:].reshape(side, side).cpu().numpy()
+    return paid[0, prefix:].reshape(rows, columns).cpu().numpy()
 
 
 def _activation(model: ClassifierModule, image: Tensor, label: int) -> np.ndarray:
@@ -121,8 +121,8 @@ def _spatial_layers(model: ClassifierModule) -> list[tuple[nn.Module, Any]]:
         return maps.permute(0, 3, 1, 2) if maps.ndim == 4 and channels_last else from_maps(maps)
 
     def from_tokens(tokens: Tensor) -> Tensor | None:
-        side = math.isqrt(tokens.shape[1] - (layout.prefix_tokens if layout else 0))
-        return tokens[:, -side * side :].mT.unflatten(-1, (side, side))
+        patches = tokens[:, layout.prefix_tokens if layout else 0 :]
+        return patches.mT.unflatten(-1, grid_of(patches.shape[1], backbone.spec.image_size))
 
     layers: list[tuple[nn.Module, Any]] = [(backbone.before_pooling, from_last_maps)]
     if layout and len(layout.blocks) > 1:  # The last block's patches may never reach the head.

@@ -13,6 +13,11 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from afield.config.sizes import (
+    area,
+    scaled,
+    width_height,
+)
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.threads import chunks
@@ -37,7 +42,6 @@ log = logging.getLogger(__name__)
 
 # Strong colour changes, so that the decoder must read colour from the tokens.
 _VARIED = AugmentSettings(min_area=0.4, flip=0.5, hue=0.5)
-_CELL = PICTURE_SIDE
 _MOST_RANDOM_BLOCKS = 4
 _NAMES = {"all": "all", "random": "random half", "high": "top half"}
 
@@ -140,8 +144,9 @@ def _variations(how: Preprocessing, sources: list[Any], count: int) -> Iterator[
     rng = stream("decoder", "augment")
     for place in np.resize(rng.permutation(len(sources)), count):
         with suppress(UnreadableImageError):
-            pixels = torch.tensor(replace(how, size=2 * how.size)(sources[place]))
-            (view,) = augment(pixels[None], np.ones(1), draw(rng, 1), how.size, _VARIED)
+            pixels = torch.tensor(replace(how, size=scaled(how.size, 2))(sources[place]))
+            aspect = np.array([pixels.shape[1] / len(pixels)])
+            (view,) = augment(pixels[None], aspect, draw(rng, 1), how.size, _VARIED)
             yield (255 * view).round().byte().permute(1, 2, 0).numpy()
 
 
@@ -152,13 +157,15 @@ def style_sheet(
     partner: tuple[Image.Image, Tensor],
 ) -> Image.Image:
     """Draw the sheet. `image` and `partner` are each a picture and its model input."""
-    rng = stream("restyle")
+    rng, shape = stream("restyle"), reader.spec.image_size
+    width, height = (round(x * PICTURE_SIDE / area(shape) ** 0.5) for x in width_height(shape))
+    size = width, height
     counts = range(1, min(reader.depth, _MOST_RANDOM_BLOCKS) + 1) if reader.depth > 1 else ()
     drawn = [tuple(sorted(rng.permutation(reader.depth)[:count].tolist())) for count in counts]
     single = [(block,) for block in range(reader.depth)]
 
     def decoded(tokens: Tensor, block: int) -> Image.Image:
-        return _picture(decode(tokens[None], block)[0])
+        return _picture(decode(tokens[None], block, shape)[0], size)
 
     def row(block_sets: Sequence[tuple[int, ...]], select: str) -> list[tuple[str, Image.Image]]:
         variants = [Variant(blocks, select) for blocks in block_sets]
@@ -171,7 +178,6 @@ def style_sheet(
             for variant, own, grids in zip(variants, tokens, marks, strict=True)
         ]
 
-    size = _CELL, _CELL
     head = [("image", image[0].resize(size)), ("partner", partner[0].resize(size))]
     plain = [
         (f"{block + 1}: plain", decoded(tokens[0], block))
@@ -181,16 +187,16 @@ def style_sheet(
     return sheet([head, plain, *rows])
 
 
-def _picture(pixels: Tensor) -> Image.Image:
+def _picture(pixels: Tensor, size: tuple[int, int]) -> Image.Image:
     array = (255 * pixels.clamp(0, 1)).round().byte().permute(1, 2, 0).cpu().numpy()
-    return Image.fromarray(array).resize((_CELL, _CELL), Image.Resampling.BICUBIC)
+    return Image.fromarray(array).resize(size, Image.Resampling.BICUBIC)
 
 
 def _marked(picture: Image.Image, grids: Sequence[np.ndarray]) -> Image.Image:
     """A dot on each token that was stylized, the stronger the more blocks chose it."""
     draw = ImageDraw.Draw(picture, "RGBA")
     for grid in grids:
-        step = _CELL / len(grid)
+        step = picture.height / len(grid)
         for row, column in np.argwhere(grid):
             centre = (column + 0.5) * step, (row + 0.5) * step
             draw.circle(centre, min(1.2, step / 9), fill=(255, 0, 200, 90 + 140 // len(grids)))

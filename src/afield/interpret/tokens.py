@@ -11,6 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from afield.config.sizes import (
+    ImageSize,
+    area,
+    grid_of,
+    height_width,
+    scaled,
+    size_of,
+    width_height,
+)
 from afield.errors import AfieldError
 from afield.inference.extract import evaluating
 from afield.models.classifier import ClassifierModule
@@ -45,11 +54,15 @@ class TokenReader:
     def __init__(self, model: ClassifierModule) -> None:
         self._use(model)
         blank = torch.zeros(
-            1, 3, *[self.spec.image_size] * 2, device=next(model.parameters()).device
+            1, 3, *height_width(self.spec.image_size), device=next(model.parameters()).device
         )
-        side = math.isqrt(self.plain(blank)[-1].shape[1])
-        size = min(self.spec.image_size * _GRID // side, _LARGEST_INPUT)
-        if size > self.spec.image_size:
+        own, count = self.spec.image_size, self.plain(blank)[-1].shape[1]
+        grid, scale = grid_of(count, own), _GRID / math.sqrt(count)
+        sides = zip(width_height(own), grid[::-1], strict=True)
+        size = size_of(*(side * round(scale * patches) // patches for side, patches in sides))
+        if area(size) > _LARGEST_INPUT**2:
+            size = scaled(own, _LARGEST_INPUT / math.sqrt(area(own)) - 1e-9)
+        if area(size) > area(own):
             with suppress(AfieldError):  # A user's own module, or ARM's wider input.
                 self._use(_enlarged(model, size))
 
@@ -116,22 +129,24 @@ class TokenReader:
             scores = self.layout.probes[index].take_scores(states)
             chosen["high"] = split_by_score(scores, prefix, 0.5)[0]
         mask = tokens.new_zeros(tokens.shape[:2], dtype=torch.bool)
-        side = math.isqrt(tokens.shape[1] - prefix)
+        grid = grid_of(tokens.shape[1] - prefix, self.spec.image_size)
         for row, variant in enumerate(variants):
             if index in variant.blocks:
                 mask[row, chosen[variant.select][row] if variant.select != "all" else ...] = True
-                marks[row].append(mask[row, prefix:].view(side, side).cpu().numpy())
+                marks[row].append(mask[row, prefix:].view(grid).cpu().numpy())
         last = torch.full((len(tokens),), len(tokens) - 1, device=tokens.device)
         mixed = mix_styles(tokens, Pairing(last, tokens.new_zeros(len(tokens))))
         states = torch.where(mask.unsqueeze(-1), mixed, tokens).reshape(states.shape)
         return (states, *output[1:]) if isinstance(output, tuple) else states
 
 
-def _enlarged(model: ClassifierModule, size: int) -> ClassifierModule:
+def _enlarged(model: ClassifierModule, size: ImageSize) -> ClassifierModule:
     with torch.random.fork_rng(devices=[]):
         backbone = rebuild_backbone(replace(model.backbone.spec, image_size=size))
         weights = {name: each.cpu() for name, each in model.backbone.network.state_dict().items()}
-        load_weights(backbone.network, weights, "of this model")
+        load_weights(
+            backbone.network, weights, "of this model", (model.backbone.spec.image_size, size)
+        )
         return ClassifierModule(backbone, 1).to(next(model.parameters()).device)
 
 

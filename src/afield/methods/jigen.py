@@ -71,15 +71,15 @@ def distant_permutations(count: int) -> np.ndarray:
 
 
 def cut(images: Tensor) -> Tensor:
-    """batch × 9 × 3 × side × side, row by row. A border that is left over stays out."""
-    side = images.shape[-1] // 3
-    grid = images[..., : 3 * side, : 3 * side].unflatten(3, (3, side)).unflatten(2, (3, side))
+    """batch × 9 × 3 × height × width, row by row. A border that is left over stays out."""
+    height, width = (side // 3 for side in images.shape[-2:])
+    grid = images[..., : 3 * height, : 3 * width].unflatten(3, (3, -1)).unflatten(2, (3, -1))
     return grid.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
 
 
 def pasted(tiles: Tensor, images: Tensor) -> Tensor:
     """A copy of the images with these tiles in place of their own."""
     joined = tiles.unflatten(1, (3, 3)).permute(0, 3, 1, 4, 2, 5).flatten(4, 5).flatten(2, 3)
-    images, size = images.clone(), joined.shape[-1]
-    images[..., :size, :size] = joined
+    images, (height, width) = images.clone(), joined.shape[-2:]
+    images[..., :height, :width] = joined
     return images

@@ -32,6 +32,7 @@ class Backbone(nn.Module):
         fresh: Names of the network's parameters that no pretrained weights filled.
         ignored: By key, the settings that cannot apply to the network, and what happens instead.
         trainable: Names of the parameters that `model.tune` trains.
+        patch_size: The side of a ViT's patches, in a backbone that a run starts from.
         autocast_dtype: The lower precision that the trainer has asked for, if any.
     """
 
@@ -48,6 +49,7 @@ class Backbone(nn.Module):
         self.spec, self.fresh = spec, fresh
         self.ignored: dict[str, str] = {}
         self.trainable: list[str] = []
+        self.patch_size: int | None = None
         self.dropout = nn.Dropout(dropout)
         self.before_pooling = nn.Identity()  # A place for hooks, whatever the network.
         self.autocast_dtype: torch.dtype | None = None

@@ -13,6 +13,10 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from afield.config.options import build_section
+from afield.config.sizes import (
+    ImageSize,
+    is_square,
+)
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.models.architectures.from_transformers import without_text_tower
@@ -25,7 +29,7 @@ from afield.models.pretrained_spec import PretrainedSpec, find_pretrained_spec, 
 from afield.models.repository import Repository
 from afield.models.settings import ConvTranSettings, ModelSettings
 from afield.models.spec import OWN_MODULE, BackboneSpec
-from afield.models.weight_files import read_weights, weights_location
+from afield.models.weight_files import read_weights, stored_size, weights_location
 
 log = logging.getLogger(__name__)
 # An attention pool, as ends CLIP's ResNets, does not make a network a transformer.
@@ -39,7 +43,7 @@ def create_model(
     pretrained: bool = True,
     *,
     weights: PathLike | None = None,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     convtran: Mapping[str, Any] | None = None,
 ) -> nn.Module:
     """Build any backbone as a module from normalised images to logits, with its published names.
@@ -50,7 +54,7 @@ def create_model(
             have one as wide. An afield run gives its backbone alone: `afield.load` has its head.
         pretrained: Start from the published weights, unless `weights` is given.
         weights: A file, a run folder or a transformers folder to load.
-        image_size: The side of the input; by default the backbone's own.
+        image_size: The side of the input, or "WIDTHxHEIGHT"; by default the backbone's own.
         convtran: ConvTran's settings, such as `{"layers": 4, "mask": 3}`.
     """
     values = {
@@ -84,6 +88,7 @@ def create_backbone(
     fresh = frozenset(name for name, p in network.named_parameters() if id(p) not in filled)
 
     backbone = Backbone(network, spec, dropout=settings.dropout, fresh=fresh)
+    backbone.patch_size = start.patch_size
     if settings.patch_grid and not settings.image_size and start.patch_size is None:
         backbone.ignored["model.patch_grid"] = f"it takes {spec.image_size} pixels"
     if settings.pool != "native" and spec.pool == "native":
@@ -137,7 +142,10 @@ def _start_named(
     if settings.weights is not None:
         return _from_file(start, settings.weights)
     if settings.pretrained and found.published:
-        filled = load_weights(network, found.published(spec.image_size), f"of {spec.name}")
+        # timm leaves positions as they are if an oblong input has as many patches as the square.
+        own = found.spec.image_size
+        weights = found.published(spec.image_size if is_square(spec.image_size) else own)
+        filled = load_weights(network, weights, f"of {spec.name}", (own, spec.image_size))
         found.warn_of_size(spec.image_size)
         return replace(start, spec=spec, pretrained=filled)
     return start
@@ -162,7 +170,8 @@ def _own_copy(module: nn.Module) -> nn.Module:
 def _from_file(start: _Start, location: str) -> _Start:
     path = weights_location(location)
     weights = Repository(str(path)).read_weights() if path.is_dir() else read_weights(path)
-    filled = load_weights(start.network, weights, f"in {location}")
+    sizes = stored_size(path) or 1, start.spec.image_size
+    filled = load_weights(start.network, weights, f"in {location}", sizes)
     spec = replace(start.spec, pretraining=f"the weights in {path.name}")
     return replace(start, spec=spec, pretrained=filled)
 

@@ -9,6 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.sizes import (
+    grid_of,
+)
 from afield.errors import AfieldError
 from afield.models.backbone import Backbone
 from afield.models.dry_run import dry_run
@@ -59,7 +62,7 @@ class PatchBackbone(Backbone):
             patches = F.avg_pool2d(output, 3, 1, 1, count_include_pad=False).permute(0, 2, 3, 1)
         else:
             tokens = getattr(self.network, "norm", nn.Identity())(output[:, self._prefix :])
-            patches = tokens.unflatten(1, (math.isqrt(tokens.shape[1]), -1))
+            patches = tokens.unflatten(1, grid_of(int(tokens.shape[1]), self.spec.image_size))
         return pooled, F.normalize(patches, dim=-1)
 
     def distances(self, patches: Tensor) -> Tensor:

@@ -7,10 +7,16 @@ from typing import Any
 
 import timm
 from timm.layers import Mlp, SwiGLUPacked
+from timm.models import Beit, Cait, Eva, SwinTransformer, SwinTransformerV2, Xcit
 from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
+from afield.config.sizes import (
+    ImageSize,
+    height_width,
+    is_square,
+)
 from afield.errors import AfieldError, first_line
 from afield.models.architectures.alexnet import AlexNet
 from afield.models.architectures.convtran import ConvTran
@@ -22,9 +28,13 @@ from afield.models.spec import Architecture
 from afield.runtime.memory import is_out_of_memory
 
 _NOT_OF_LAYERS = ("num_classes", "img_size", "features_only", "pruned")
+# Others of a fixed size, such as MLP-Mixer, would load a square's weights into the wrong places.
+_OF_ANY_SHAPE = VisionTransformer, Beit, Cait, Eva, SwinTransformer, SwinTransformerV2, Xcit
 
 
-def build_network(architecture: Architecture, image_size: int, num_classes: int = 0) -> nn.Module:
+def build_network(
+    architecture: Architecture, image_size: ImageSize, num_classes: int = 0
+) -> nn.Module:
     """A network with timm's `forward_features` and `forward_head`; headless for 0 classes."""
     try:
         return BUILDERS[architecture.family](image_size, num_classes, **architecture.arguments)
@@ -40,7 +50,7 @@ def build_network(architecture: Architecture, image_size: int, num_classes: int 
 
 
 def timm_network(
-    image_size: int,
+    image_size: ImageSize,
     num_classes: int,
     name: str,
     model_args: dict[str, Any] | None = None,
@@ -55,7 +65,7 @@ def timm_network(
     if config is not None and not config.fixed_input_size and "img_size" not in given:
         return create()
     try:
-        return create(img_size=image_size)
+        network = create(img_size=timm_size(image_size))
     except (AssertionError, TypeError) as error:
         if config is None or config.input_size[-1] == image_size:
             return create()
@@ -63,6 +73,16 @@ def timm_network(
             f"{name} cannot be built for {image_size} pixels: {first_line(error)}. "
             "Leave out --image-size."
         ) from error
+    if not is_square(image_size) and not isinstance(network, _OF_ANY_SHAPE):
+        raise AfieldError(
+            f"{name} takes only square images, not {image_size}. Give --image-size one number, "
+            "or use a ViT, a Swin or a CNN."
+        )
+    return network
+
+
+def timm_size(size: ImageSize) -> Any:
+    return size if is_square(size) else height_width(size)
 
 
 def layer_arguments(model_args: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +92,7 @@ def layer_arguments(model_args: dict[str, Any]) -> dict[str, Any]:
 
 
 def _vit(
-    image_size: int,
+    image_size: ImageSize,
     num_classes: int,
     *,
     width: int,
@@ -90,7 +110,7 @@ def _vit(
     gated_mlp: bool = False,
 ) -> nn.Module:
     network: Any = (VisionTransformerDistilled if distilled else VisionTransformer)(
-        img_size=image_size,
+        img_size=timm_size(image_size),
         num_classes=num_classes,
         patch_size=patch_size,
         embed_dim=width,
@@ -111,7 +131,7 @@ def _vit(
 
 
 def _convtran(
-    image_size: int, num_classes: int, trunk: dict[str, Any], encoder: dict[str, Any]
+    image_size: ImageSize, num_classes: int, trunk: dict[str, Any], encoder: dict[str, Any]
 ) -> nn.Module:
     network = build_network(Architecture(**trunk), image_size)
     return ConvTran(network, ConvTranSettings(**encoder), image_size, num_classes)

@@ -1,12 +1,12 @@
 """Strict loading of weights into a network, with an error that names mismatched tensors."""
 
-import math
 import sys
 from typing import Any
 
-from timm.layers import resample_abs_pos_embed
+import torch
 from torch import nn
 
+from afield.config.sizes import ImageSize, grid_of, is_square
 from afield.errors import AfieldError, listing
 from afield.models.architectures.convtran import ConvTran
 from afield.models.architectures.from_transformers import (
@@ -23,11 +23,14 @@ MODEL_FILE_PREFIX = "backbone.network."
 _PATCH_KERNEL = "patch_embed.proj.weight"
 
 
-def load_weights(network: nn.Module, weights: Weights, origin: str) -> nn.Module:
+def load_weights(
+    network: nn.Module, weights: Weights, origin: str, sizes: tuple[ImageSize, ImageSize] = (1, 1)
+) -> nn.Module:
     """Load `weights`, and return the module they filled: `network`, or its trunk or tower.
 
     The classifier is loaded if it fits, and position embeddings are resampled to the network's
-    grid. `origin` names the weights in an error.
+    grid. `origin` names the weights in an error. `sizes` are the inputs of the weights and of
+    the network, of which only the shapes matter.
     """
     antialias = True
     if own := under_prefix(weights, MODEL_FILE_PREFIX):
@@ -40,7 +43,7 @@ def load_weights(network: nn.Module, weights: Weights, origin: str) -> nn.Module
     if isinstance(network, ConvTran) and not under_prefix(weights, "trunk."):
         network = network.trunk
 
-    weights = _with_resampled_positions(network, weights, antialias)
+    weights = _with_resampled_positions(network, weights, antialias, sizes)
     fitting, faults = _compare(network, weights)
     if faults and (converted := _converted(network, weights)):
         converted_fitting, converted_faults = _compare(network, converted)
@@ -84,16 +87,25 @@ def _compare(network: nn.Module, weights: Weights) -> tuple[Weights, list[str]]:
     ]
 
 
-def _with_resampled_positions(network: Any, weights: Weights, antialias: bool) -> Weights:
+def _with_resampled_positions(
+    network: Any, weights: Weights, antialias: bool, sizes: tuple[ImageSize, ImageSize]
+) -> Weights:
     wanted, given = getattr(network, "pos_embed", None), weights.get("pos_embed")
     if not isinstance(wanted, nn.Parameter) or given is None or not wanted.ndim == given.ndim == 3:
         return weights
     unplaced = getattr(network, "no_embed_class", False)
     prefix = 0 if unplaced else getattr(network, "num_prefix_tokens", 0)
-    old, new = (math.isqrt(max(table.shape[1] - prefix, 0)) for table in (given, wanted))
-    if not old or (old**2 + prefix, new**2 + prefix) != (given.shape[1], wanted.shape[1]):
+    if min(given.shape[1], wanted.shape[1]) <= prefix:
         return weights
-    table = resample_abs_pos_embed(given, [new, new], [old, old], prefix, antialias=antialias)
+    old, new = map(grid_of, (given.shape[1] - prefix, wanted.shape[1] - prefix), sizes)
+    if old == new or any(
+        is_square(s) and r != c for s, (r, c) in zip(sizes, (old, new), strict=True)
+    ):
+        return weights
+    # timm's own function goes by the number of patches, which two shapes may share.
+    maps = given[:, prefix:].float().unflatten(1, old).permute(0, 3, 1, 2)
+    maps = nn.functional.interpolate(maps, new, mode="bicubic", antialias=antialias)
+    table = torch.cat([given[:, :prefix], maps.flatten(2).mT.to(given.dtype)], dim=1)
     return weights | {"pos_embed": table}
 
 

@@ -11,6 +11,12 @@ from typing import Any
 import timm
 from timm.models._hub import load_model_config_from_path
 
+from afield.config.sizes import (
+    ImageSize,
+    area,
+    size_of,
+    width_height,
+)
 from afield.errors import AfieldError, first_line, unknown_name
 from afield.models.architectures import t2t
 from afield.models.architectures.from_transformers import image_tower, is_transformers_model
@@ -43,29 +49,30 @@ class PretrainedSpec:
     """
 
     spec: BackboneSpec
-    published: Callable[[int], Weights] | None
+    published: Callable[[ImageSize], Weights] | None
     patch_size: int | None = None
     guessed: bool = False
 
-    def image_size(self, settings: ModelSettings) -> int:
+    def image_size(self, settings: ModelSettings) -> ImageSize:
         """The input size under `settings`, rounded to whole patches."""
         size, patch = settings.image_size or self.spec.image_size, self.patch_size
         if patch is None:
             return size
-        if settings.image_size is None and settings.patch_grid:
+        if settings.image_size is None and settings.patch_grid and isinstance(size, int):
             size = min(size, settings.patch_grid * patch)
-        whole = max(1, (size + patch // 2) // patch) * patch
+        whole = size_of(*(max(1, (x + patch // 2) // patch) * patch for x in width_height(size)))
         if whole != size:
             log.warning(f"Using {whole} pixels, not {size}: the patches are {patch} pixels wide.")
         return whole
 
-    def warn_of_size(self, size: int) -> None:
+    def warn_of_size(self, size: ImageSize) -> None:
         """Say so if the published weights were trained at a very different input size."""
         own, described = self.spec.image_size, f"{self.spec.name} {self.spec.architecture}".lower()
         # Position embeddings suffer sooner than convolutions do.
         factor = 1.5 if self.patch_size or "patch" in described else 2
-        smallest, largest = _DINO_SIZES if re.search(r"(?<![a-z])dino", described) else (own, own)
-        if not smallest / factor <= size <= largest * factor:
+        is_dino = re.search(r"(?<![a-z])dino", described)
+        smallest, largest = _DINO_SIZES if is_dino else (area(own) ** 0.5,) * 2
+        if not smallest / factor <= area(size) ** 0.5 <= largest * factor:
             log.warning(
                 f"{self.spec.name} was trained on images of {own} pixels, and may be much less "
                 f"accurate at {size}. Compare it with a run at --image-size {own}."
@@ -113,10 +120,14 @@ def spec_of_module(name: str, module: Any) -> PretrainedSpec:
         return _with_processor(BackboneSpec(name, architecture), config, processor)
     stated = getattr(module, "pretrained_cfg", {})
     own_size = getattr(getattr(module, "patch_embed", None), "img_size", None)
-    size = (own_size or stated.get("input_size", [224]))[-1]
+    size = _from_timm_size(own_size or stated.get("input_size", 224))
     normalization: Any = {key: tuple(stated[key]) for key in ("mean", "std") if key in stated}
     spec = BackboneSpec(name, architecture, size, **normalization)
     return PretrainedSpec(spec, None, guessed=len(normalization) < 2)
+
+
+def _from_timm_size(size: Any) -> ImageSize:
+    return size if isinstance(size, int) else size_of(size[-1], size[-2])
 
 
 def _own(name: str) -> PretrainedSpec:
@@ -160,7 +171,7 @@ def _from_timm(name: str) -> PretrainedSpec:
     if config.tag and "." not in name:
         name = f"{name}.{config.tag}"  # timm's default tag may change; a stored model's must not.
 
-    def published(image_size: int) -> Weights:
+    def published(image_size: ImageSize) -> Weights:
         if not config.has_weights:
             raise AfieldError(
                 f"timm has no pretrained weights for {name}. Pass --weights FILE, "
@@ -243,7 +254,7 @@ def _from_timm_repository(
     keys = [key for key in ("mean", "std") if key in stated]
     inputs: Any = {key: per_channel(stated[key], key, name) for key in keys}
     if size := given.get("img_size") or stated.get("input_size"):
-        inputs["image_size"] = size if isinstance(size, int) else size[-1]
+        inputs["image_size"] = _from_timm_size(size)
     arguments = found.spec.architecture.arguments | ({"model_args": given} if given else {})
     spec = replace(found.spec, architecture=Architecture("timm", arguments), **inputs)
     patch_size = found.patch_size and given.get("patch_size", found.patch_size)

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from afield.config.options import setting
+from afield.config.sizes import (
+    ImageSize,
+)
 from afield.errors import AfieldError
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"
-MAX_IMAGE_SIZE = 2048
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,11 @@ class ModelSettings:
     )
     weights: str | None = setting(None, "Initial weights: a file or a run")
     pretrained: bool = setting(True, "Use pretrained weights; false initialises randomly")
-    image_size: int | None = setting(
-        None,
-        "Input height and width in pixels; default the backbone's",
-        at_least=8,
-        at_most=MAX_IMAGE_SIZE,
+    image_size: ImageSize | None = setting(
+        None, "Input side in pixels, or WIDTHxHEIGHT; default the backbone's"
+    )
+    keep_aspect: bool = setting(
+        True, "If image_size is unset, give oblong sources an input of their shape"
     )
     patch_grid: int | None = setting(
         None, "Max patches per side of a ViT's input, if image_size is unset", at_least=2

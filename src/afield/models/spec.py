@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from afield.config.sizes import (
+    ImageSize,
+)
+
 OWN_MODULE = "module"  # The family of a module that the user has built.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -27,7 +31,7 @@ class BackboneSpec:
 
     name: str
     architecture: Architecture
-    image_size: int = 224
+    image_size: ImageSize = 224
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     pool: str = "native"

@@ -13,6 +13,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from afield.config.sizes import (
+    ImageSize,
+    size_of,
+)
 from afield.errors import AfieldError, first_line
 from afield.runtime.memory import is_out_of_memory
 from afield.storage.run_folder import MODEL_NAME, folder_kind
@@ -46,6 +50,19 @@ def stored_classes(path: Path) -> list[str]:
     with suppress(*unreadable), safetensors.safe_open(file, "pt") as model:
         return json.loads(model.metadata()["afield"])["classes"]
     return []
+
+
+def stored_size(path: Path) -> ImageSize | None:
+    """The input size that afield's model, or a timm folder, at `path` states."""
+    file = path / MODEL_NAME if path.is_dir() else path
+    unreadable = OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError
+    with suppress(*unreadable), safetensors.safe_open(file, "pt") as model:
+        return json.loads(model.metadata()["afield"])["backbone"]["image_size"]
+    with suppress(*unreadable):
+        config = json.loads(file.with_name("config.json").read_bytes())
+        _, height, width = config["pretrained_cfg"]["input_size"]
+        return size_of(int(width), int(height))
+    return None
 
 
 def read_weights(path: Path) -> Weights:

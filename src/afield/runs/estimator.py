@@ -13,6 +13,9 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from afield.config.options import Assignments, parse_assignments
+from afield.config.sizes import (
+    ImageSize,
+)
 from afield.data.catalogue import label_text
 from afield.data.names import tidy
 from afield.data.readers.frames import as_list
@@ -51,7 +54,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         stylize: str | None = None,
         steps: int | None = None,
         seed: int | None = None,
-        image_size: int | None = None,
+        image_size: ImageSize | None = None,
         batch_size: int | None = None,
         eval_every: int | None = None,
         device: str | None = None,

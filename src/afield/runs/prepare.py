@@ -9,6 +9,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from afield.config.sizes import (
+    ImageSize,
+    width_height,
+)
 from afield.data.checks.screening import Screening
 from afield.data.images.levels import choose_intensity
 from afield.data.loading.reader import CatalogueReader
@@ -25,6 +29,7 @@ from afield.models.create import create_backbone
 from afield.models.spec import BackboneSpec
 from afield.models.stylization import attach_stylization
 from afield.progress import Progress
+from afield.runs.aspect import common_aspect, with_aspect
 from afield.runs.effects import (
     ignored_settings,
     warn_of_ignored,
@@ -92,6 +97,8 @@ def prepare(inputs: RunInputs, settings: Settings, runtime: Runtime) -> Prepared
 
     # Up to here no image has been read, so a wrong setting fails at once.
     data = prepare_data(inputs, settings, runtime, backbone.spec.image_size)
+    if inputs.module is None and (oblong := _oblong(data, backbone)):
+        data, backbone, stylization = oblong
     sampler = sampler_for(settings.train, data.split.train, data.loader.strata)
     schedule = Schedule.of(settings.train, settings.average, sampler)
     classes, size = data.metadata.classes, {"steps": schedule.steps, "num_images": sampler.images}
@@ -111,8 +118,45 @@ def prepare(inputs: RunInputs, settings: Settings, runtime: Runtime) -> Prepared
     )
 
 
+def _oblong(data: PreparedData, backbone: Backbone) -> tuple[PreparedData, Backbone, str] | None:
+    """The run with an input in the shape of its sources, if they are oblong and no size is set."""
+    settings, side, reader = data.settings, backbone.spec.image_size, data.loader.reader
+    if settings.stored or settings.model.image_size or not settings.model.keep_aspect:
+        return None
+    aspect = common_aspect(reader, np.concatenate(list(data.split.train.values())))
+    if not aspect or not isinstance(side, int):
+        return None
+    if (size := with_aspect(side, aspect, backbone.patch_size)) == side:
+        return None
+    shape = (
+        f"{aspect:.1f} times as wide as high"
+        if aspect > 1
+        else f"{1 / aspect:.1f} times as high as wide"
+    )
+    settings = settings.with_values({"model.image_size": size})
+    try:
+        backbone, stylization = build_backbone(settings)
+    except AfieldError as error:
+        log.warning(f"The images are {shape}, and are squeezed into a square: {error}")
+        return None
+    data.loader.runtime.progress.say(
+        f"The images are {shape}, so the input is {size} pixels. --image-size {side} is a square."
+    )
+    reader = CatalogueReader(
+        reader.catalogue,
+        data.metadata.preprocessing(size),
+        reader.max_unreadable,
+        settings.data.cache_gb,
+    )
+    return (
+        replace(data, settings=settings, loader=replace(data.loader, reader=reader)),
+        backbone,
+        stylization,
+    )
+
+
 def prepare_data(
-    inputs: RunInputs, settings: Settings, runtime: Runtime, image_size: int
+    inputs: RunInputs, settings: Settings, runtime: Runtime, image_size: ImageSize
 ) -> PreparedData:
     data = settings.data
     sources, holdout = choose_domains(inputs.catalogue, settings.domains)
@@ -153,7 +197,7 @@ def prepare_data(
 
 def precision_of(settings: Settings, method: Method, device: torch.device) -> str:
     # On a CPU, a strided bfloat16 convolution of a 1 × 1 map gets a wrong gradient.
-    tiny = device.type == "cpu" and method.backbone.spec.image_size <= 32
+    tiny = device.type == "cpu" and min(width_height(method.backbone.spec.image_size)) <= 32
     if tiny and settings.train.precision == "auto":
         return "float32"
     plain_loss = method.is_separable() and not method.needs.second_order

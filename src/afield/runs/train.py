@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from afield.config.options import Assignments
+from afield.config.sizes import (
+    ImageSize,
+)
 from afield.data.open import DataSource
 from afield.errors import AfieldError
 from afield.files import PathLike
@@ -42,7 +45,7 @@ def train(
     stylize: str | None = None,
     steps: int | None = None,
     seed: int | None = None,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     batch_size: int | None = None,
     eval_every: int | None = None,
     device: str | None = None,

@@ -4,6 +4,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from afield.config.sizes import (
+    ImageSize,
+)
+
 
 class ClassConfidence(BaseModel):
     label: str
@@ -42,7 +46,7 @@ class Health(BaseModel):
     model_id: str | None = None
     precision: Literal["float32", "int8"] | None = None
     classes: list[str] | None = None
-    image_size: int | None = None
+    image_size: ImageSize | None = None
     adapted: bool | None = None
     recent: Recent | None = None
 

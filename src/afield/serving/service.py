@@ -12,6 +12,9 @@ import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from afield.config.sizes import (
+    height_width,
+)
 from afield.data.loading.threads import default_threads
 from afield.errors import AfieldError
 from afield.inference.prediction import Prediction
@@ -42,8 +45,8 @@ class Service:
         self.metrics.in_flight.set_function(lambda: self._in_flight)
         self._decoders = ThreadPoolExecutor(default_threads(), thread_name_prefix="afield-decode")
         self._batcher = Batcher(self._score, model.scoring_order(0)[1])
-        side = model.preprocessing.size
-        list(model.score([np.zeros((side, side, 3), np.uint8)]))  # A first call is slow.
+        shape = height_width(model.preprocessing.size)
+        list(model.score([np.zeros((*shape, 3), np.uint8)]))  # A first call is slow.
 
     async def predict(self, request: Request) -> list[Prediction]:
         """A prediction for each file. One that is refused fails the whole request."""

@@ -9,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from afield.config.sizes import (
+    ImageSize,
+)
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.sampling import Sampler
 from afield.data.loading.threads import chunks
@@ -21,7 +24,7 @@ from afield.runtime.tensors import to_device
 from afield.seeds import stream
 from afield.training.augmentation.pipeline import augment, draw, stored_size
 from afield.training.augmentation.settings import AugmentSettings
-from afield.training.image_store import ImageStore, Square
+from afield.training.image_store import ImageStore, Resized
 
 _SUBSTITUTES_TRIED = 100
 
@@ -36,10 +39,10 @@ def training_batches(
     """This process's part of each step's images, augmented."""
     reader, device, distributed = loader.reader, loader.runtime.device, loader.runtime.distributed
     own = slice(distributed.rank, None, distributed.size)
-    side = stored_size(spec.image_size, settings)
+    stored = stored_size(spec.image_size, settings)
     # A user's data set may give another image each time, so none of it is kept.
     most_kept = sampler.images if reader.thread_safe else 0
-    store = ImageStore(side, most_kept, sampler.images_per_step, device)
+    store = ImageStore(stored, most_kept, sampler.images_per_step, device)
 
     def plan(step: int) -> tuple[int, np.ndarray, list[int]]:
         drawn = sampler.draw(step)
@@ -48,7 +51,7 @@ def training_batches(
 
     plans, ahead = tee(map(plan, steps))
     lacking = ([image for image in images if image not in store] for _, _, images in ahead)
-    decoded = loader.decode(partial(reader.square, side=side), lacking)
+    decoded = loader.decode(partial(reader.resized, size=stored), lacking)
     for done, (step, sources, images) in zip(decoded, plans, strict=True):
         new = dict(zip(*done, strict=True))
         for place, image in enumerate(images):
@@ -56,8 +59,8 @@ def training_batches(
                 reader.skip(image, error)
                 rng = stream(sampler.seed, "substitute", step, place * own.step + own.start)
                 others = rng.choice(sampler.pools[sources[place]], _SUBSTITUTES_TRIED).tolist()
-                images[place], square = _first_readable(loader, others, side, error)
-                new[images[place]] = square
+                images[place], resized = _first_readable(loader, others, stored, error)
+                new[images[place]] = resized
         draws = draw(stream(sampler.seed, "augment", step), sampler.images_per_step)[own]
         views = augment(*store.gather(images, new), draws, spec.image_size, settings)
         domains, ids = to_device(np.array([sources, sampler.ids_of(images)], np.int64), device)
@@ -68,12 +71,12 @@ def training_batches(
 
 
 def _first_readable(
-    loader: Loader, images: Sequence[int], side: int, cause: UnreadableImageError
-) -> tuple[int, Square]:
+    loader: Loader, images: Sequence[int], stored: ImageSize, cause: UnreadableImageError
+) -> tuple[int, Resized]:
     """A substitute from the same source, so that the batch stays balanced."""
     for image in images:
         try:
-            return image, loader.reader.square(image, side)
+            return image, loader.reader.resized(image, stored)
         except UnreadableImageError as error:
             loader.reader.skip(image, error)
     domain = loader.reader.catalogue.domain(images[0])
@@ -94,9 +97,9 @@ class AugmentedLoader(Loader):
         self, batches: Iterable[Sequence[int]]
     ) -> Iterator[tuple[list[int], list[np.ndarray]]]:
         size, key = self.reader.preprocessing.size, self.reader.catalogue.key
-        decode = partial(self.reader.square, side=stored_size(size, self.settings))
-        for indices, squares in self.readable(decode, batches):
-            pixels, aspects = map(np.array, zip(*squares, strict=True))
+        decode = partial(self.reader.resized, size=stored_size(size, self.settings))
+        for indices, resized in self.readable(decode, batches):
+            pixels, aspects = map(np.array, zip(*resized, strict=True))
             draws = np.concatenate([draw(stream("view", key(index)), 1) for index in indices])
             batch = to_device(pixels, self.runtime.device)
             views = augment(batch, aspects, draws, size, self.settings).mul_(255).round_()

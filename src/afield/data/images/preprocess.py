@@ -1,4 +1,4 @@
-"""From an image to the square of pixels that a model takes outside training."""
+"""From an image to the pixels that a model takes outside training."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from afield.config.sizes import (
+    ImageSize,
+    width_height,
+)
 from afield.data.images.channels import Channels
 from afield.data.images.intensity import DEFAULT_INTENSITY
 from afield.data.images.read import read_image
@@ -18,19 +22,16 @@ _MOST_SHRINK = 32  # Beyond this, weights out of 256 are too coarse.
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """From anything that `read_image` takes to size × size × 3 bytes."""
+    """From anything that `read_image` takes to height × width × 3 bytes."""
 
-    size: int
+    size: ImageSize
     intensity: str = DEFAULT_INTENSITY
     channels: Channels = ()
 
     def __call__(self, source: Any) -> np.ndarray:
-        if (
-            not self.channels
-            and _is_large_frame(source)
-            and len(source) <= _MOST_SHRINK * self.size
-        ):
-            source = _with_height(np.atleast_3d(source), self.size)
+        _, height = width_height(self.size)
+        if not self.channels and _is_large_frame(source) and len(source) <= _MOST_SHRINK * height:
+            source = _with_height(np.atleast_3d(source), height)
         return np.asarray(resize(self.read(source), self.size))
 
     def read(self, source: Any, name: str | None = None) -> Image.Image:
@@ -46,7 +47,7 @@ class Preprocessing:
     @property
     def decode_size(self) -> int:
         """Large photos may be decoded this small, which leaves room for a crop."""
-        return 2 * self.size
+        return 2 * max(width_height(self.size))
 
 
 def _is_large_frame(source: Any) -> bool:
@@ -92,6 +93,6 @@ def _triangle_filter(before: int, after: int) -> list[tuple[int, int, np.ndarray
     return taps
 
 
-def resize(image: Image.Image, size: int) -> Image.Image:
-    """The whole image, squeezed into a square. Everything but training sees images this way."""
-    return image.resize((size, size), Image.Resampling.BILINEAR)
+def resize(image: Image.Image, size: ImageSize) -> Image.Image:
+    """The whole image, squeezed to `size`. Everything but training sees images this way."""
+    return image.resize(width_height(size), Image.Resampling.BILINEAR)

@@ -13,6 +13,9 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
+from afield.config.sizes import (
+    ImageSize,
+)
 from afield.data.catalogue import Catalogue
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError
@@ -48,10 +51,10 @@ class CatalogueReader:
     def plain(self, index: int) -> np.ndarray:
         return np.asarray(resize(self._read(index), self.preprocessing.size))
 
-    def square(self, index: int, side: int) -> tuple[np.ndarray, float]:
-        """The image resized to side × side, and its width over its height before."""
+    def resized(self, index: int, size: ImageSize) -> tuple[np.ndarray, float]:
+        """The image resized to `size`, and its width over its height before."""
         image = self._read(index)
-        return np.asarray(resize(image, side)), image.width / image.height
+        return np.asarray(resize(image, size)), image.width / image.height
 
     def skip(self, index: int, error: UnreadableImageError) -> None:
         """Name an unreadable image once, and stop if there are too many."""

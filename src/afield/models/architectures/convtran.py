@@ -7,6 +7,9 @@ import torch
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
+from afield.config.sizes import (
+    ImageSize,
+)
 from afield.errors import AfieldError
 from afield.models.architectures.encoder import ClassTokenTransformer
 from afield.models.dry_run import dry_run
@@ -15,7 +18,7 @@ from afield.models.settings import ConvTranSettings
 
 class ConvTran(ClassTokenTransformer):
     def __init__(
-        self, trunk: Any, settings: ConvTranSettings, image_size: int, num_classes: int
+        self, trunk: Any, settings: ConvTranSettings, image_size: ImageSize, num_classes: int
     ) -> None:
         maps = dry_run(trunk, trunk.forward_features, image_size)
         if maps.ndim != 4 or getattr(trunk, "output_fmt", "NCHW") != "NCHW":

@@ -85,7 +85,7 @@ def pooled_feature(model: nn.Module, images: Tensor) -> Any:
     options = {}
     if is_transformers_model(model):
         model = image_tower(model)
-        resized = images.shape[-1] != getattr(model.config, "image_size", images.shape[-1])
+        resized = any(x != getattr(model.config, "image_size", x) for x in images.shape[-2:])
         if resized and "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
             options["interpolate_pos_encoding"] = True
     output = model(images, **options)

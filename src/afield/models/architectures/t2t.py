@@ -9,6 +9,10 @@ from timm.layers import Mlp
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
+from afield.config.sizes import (
+    ImageSize,
+    width_height,
+)
 from afield.models.architectures.encoder import ClassTokenTransformer, initialise_linear
 
 TOKEN_WIDTH = 64
@@ -91,15 +95,15 @@ class TokensToToken(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         tokens = F.unfold(images, 7, stride=4, padding=2).mT
+        rows = (images.shape[-2] + 1) // 4
         for layer in (self.attention1, self.attention2):
-            side = math.isqrt(tokens.shape[1])
-            maps = layer(tokens).mT.unflatten(-1, (side, side))
+            maps, rows = layer(tokens).mT.unflatten(-1, (rows, -1)), (rows + 1) // 2
             tokens = F.unfold(maps, 3, stride=2, padding=1).mT
         return self.project(tokens)
 
 
 class T2TViT(ClassTokenTransformer):
-    def __init__(self, performer: bool, image_size: int, num_classes: int) -> None:
+    def __init__(self, performer: bool, image_size: ImageSize, num_classes: int) -> None:
         width = 384
         super().__init__(
             (
@@ -107,7 +111,7 @@ class T2TViT(ClassTokenTransformer):
                 for _ in range(14)
             ),
             width=width,
-            places=(image_size // STRIDE) ** 2,
+            places=math.prod(side // STRIDE for side in width_height(image_size)),
             learned_positions=False,
             num_classes=num_classes,
         )

@@ -21,6 +21,7 @@ ADDED: dict[str, Any] = {
     "data.group_near_duplicates": False,
     "data.groups_from_names": False,
     "data.multi_label": "never",
+    "model.keep_aspect": False,
 }
 # Key: a function from its old value to today's.
 CONVERTED: dict[str, Callable[[Any], Any]] = {}

@@ -8,6 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from afield.config.sizes import (
+    height_width,
+)
 from afield.data.loading.sampling import Sampler
 from afield.inference.extract import evaluating
 from afield.methods.contract import Batch
@@ -79,7 +82,7 @@ def _measure(settings: Settings) -> Cost:
         set_precision(method, precision_of(settings, method, device))
         each = 2 if device.type == "cpu" else max(2, min(settings.train.batch_size, 32))
         size = method.backbone.spec.image_size
-        images = torch.randn(3 * each, 3, size, size, device=device)
+        images = torch.randn(3 * each, 3, *height_width(size), device=device)
         domains = torch.arange(3, device=device).repeat_interleave(each)
 
         def step() -> None:

@@ -7,6 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from afield.config.sizes import (
+    ImageSize,
+    width_height,
+)
 from afield.runtime.tensors import to_device
 from afield.training.augmentation.batched import apply_to, between, log_between, per_image
 from afield.training.augmentation.settings import MIN_AREA, AugmentSettings
@@ -19,19 +23,28 @@ _MOST_TILT = math.radians(15)
 
 
 def reframe(
-    pixels: Tensor, aspects: np.ndarray, draws: np.ndarray, size: int, settings: AugmentSettings
+    pixels: Tensor,
+    aspects: np.ndarray,
+    draws: np.ndarray,
+    size: ImageSize,
+    settings: AugmentSettings,
 ) -> Tensor:
     """Views of `pixels`, channels first and from 0 to 1. `draws` has a column for each image."""
     flip, turn, border, grey = draws[:4]
+    width, height = width_height(size)
+    shape = width / height
     if settings.camera:
         extent, centre, angle = _camera_frame(draws[4:], settings)
     else:
-        extent, centre = random_crop(aspects, draws[4:], settings.min_area)
+        extent, centre = random_crop(aspects / shape, draws[4:], settings.min_area)
         angle = np.zeros_like(flip)
-    angle = angle + settings.turn * math.pi / 2 * np.floor(4 * turn)
+    # A strip that is tilted far, or turned by a quarter, leaves its own frame.
+    turns = 4 if width == height else 2
+    angle = angle / max(shape, 1 / shape)
+    angle = angle + settings.turn * math.tau / turns * np.floor(turns * turn)
     cos, sin, side = np.cos(angle), np.sin(angle), np.where(flip < settings.flip, -1, 1)
     # From a place in the view to one in the image, both from −1 to 1.
-    linear = extent[:, None] * np.array([[cos * side, -sin], [sin * side, cos]])
+    linear = extent[:, None] * np.array([[cos * side, -sin / shape], [sin * side * shape, cos]])
     grid = _grid(np.concatenate([linear, centre[:, None]], axis=1).T, size, pixels.device)
     images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
     if not settings.camera:
@@ -40,7 +53,7 @@ def reframe(
     # Beyond its border, an image is tiled, extended or filled with a grey.
     mirrors = np.array([settings.flip > 0, settings.flip > 0 and settings.turn])
     grid = apply_to(border < 0.5, grid, lambda part: _tile(part, mirrors))
-    views = _sample_without_aliasing(images, grid, extent.max(axis=0) * images.shape[-1] / size)
+    views = _sample_without_aliasing(images, grid, extent.max(axis=0) * images.shape[-1] / width)
     outside = grid.abs().amax(dim=-1).unsqueeze(1) > per_image(1 + 1e9 * (border < 0.75), views)
     return torch.where(outside, per_image(grey, views), views.div_(255))
 
@@ -77,11 +90,11 @@ def _camera_frame(
     return extent, (1 - extent) * between(place, -1, 1), angle
 
 
-def _grid(maps: np.ndarray, size: int, device: torch.device) -> Tensor:
+def _grid(maps: np.ndarray, size: ImageSize, device: torch.device) -> Tensor:
     """`F.affine_grid`, by sums: its matrix product is slow, and may be rounded to TF32."""
     across, down, offset = to_device(maps.astype(np.float32), device)[:, :, None, None].unbind(1)
-    places = torch.linspace(1 / size - 1, 1 - 1 / size, size, device=device).unsqueeze(-1)
-    return across * places + torch.addcmul(offset, down, places.unsqueeze(-1))
+    xs, ys = (torch.linspace(1 / n - 1, 1 - 1 / n, n, device=device) for n in width_height(size))
+    return across * xs[:, None] + torch.addcmul(offset, down, ys[:, None, None])
 
 
 def _tile(grid: Tensor, mirrors: np.ndarray) -> Tensor:

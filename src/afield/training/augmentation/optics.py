@@ -18,7 +18,7 @@ _NOISE_OFFSETS = 2**16
 def degrade(images: Tensor, draws: np.ndarray) -> Tensor:
     """`draws` has a column for each image."""
     kind, amount, noisy, level, coloured, offset = draws
-    size, blurred = images.shape[-1], kind < 0.4
+    size, blurred = images[0, 0].numel() ** 0.5, kind < 0.4
     blur = 0.45 * log_between(amount, 1, 4) * min(1, size / _FULL_BLUR_SIZE)
     sigma = np.where(blurred, blur, size / 100)
     weight = np.where(blurred, 1, -between(amount, 0.5, 2.5))

@@ -4,11 +4,10 @@ Every random parameter comes from one array of uniform draws, a row for each ima
 them into parameters with NumPy and only sends, so it never waits for the device.
 """
 
-import math
-
 import numpy as np
 from torch import Tensor
 
+from afield.config.sizes import ImageSize, scaled
 from afield.training.augmentation import colour, geometry, optics
 from afield.training.augmentation.settings import AugmentSettings
 
@@ -24,17 +23,21 @@ def draw(rng: np.random.Generator, images: int) -> np.ndarray:
     return draws
 
 
-def stored_size(size: int, settings: AugmentSettings) -> int:
-    """The side that images are resized to beforehand, so that crops need not be enlarged."""
-    return math.ceil(size * min(1 / settings.min_area, _MOST_MARGIN))
+def stored_size(size: ImageSize, settings: AugmentSettings) -> ImageSize:
+    """The size that images are resized to beforehand, so that crops need not be enlarged."""
+    return scaled(size, min(1 / settings.min_area, _MOST_MARGIN))
 
 
 def augment(
-    pixels: Tensor, aspects: np.ndarray, draws: np.ndarray, size: int, settings: AugmentSettings
+    pixels: Tensor,
+    aspects: np.ndarray,
+    draws: np.ndarray,
+    size: ImageSize,
+    settings: AugmentSettings,
 ) -> Tensor:
-    """From batch × side × side × 3 bytes to batch × 3 × size × size in 0 to 1.
+    """From bytes with channels last to batch × 3 × height × width in 0 to 1.
 
-    `aspects` has each image's width over its height before it was resized to a square.
+    `aspects` has each image's width over its height before it was resized.
     """
     of_geometry, of_colour, of_optics = np.split(draws.T, _ENDS[:-1])
     images = geometry.reframe(pixels, aspects, of_geometry, size, settings)
