@@ -2,10 +2,10 @@ import json
 
 import numpy as np
 import pytest
+import support
 import timm
 import torch
 from PIL import Image
-from support import train_tiny
 
 import afield
 from afield.config.sizes import grid_of, parse_size
@@ -17,6 +17,10 @@ from afield.models.settings import ModelSettings
 from afield.runs.aspect import with_aspect
 from afield.training.augmentation.geometry import DRAWS, reframe
 from afield.training.augmentation.settings import AugmentSettings
+
+
+def train_tiny(data, out, holdout="grey", **options):
+    return support.train_tiny(data, out, holdout, **{"image_size": None} | options)
 
 
 def write_strips(root, sizes, suffix="png", **options):
