@@ -54,7 +54,9 @@ def test_sizes_have_one_form(typed, size):
     assert parse_size(typed, "--image-size") == size
 
 
-@pytest.mark.parametrize("typed", ["x", "3x4x5", "4x400", "9000x8", "4096x2048", "-32", "1.5", True])
+@pytest.mark.parametrize(
+    "typed", ["x", "3x4x5", "4x400", "9000x8", "4096x2048", "-32", "1.5", True]
+)
 def test_a_wrong_size_is_refused(typed):
     with pytest.raises(AfieldError, match="--image-size must be"):
         parse_size(typed, "--image-size")
