@@ -10,6 +10,7 @@ from afield.data.catalogue import Entry
 from afield.data.images.formats import DICOM_SUFFIXES
 from afield.data.names import Part, common_folder, name_key, part_named, tidy
 from afield.data.problems import Problem, counted
+from afield.data.readers.annotation_files import labels_from_boxes
 from afield.data.readers.archives import is_archive
 from afield.data.readers.label_tables import (
     LabelTable,
@@ -18,6 +19,7 @@ from afield.data.readers.label_tables import (
     labels_by_file,
     unread_labels,
 )
+from afield.data.readers.labels import has_several
 from afield.data.readers.layouts import (
     ClassRoot,
     find_class_roots,
@@ -78,6 +80,9 @@ def read_folder(root: Path, settings: DataSettings, may_unpack: bool = True) -> 
             raise AfieldError(" ".join([str(error), *unread])) from error
         if chosen:
             found = _by_tables(root, tree, chosen, settings)
+        elif (len(labels) < 2 or not by_folder) and (boxed := labels_from_boxes(root, tree)):
+            found = _by_files(root, "annotated images, each with the classes of its boxes", boxed)
+            found.multi_label = has_several(set(boxed.values()), settings)
         elif not found.entries or are_accidental:
             problems[:0] = unread_labels(root, tree)
             raise AfieldError(_why_nothing(root, tree, problems, sorted(labels)))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from afield.data.catalogue import Entry
 from afield.data.names import Part, common_folder, name_key, part_within, tidy
 from afield.data.problems import Problem, counted
+from afield.data.readers.annotations import read_sidecar
 from afield.data.readers.labels import label_sets
 from afield.data.readers.manifests.entries import TableEntries, read_table
 from afield.data.readers.manifests.formats import TABLE_SUFFIXES, open_table
@@ -276,6 +277,9 @@ def unread_labels(root: Path, tree: Folder) -> Iterator[Problem]:
     for suffix, count in Counter(splitext(path)[1].lower() for path in sidecars).items():
         if suffix in _PER_IMAGE and 5 * count >= len(stems):
             path = root / next(path for path in sidecars if path.lower().endswith(suffix))
+            with suppress(AfieldError):
+                if read_sidecar(path):  # Boxes beside class folders supervise tiles.
+                    continue
             message = (
                 f"afield does not read the {counted(count, 'file')} that describe an image each, "
                 f"such as {path} ({_PER_IMAGE[suffix]}). If they hold the labels, list the images "

@@ -26,6 +26,11 @@ def is_named_as_mask(folders: Iterable[str]) -> bool:
     return any(map(_MASK_FOLDER.search, folders))
 
 
+def without_mask_mark(stem: str) -> str:
+    """`a` for `a_mask` or `a_label2`."""
+    return _MASK_MARK.sub("", stem)
+
+
 def find_masks(root: Path, tree: Folder) -> set[str]:
     """The paths, as `Folder.paths` gives them, of masks in their own folders or beside images."""
     masks: set[str] = set()
@@ -74,7 +79,7 @@ def _masks_beside_images(root: Path, folder: Folder) -> list[str]:
         marked = [
             folder.prefix + name
             for name, stem in zip(folder.images, stems, strict=True)
-            if (plain := _MASK_MARK.sub("", stem)) != stem and plain in known
+            if (plain := without_mask_mark(stem)) != stem and plain in known
         ]
     return marked + (namesakes if _look_like_masks(root, namesakes) else [])
 
