@@ -156,6 +156,11 @@ def read_text(path: Path, max_bytes: int, encoding: str | None = "utf-8-sig") ->
     return decode(path, raw, taken)
 
 
+def file_state(status: os.stat_result) -> tuple[int, ...]:
+    """What changes whenever a file is written to or replaced."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def read_json_object(path: Path, max_bytes: int = 64 * 2**20) -> dict[str, Any]:
     """Read a JSON file that holds one object."""
     try:

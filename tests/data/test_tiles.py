@@ -5,9 +5,11 @@ import pytest
 import tifffile
 from PIL import Image
 
-from afield.data.images import slides
+import afield
+from afield.data.images import overview, slides
 from afield.data.images.raster import common_magnification, open_raster
 from afield.data.images.read import UnreadableImageError, read_image
+from afield.data.images.segments import PageReader
 from afield.data.images.tiles import Box, Tiling, count_tiles, is_empty, iter_tiles, tile_boxes
 
 
@@ -140,3 +142,61 @@ def test_a_raster_that_is_cut_short_is_named(tmp_path, all_are_large, options):
     path.write_bytes(path.read_bytes()[:-5000])
     with pytest.raises(UnreadableImageError, match=r"a\.tif: the file is cut short"):
         tiles_of(path, Tiling(64))
+
+
+@pytest.fixture
+def pixels_decoded(monkeypatch):
+    counts, read = [], PageReader.read
+
+    def counting(self, box):
+        counts.append(box.size[0] * box.size[1])
+        return read(self, box)
+
+    monkeypatch.setattr(PageReader, "read", counting)
+    monkeypatch.setattr("afield.data.images.decode._open", None)
+    return counts
+
+
+def test_checking_slides_reads_only_their_coarsest_level(tmp_path, pixels_decoded):
+    for number in range(4):
+        (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        write_slide(folder / f"{number}.svs", np.roll(noise(512, 512, 3), 99 * number, 0))
+    report = afield.check(tmp_path, progress=False)
+    assert report.images == 4
+    assert not {problem.kind for problem in report.problems} & {"unreadable", "dropped_page"}
+    assert max(pixels_decoded) == 128 * 128
+
+
+def test_an_overview_without_a_pyramid_is_made_once(
+    tmp_path, monkeypatch, all_are_large, pixels_decoded
+):
+    monkeypatch.setattr(overview, "LARGE_PIXELS", 100)
+    monkeypatch.setattr(overview, "OVERVIEW_PIXELS", 50 * 70)
+    tifffile.imwrite(path := tmp_path / "a.tif", pixels := noise(150, 210, 3))
+    for _ in range(2):
+        found = read_image(path, min_size=999)
+        np.testing.assert_array_equal(found, Image.fromarray(pixels).reduce(3))
+    assert sum(pixels_decoded) == 150 * 210
+    tifffile.imwrite(path, np.full_like(pixels, 7), description="changed")
+    assert np.unique(read_image(path, min_size=999)) == [7]
+
+
+def test_aperio_states_its_magnification_and_uses_jpeg(tmp_path):
+    pytest.importorskip("imagecodecs")
+    pixels = np.full((64, 96, 3), (200, 90, 160), np.uint8)
+    about = "Aperio Image Library v10\n96x64|AppMag = 40|MPP = 0.2000"
+    options = {"tile": (32, 32), "compression": "jpeg", "metadata": None}
+    tifffile.imwrite(path := tmp_path / "a.svs", pixels, description=about, **options)
+    with open_raster(path) as raster:
+        assert raster.magnification == 50
+        np.testing.assert_allclose(raster.read(Box(10, 10, 70, 50)), pixels[:40, :60], atol=2)
+
+
+def test_a_raster_too_large_to_scan_is_refused_from_the_header(tmp_path):
+    side, path = 70_000, tmp_path / "a.tif"
+    blank = (None if n else np.zeros((2000, 2000), np.uint8) for n in range(35**2))
+    tifffile.imwrite(path, blank, shape=(side, side), dtype=np.uint8, tile=(2000, 2000))
+    with pytest.raises(UnreadableImageError, match="without a pyramid"):
+        read_image(path, min_size=64)
+    with pytest.raises(UnreadableImageError, match="over the limit of 210 million"):
+        read_image(path)

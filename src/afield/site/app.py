@@ -14,7 +14,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException as RoutingError
 
-from afield.data.images.read import read_image
+from afield.data.images.read import LARGEST, read_image
 from afield.data.similarity.fingerprints import digests_of
 from afield.errors import AfieldError
 from afield.seeds import stream
@@ -93,7 +93,9 @@ def create_app(site: Site, token: str | None = None, names: Iterable[str] = ()) 
             intensity, channels = store.get("intensity"), store.get("channels")
         if path is None:
             raise HTTPException(404, "The image's file has been moved, changed or deleted.")
-        decoded = read_image(path, intensity=intensity, channels=channels, min_size=_SIDES[size])
+        decoded = read_image(
+            path, intensity=intensity, channels=channels, min_size=_SIDES[size] or LARGEST
+        )
         content, media_type = picture_file(decoded, _SIDES[size])
         return Response(content, 200, {"Cache-Control": "private, max-age=3600"}, media_type)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from afield.adaptation.sampling import PURPOSES
 from afield.config.options import Assignments, parse_assignments
-from afield.data.images.read import read_image
+from afield.data.images.read import LARGEST, read_image
 from afield.data.names import name_key
 from afield.data.open import DataSource, open_data, open_images
 from afield.data.problems import condense, counted
@@ -99,7 +99,9 @@ def page_for(
     channels: list[int],
 ) -> str:
     """A labelling page whose CSV `read_labels` reads."""
-    decoded = (read_image(path, intensity=intensity, channels=channels) for path in paths)
+    decoded = (
+        read_image(path, intensity=intensity, channels=channels, min_size=LARGEST) for path in paths
+    )
     images = [{"path": x, "picture": picture_url(y)} for x, y in zip(paths, decoded, strict=True)]
     command = shlex.join(["afield", "site", "import", str(folder), "labels.csv"])
     return labelling_page(

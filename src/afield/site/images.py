@@ -1,11 +1,11 @@
 """Finding the files of a site's images. An image is known by its content, wherever it lies."""
 
-import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from afield.data.digests import sha256_of
 from afield.data.problems import counted
 from afield.data.similarity.fingerprints import DIGEST_BYTES
 from afield.files import PathLike
@@ -17,9 +17,7 @@ _FILES_SAMPLED = 100
 def file_digest(path: PathLike) -> int | None:
     """The digest that begins a file's fingerprint. None if there is no such file."""
     with suppress(OSError, ValueError):
-        if Path(path).is_file():
-            with Path(path).open("rb") as file:
-                return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:DIGEST_BYTES])
+        return int.from_bytes(sha256_of(path)[:DIGEST_BYTES])
     return None
 
 

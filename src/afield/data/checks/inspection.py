@@ -12,10 +12,12 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from afield.data.catalogue import Catalogue
+from afield.data.digests import sha256_of
 from afield.data.images.channels import Channels, chosen_positions
-from afield.data.images.decode import JPEG_END, format_of, stated_size
+from afield.data.images.decode import JPEG_END, format_of, slide_in, stated_size
 from afield.data.images.dicom import read_dataset
 from afield.data.images.formats import HEADER_BYTES, sniff_format
+from afield.data.images.intensity import Scaler
 from afield.data.images.read import (
     UnreadableImageError,
     load_image,
@@ -128,9 +130,8 @@ def _inspect(
     with unreadable_as_error(name), open_binary(source) as file:
         size = stated_size(file)
         decode = decode or max(channels, default=0) > 3 or not _ends_properly(file)
-        file.seek(0)
-        digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
-    return digest.digest(), size, decode and load_image(source, name, intensity, 1, channels)[1]
+        digest = sha256_of(source)
+    return digest, size, decode and load_image(source, name, intensity, 1, channels)[1]
 
 
 def _ends_properly(file: BinaryIO) -> bool:
@@ -152,6 +153,10 @@ def what_is_lost(source: Any, channels: Channels) -> list[Loss]:
 
 
 def _of_file(file: BinaryIO, channels: Channels) -> Iterator[Loss]:
+    if slide := slide_in(file, Scaler("full"), channels):  # Its other pages are levels and labels.
+        if not channels and slide.stack.channels > 3:
+            yield from _of_bands(slide.stack, slide.sample)
+        return
     kind = format_of(file)
     if kind == "DICOM":
         header = read_dataset(file, stop_before_pixels=True, specific_tags=["NumberOfFrames"])
@@ -182,14 +187,18 @@ def _of_stack(stack: Stack, file: BinaryIO, channels: Channels) -> Iterator[Loss
     if (bands := read_bands(stack, file)) is None:
         file.seek(0)
         yield from _of_pillow_image(Image.OPEN["TIFF"][0](file, ""), channels)
-        return
+    else:
+        yield from _of_bands(stack, bands)
+
+
+def _of_bands(stack: Stack, bands: np.ndarray) -> Iterator[Loss]:
     count = bands.shape[2]
     varying = np.flatnonzero(np.fmax.reduce(bands, (0, 1)) > np.fmin.reduce(bands, (0, 1)))
     if alpha_of(stack, bands) is not None:
         count -= 1
         if count in varying:
             yield _BLENDED
-    used = chosen_positions(count, channels)
+    used = chosen_positions(count, ())
     if dropped := [position + 1 for position in varying if used[-1] < position < count]:
         yield (
             "dropped_channel",

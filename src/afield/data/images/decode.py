@@ -2,6 +2,7 @@
 
 import io
 import sys
+from contextlib import closing
 from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
@@ -11,6 +12,8 @@ from afield.data.images.channels import Channels
 from afield.data.images.dicom import decode_dicom, dicom_extent
 from afield.data.images.formats import HEADER_BYTES, sniff_format, why_no_image
 from afield.data.images.intensity import Scaler
+from afield.data.images.overview import overview
+from afield.data.images.segments import Box
 from afield.data.images.slides import Slide, open_slide
 from afield.data.images.tiff import (
     NO_DATA_TAG,
@@ -63,6 +66,8 @@ def stated_size(file: BinaryIO) -> tuple[int, int]:
 
 def stated_extent(file: BinaryIO, channels: Channels = ()) -> Extent:
     """What `decode` would make, from the header alone. Raises if that is bad or over a limit."""
+    if slide := slide_in(file, Scaler("full"), channels):
+        return Extent(*slide.size, slide.stack.nbytes)
     kind = format_of(file)
     if kind == "DICOM":
         return _checked(*dicom_extent(file))
@@ -78,6 +83,9 @@ def decode(
     file: BinaryIO, scaler: Scaler, min_size: int | None, channels: Channels = ()
 ) -> Decoded:
     """Decode the first picture of a seekable file. Raises whatever its decoder raises."""
+    if slide := slide_in(file, scaler, channels):
+        with closing(slide):
+            return Decoded(_decode_slide(slide, file, scaler, min_size), has_chosen_channels=True)
     kind = format_of(file)
     if kind == "HEIF":
         return Decoded(_open_heif(file).to_pillow())
@@ -141,7 +149,7 @@ def _checked(width: int, height: int, nbytes: int = 0) -> Extent:
     if width * height > MAX_PIXELS:
         raise TooManyPixelsError(
             f"its {width} x {height} pixels are over the limit of "
-            f"{MAX_PIXELS // 10**6} million; scale it down or cut it into tiles"
+            f"{MAX_PIXELS // 10**6} million; scale it down, or save it as a tiled TIFF"
         )
     if nbytes > MAX_DECODED_BYTES:
         raise TooManyPixelsError(
@@ -149,6 +157,21 @@ def _checked(width: int, height: int, nbytes: int = 0) -> Extent:
             f"{MAX_DECODED_BYTES // 2**30} GiB; save fewer bands or cut it into tiles"
         )
     return Extent(width, height, nbytes)
+
+
+def _decode_slide(
+    slide: Slide, file: BinaryIO, scaler: Scaler, min_size: int | None
+) -> Image.Image:
+    if scaler.is_survey:  # Any region measures the levels of the whole.
+        return slide.read(Box(0, 0, 1, 1))
+    if min_size:
+        return overview(slide, file, min_size)
+    if slide.size[0] * slide.size[1] > MAX_PIXELS:
+        raise TooManyPixelsError(
+            f"its {slide.size[0]} x {slide.size[1]} pixels are over the limit of "
+            f"{MAX_PIXELS // 10**6} million for a whole image; pass min_size for an overview"
+        )
+    return slide.read(Box(0, 0, *slide.size))
 
 
 def _decode_jpeg(file: BinaryIO, min_size: int | None) -> Decoded:

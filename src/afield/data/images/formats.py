@@ -8,11 +8,11 @@ DICOM_SUFFIXES = frozenset({"dcm", "dicom", "ima"})
 # Files with these endings are meant to be images, so one that is not gets reported.
 IMAGE_SUFFIXES = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "avif", "heic", "heif", "hif"}
-    | {"tif", "tiff", "bmp", "gif", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k"}
+    | {"tif", "tiff", "svs", "bmp", "gif", "ppm", "pgm", "pbm", "pnm", "jp2", "j2k"}
     | DICOM_SUFFIXES
 )
-# Camera raw files and slide scans start like a TIFF, but their first page is not the picture.
-LOOKALIKE_SUFFIXES = frozenset({"arw", "cr2", "dng", "nef", "nrw", "pef", "srw", "svs", "ndpi"})
+# Camera raw files and some slide scans start like a TIFF, but their first page is not the picture.
+LOOKALIKE_SUFFIXES = frozenset({"arw", "cr2", "dng", "nef", "nrw", "pef", "srw", "ndpi"})
 
 # The names are Pillow's, except HEIF and DICOM.
 _SIGNATURES = {

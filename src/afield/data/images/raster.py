@@ -46,12 +46,6 @@ class Raster:
             return self._pixels.crop(box)
         return self._pixels.resize(size, Image.Resampling.BILINEAR, box, reducing_gap=2)
 
-    def overview(self, longest: int) -> Image.Image:
-        """The whole image, with no side longer than `longest`."""
-        scale = min(1, longest / max(self.size))
-        width, height = (max(1, round(side * scale)) for side in self.size)
-        return self.read(Box(0, 0, *self.size), (width, height))
-
 
 @contextmanager
 def open_raster(

@@ -21,6 +21,8 @@ from afield.errors import AfieldError, first_line
 
 logger = logging.getLogger(__name__)
 
+# As `min_size`, it leaves an ordinary image whole, and gives the largest overview of a slide.
+LARGEST = 2**16
 # Pillow's default limit. It warns of, and at twice this refuses, a crop of more pixels.
 _MOST_PIXELS_TO_CROP = 89_478_485
 # Marks a result, so that reading it again does not choose among the chosen channels.
@@ -48,6 +50,7 @@ def read_image(
     `intensity` is the rule for pixels of more than 8 bits: auto, full, stretch, LOW:HIGH,
     or a model's `preprocessing.intensity`. Here `auto` can only scale the image alone.
     With `min_size`, a large image may come at a reduced size whose sides are at least that long.
+    A slide or large TIFF then comes as an overview of at most 4 million pixels.
     `name` is what messages call the image.
     `channels` are those to use as red, green and blue, counted from 1. A single one is grey.
     """

@@ -1,6 +1,7 @@
 """Whole slides and large rasters: TIFFs that are read a region at a time."""
 
 import math
+import operator
 import re
 from contextlib import suppress
 from functools import cached_property
@@ -49,6 +50,7 @@ class Slide:
         self.size: tuple[int, int] = first.imagewidth, first.imagelength
         self.magnification = _magnification(tiff)
         self.stack = Stack([page.keyframe for page in self._pages(0)], 0)
+        self._is_deep = first.dtype != np.uint8
 
     def close(self) -> None:
         for readers in self._readers.values():
@@ -58,6 +60,23 @@ class Slide:
     @property
     def is_pyramid(self) -> bool:
         return len(self._levels) > 1
+
+    @property
+    def reading(self) -> tuple[Any, ...]:
+        """All besides the file that decides its pixels in RGB."""
+        return self._conversion[0].rule if self._is_deep else None, self._channels
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the file is as long as its tables of tiles say."""
+        pages = (page for level in range(len(self._levels)) for page in self._pages(level))
+        ends = (max(map(operator.add, page.dataoffsets, page.databytecounts)) for page in pages)
+        return max(ends) <= self._tiff.filehandle.size
+
+    def pixels_read(self, shrink: float) -> int:
+        """Those of the level that an overview is made from, which is `shrink` times smaller."""
+        page = self._levels[self._level_for(shrink)].keyframe
+        return page.imagewidth * page.imagelength
 
     def read(self, box: Box, size: tuple[int, int] | None = None) -> Image.Image:
         """A region in 8-bit RGB, resized to `size`, from the coarsest level that is fine enough."""
@@ -123,7 +142,7 @@ class Slide:
     @cached_property
     def _conversion(self) -> tuple[Scaler, bool]:
         """One scale for all regions, and whether the last band is transparency."""
-        if self.stack.pages[0].dtype == np.uint8 and not self.stack.pages[0].extrasamples:
+        if not self._is_deep and not self.stack.pages[0].extrasamples:
             return self._scaler, False
         has_alpha = not self._channels and alpha_of(self.stack, self.sample) is not None
         to_image(self.stack, self.sample, self._scaler, self._channels)
@@ -154,12 +173,12 @@ def open_slide(
         tiff = tifffile.TiffFile(file, _multifile=False)
         first = tiff.pages.first
         pixels = first.imagewidth * first.imagelength
-        if pixels <= LARGE_PIXELS and not (first.is_tiled or tiff.is_svs or tiff.is_ndpi):
+        if pixels <= LARGE_PIXELS and not (first.is_tiled or tiff.is_svs):
             return None
         slide = Slide(tiff, file, scaler, channels)
     except Exception:  # The ordinary reader is tried next, and reports the error.
         return None
-    is_scan = tiff.is_svs or tiff.is_ndpi or (slide.is_pyramid and slide.magnification)
+    is_scan = tiff.is_svs or (slide.is_pyramid and slide.magnification)
     if pixels <= LARGE_PIXELS and not is_scan:
         return None
     if pixels > MAX_SLIDE_PIXELS:
@@ -167,6 +186,8 @@ def open_slide(
             f"its {slide.size[0]} x {slide.size[1]} pixels are over the limit of "
             f"{MAX_SLIDE_PIXELS // 10**9} billion for a slide"
         )
+    if not slide.is_complete:
+        raise ValueError("the file is cut short; copy it again")
     if not (obstacle := _obstacle(slide.stack.pages[0])):
         return slide
     if pixels <= most_at_once and not is_scan:

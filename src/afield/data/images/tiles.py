@@ -18,7 +18,8 @@ MAX_TILES = 200_000
 # Scanners of one nominal magnification differ by this much, which is not worth resampling for.
 _SAME_SCALE = 0.02
 _FLAT = 2  # Grey levels that rounding and JPEG leave in padding.
-_GLASS_AT_LEAST, _GLASS_VARIES_BY, _MOST_DUST = 200, 20, 0.001
+_GLASS_AT_LEAST, _GLASS_VARIES_BY = 200, 20
+_MOST_DUST = 24  # Pixels; far fewer than a cell has at 20×.
 
 
 @dataclass(frozen=True)
@@ -109,4 +110,4 @@ def is_empty(tile: Image.Image, is_slide: bool = False) -> bool:
     if medians.min() < _GLASS_AT_LEAST or np.ptp(medians) > _GLASS_VARIES_BY:
         return False
     unlike = np.abs(np.arange(256) - medians[:, None]) > _GLASS_VARIES_BY
-    return bool((counts * unlike).sum(1).max() <= _MOST_DUST * total)
+    return bool((counts * unlike).sum(1).max() <= _MOST_DUST)

@@ -10,7 +10,7 @@ _FORMATS = {
     "mha mhd": ("MetaImage volumes", _EXPORT_SLICES),
     "nrrd nhdr": ("NRRD volumes", _EXPORT_SLICES),
     "mgz mgh mnc": ("MGH or MINC volumes", _EXPORT_SLICES),
-    "svs ndpi mrxs scn vsi isyntax": ("whole-slide scans", "Cut them into tiles first."),
+    "ndpi mrxs scn vsi isyntax": ("these whole-slide scans", "Convert them to pyramidal TIFF."),
     "czi nd2 lif oib ims": ("microscopes' own formats (CZI, ND2, LIF)", "Export them as TIFF."),
     "arw cr2 cr3 dng nef nrw orf pef raf rw2 srw": ("camera raw files", _CONVERT),
     "mp4 avi mov mkv webm wmv mpg": ("videos", "Save their frames, as in clip3_frame_0001.jpg."),

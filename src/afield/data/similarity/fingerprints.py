@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from afield.data.images.read import open_binary
+from afield.data.digests import sha256_of
 from afield.data.similarity.alignment import SIDE
 
 FINGERPRINT_BYTES, DIGEST_BYTES = 32, 6
@@ -50,10 +50,10 @@ def content_digest(image: Image.Image, source: Any = None) -> int:
     """64 bits of the SHA-256 of the file, or else of the pixels. Never 0."""
     digest = None
     if isinstance(source, str | os.PathLike):
-        with suppress(OSError, ValueError), open_binary(source) as file:
-            digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
-    digest = digest or hashlib.sha256(b"%d " % image.width + image.tobytes())
-    return int.from_bytes(digest.digest()[:8]) | 1
+        with suppress(OSError, ValueError):
+            digest = sha256_of(source)
+    digest = digest or hashlib.sha256(b"%d " % image.width + image.tobytes()).digest()
+    return int.from_bytes(digest[:8]) | 1
 
 
 def fingerprints_of(thumbnails: np.ndarray, digests: np.ndarray) -> np.ndarray:
