@@ -25,6 +25,7 @@ _PARTS = 4
 def should_tune(model: Predictor, counts: np.ndarray, head_alone: Update) -> bool:
     is_enough = counts.sum() >= _LEAST_LABELS and counts.min() >= _LEAST_PER_CLASS
     can_tune = model.file_name == MODEL_NAME and not model.metadata.is_detector
+    can_tune &= model.metadata.pooling is None
     return is_enough and can_tune and head_alone.after.value < _GOOD_ENOUGH
 
 
@@ -56,6 +57,7 @@ def try_tuning(
         others: The site's unlabelled images. Features are of the `table` and then of these.
         design: The keywords of `update`.
     """
+    model.require_whole_images("--tune")
     if model.file_name != MODEL_NAME:
         raise AfieldError("--tune needs the run that this ONNX file was exported from.")
     from afield.runs.tune import tune_backbone

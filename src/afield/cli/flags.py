@@ -50,6 +50,7 @@ Stylize = Annotated[
 Steps = Annotated[int | None, _flag("--steps", "N", "Number of training steps.")]
 Seed = Annotated[int | None, _flag("--seed", "N", "Random seed, also of the data split.")]
 ImageSize = Annotated[str | None, _flag("--image-size", "PIXELS", "Input side, or WIDTHxHEIGHT.")]
+Tile = Annotated[int | None, _flag("--tile", "N", "Score large images in tiles of N pixels.")]
 BatchSize = Annotated[
     int | None,
     _flag("--batch-size", "N", "Images per source domain (per step, if sampling is pooled)."),

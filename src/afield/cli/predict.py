@@ -40,9 +40,9 @@ def predict(
 
     A manifest's columns are carried through. Unreadable files are reported on stderr and skipped.
     """
+    from afield.data.readers.unlabelled import list_images
     from afield.inference.open import carried_columns, load_with_images
     from afield.inference.prediction import RowFormat
-    from afield.progress import Progress
     from afield.views import prediction_files as files
 
     if not any(map(os.path.lexists, images)):
@@ -53,7 +53,7 @@ def predict(
     has_rule, model_id = model.rule is not None, model.model_id if output or json else None
     how = RowFormat(top, novelty, probabilities, has_rule, carried_columns(sources), model_id)
     # Rows printed to a terminal need no progress bar.
-    progress = Progress(bool(output and not json) or not sys.stdout.isatty())
+    shown = bool(output and not json) or not sys.stdout.isatty()
     predicted = skipped = 0
 
     def skip(error: AfieldError) -> None:
@@ -68,10 +68,13 @@ def predict(
             advance(1)
             yield each
 
-    predictions = model.stream(sources, on_unreadable=skip, novelty=novelty)
-    if (first := next(predictions, None)) is None:
-        raise AfieldError(f"There is no readable image in {listing(images)}.")
-    with progress.task("Predicting", None) as advance:
+    listed = (each.image for each in list_images(sources))
+    with model.progress("Predicting", listed, None, shown) as (advance, counting):
+        # Tiles take long enough to be worth resuming.
+        cached = model.metadata.pooling is not None
+        predictions = model.stream(sources, skip, novelty=novelty, cached=cached, **counting)
+        if (first := next(predictions, None)) is None:
+            raise AfieldError(f"There is no readable image in {listing(images)}.")
         predictions = counted(chain([first], predictions))
         if json:
             predictions = files.as_json(sys.stdout, predictions, how)

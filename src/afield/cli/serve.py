@@ -19,6 +19,7 @@ def serve(
     token: str | None = typer.Option(None, envvar="AFIELD_TOKEN", help="Required bearer token."),
     max_megabytes: float = option("N", "Request size limit.", Limits.max_megabytes),
     max_megapixels: float = option("N", "Image size limit.", Limits.max_megapixels),
+    max_tiles: int = option("N", "Tiles of an image, for a tiled model.", Limits.max_tiles),
     queue: int = option("N", "Limit on concurrent requests; more get a 503.", Limits.queue),
     device: flags.Device = None,
     method: flags.OwnMethod = None,

@@ -30,6 +30,7 @@ def train(
     steps: flags.Steps = None,
     seed: flags.Seed = None,
     image_size: flags.ImageSize = None,
+    tile: flags.Tile = None,
     batch_size: flags.BatchSize = None,
     eval_every: flags.EvalEvery = None,
     device: flags.Device = None,

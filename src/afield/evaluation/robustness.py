@@ -12,11 +12,13 @@ from afield.config.sizes import (
 from afield.data.images.preprocess import resize
 from afield.data.loading.threads import chunks, or_error
 from afield.inference.image_set import ImageSet
-from afield.inference.predictor import Predictor
+from afield.inference.predictor import Decoded, Predictor
+from afield.inference.tiled import TiledImage
 from afield.progress import Progress
 from afield.seeds import stream
 
 MOST_IMAGES = 200  # Each goes through the model nine times.
+_COST_OF_TILED = 10  # A tiled model is tested on that many times fewer.
 LEVELS = ("mild", "strong")
 
 
@@ -67,6 +69,9 @@ def predict_corrupted(
     ranks = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
     drawn = known[np.sort(order[np.argsort(ranks, kind="stable")[:count]])].tolist()
 
+    if model.metadata.pooling is not None:
+        return _tile_by_tile(model, images, drawn[: max(count // _COST_OF_TILED, 2)], progress)
+
     @or_error
     def read(row: int) -> np.ndarray:
         return model.preprocessing(images.catalogue.source(images.ids[row]))
@@ -83,6 +88,32 @@ def predict_corrupted(
                 rows.append(np.stack([images.labels[list(pixels)], *predicted], axis=1))
             advance(len(batch))
     return np.concatenate(rows)
+
+
+def _tile_by_tile(
+    model: Predictor, images: ImageSet, drawn: list[int], progress: bool
+) -> np.ndarray:
+    """Each tile is corrupted as a whole image would be."""
+    assert images.labels is not None
+    pooling = model.metadata.pooling
+    assert pooling is not None
+    views = [(int(images.ids[row]), case) for row in drawn for case in (None, *_CASES)]
+
+    def decode(view: tuple[int, Any]) -> Decoded:
+        (index, case), how = view, model.preprocessing
+        image = TiledImage(images.catalogue.source(index), pooling.tiling, how)
+        if case:
+            image.change = lambda tile: _corrupt([index], [tile], *case)[0]
+        return image, None
+
+    sources = (images.catalogue.source(index) for index, _ in views)
+    with model.progress("Testing robustness", sources, None, progress) as (_, counting):
+        scored = model.map(decode, views, cached=True, serial=True, **counting)
+        labels = [
+            model.target.predict(x[0][None])[0] if isinstance(x, tuple) else -1 for x in scored
+        ]
+    rows = np.c_[images.labels[drawn], np.reshape(labels, (-1, 1 + len(_CASES)))].astype(int)
+    return rows[(rows >= 0).all(axis=1)]
 
 
 def robustness_table(parts: Iterable[np.ndarray]) -> dict[str, Any] | None:

@@ -10,12 +10,12 @@ from PIL import Image
 from afield.data.images.preprocess import resize
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.reader import CatalogueReader
+from afield.data.loading.threads import or_error
 from afield.data.similarity.fingerprints import DECODE_SIZE, fingerprint
 from afield.errors import AfieldError, listing
 from afield.inference.image_set import ImageSet
-from afield.inference.predictor import Decoded, Predictor
+from afield.inference.predictor import Decoded, Input, Predictor
 from afield.metrics.predictions import Predictions
-from afield.progress import Progress
 from afield.targets import Target
 
 # From a decoded image and its source (a path, or what was given in memory) to a value.
@@ -34,6 +34,7 @@ class FeatureTable(ImageSet):
         extras: By name, the values of each `Extra`.
         unreadable: The ids of the images that were left out.
         unknown: Which images the model's rule takes to be of no class, if the rule says.
+        boxes: From a tiled model, the `boxes` of each image's prediction.
     """
 
     features: np.ndarray
@@ -43,6 +44,7 @@ class FeatureTable(ImageSet):
     extras: dict[str, np.ndarray] = field(default_factory=dict)
     unreadable: tuple[int, ...] = ()
     unknown: np.ndarray | None = None
+    boxes: np.ndarray | None = None
 
     def predictions(self) -> Predictions:
         """The labelled rows as the metrics take them: with logits after the temperature."""
@@ -80,7 +82,9 @@ def extract_features(
     def decode(index: int) -> Decoded:
         source = catalogue.source(index)
         image = model.preprocessing.read(source, catalogue.name(index))
-        pixels = np.asarray(resize(image, model.preprocessing.size))
+        pixels: Input = np.asarray(resize(image, model.preprocessing.size))
+        if model.metadata.pooling is not None:
+            pixels = model.prepare(source, catalogue.name(index))
         whole = image
         if model.preprocessing.decode_size <= min(image.size) < DECODE_SIZE:  # Perhaps reduced.
             whole = replace(model.preprocessing, size=DECODE_SIZE // 2).read(source)
@@ -93,15 +97,18 @@ def extract_features(
     read, domains = np.zeros(len(images), bool), images.domains
     reader = CatalogueReader(catalogue, model.preprocessing, images.max_unreadable)
     how = {"features": features, "cached": cached, "serial": not reader.thread_safe}
-    with Progress(progress).task(title, len(images)) as advance:
+    boxes = np.empty(len(images), object)
+    sources = map(or_error(catalogue.source), images.ids.tolist())
+    with model.progress(title, sources, len(images), progress) as (advance, counting):
         for domain in np.unique(domains):
             places = np.flatnonzero(domains == domain)
-            outcomes = model.map(decode, images.ids[places].tolist(), **how)
+            outcomes = model.map(decode, images.ids[places].tolist(), **how, **counting)
             for place, outcome in zip(places.tolist(), outcomes, strict=True):
                 if isinstance(outcome, UnreadableImageError):
                     reader.skip(int(images.ids[place]), outcome)
                 else:
-                    logits[place], own, values[place] = outcome
+                    logits[place], own, tiles, values[place] = outcome
+                    boxes[place] = model.boxes(logits[place], tiles)
                     rows[place], read[place] = own[: rows.shape[1]], True
                 advance(1)
     if unread := [catalogue.domains[each] for each in np.setdiff1d(domains, domains[read])]:
@@ -113,6 +120,7 @@ def extract_features(
         *(catalogue, kept.ids, kept.labels, images.warnings, images.max_unreadable),
         features=rows,
         unknown=model.metadata.unknown(rows),
+        boxes=None if model.metadata.pooling is None else boxes[read],
         logits=logits[read],
         target=model.target,
         fingerprints=fingerprints,

@@ -12,11 +12,12 @@ from afield.config.sizes import (
 from afield.data.images.preprocess import Preprocessing
 from afield.data.similarity.seen import SeenImages
 from afield.inference.novelty import FeatureStatistics
+from afield.inference.pooling import TilePooling
 from afield.inference.site_classes import SiteClasses
 from afield.metrics.decision import DecisionRule
 from afield.targets import MultiLabelTarget, Target
 
-_ARRAYS = ("reference", "source_head", "source_reference", "seen", "site_classes")
+_ARRAYS = ("reference", "source_head", "source_reference", "seen", "site_classes", "pooling")
 _SOURCE, _SITE = "source.", "site."
 ANOMALY = "anomaly"  # An anomaly detector's class for whatever is not good.
 
@@ -45,6 +46,7 @@ class ModelMetadata:
         thresholds: Of a multi-label model, the probability from which each label is given, unless
             its `rule` has another. None for a model that predicts one class.
         site_classes: The classes as they were labelled at a site. Novelty is measured from them.
+        pooling: Of a tiled model, how it cuts an image and which tiles decide.
     """
 
     classes: tuple[str, ...]
@@ -63,6 +65,7 @@ class ModelMetadata:
     seen: SeenImages = field(default_factory=SeenImages)
     thresholds: tuple[float, ...] | None = None
     site_classes: SiteClasses | None = None
+    pooling: TilePooling | None = None
 
     @property
     def target(self) -> Target:
@@ -105,7 +108,8 @@ class ModelMetadata:
 
     def to_json(self) -> dict[str, Any]:
         document = vars(self) | {"rule": self.rule and self.rule.to_json()}
-        return {name: value for name, value in document.items() if name not in _ARRAYS}
+        tiled = {"pooling": self.pooling.to_json()} if self.pooling else {}
+        return {name: value for name, value in document.items() if name not in _ARRAYS} | tiled
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The parts that are too large for JSON."""
@@ -116,6 +120,8 @@ class ModelMetadata:
             arrays |= {_SOURCE + key: x for key, x in self.source_reference.to_arrays().items()}
         if self.site_classes is not None:
             arrays |= {_SITE + key: x for key, x in self.site_classes.to_arrays().items()}
+        if self.pooling is not None:
+            arrays |= self.pooling.to_arrays()
         return arrays | self.seen.to_arrays()
 
     @classmethod
@@ -137,5 +143,7 @@ class ModelMetadata:
             source_head=arrays.get("source_head"),
             source_reference=FeatureStatistics.from_arrays(source) if source else None,
             site_classes=SiteClasses.from_arrays(site) if site else None,
+            pooling=document.get("pooling")
+            and TilePooling.from_stored(document["pooling"], arrays),
             seen=SeenImages.from_arrays(arrays),
         )

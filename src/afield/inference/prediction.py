@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from afield.data.names import SEVERAL
 from afield.errors import import_extra
@@ -13,6 +13,17 @@ if TYPE_CHECKING:
     import pandas
 
 _SHOWN = 20
+
+
+class TileBox(NamedTuple):
+    """A tile in the upright image's own pixels, and the probability that it alone gives `label`."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+    label: str
+    confidence: float
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,8 @@ class Prediction:
         labels: From a multi-label model, all that reach their thresholds, which may be none.
             `label` is then the likeliest of them or, without any, the likeliest of all.
         unknown: Whether the image is of no class. None without the rule of `calibrate --unknown`.
+        boxes: From a tiled model, up to eight tiles that speak for its label or labels, the
+            strongest first. The background class, such as "good", has none.
     """
 
     label: str
@@ -40,6 +53,7 @@ class Prediction:
     columns: Mapping[str, Any] | None = field(default=None, repr=False, kw_only=True)
     labels: list[str] | None = field(default=None, kw_only=True)
     unknown: bool | None = field(default=None, kw_only=True)
+    boxes: tuple[TileBox, ...] | None = field(default=None, kw_only=True)
 
     def top(self, k: int) -> list[tuple[str, float]]:
         """The `k` likeliest classes with their probabilities, the likeliest first."""
@@ -70,6 +84,8 @@ class RowFormat:
         if self.top:
             row["top"] = [{"label": name, "confidence": p} for name, p in prediction.top(self.top)]
         row |= self._flags(prediction)
+        if prediction.boxes is not None:
+            row["boxes"] = [box._asdict() for box in prediction.boxes]
         if self.probabilities:
             row["probabilities"] = dict(prediction.probabilities)
         return self._with_carried(row, prediction)
@@ -84,6 +100,8 @@ class RowFormat:
             for rank, (name, p) in enumerate(others[: self.top - 1], start=2):
                 row |= {f"label_{rank}": name, f"confidence_{rank}": p}
         row |= self._flags(prediction)
+        if prediction.boxes is not None:
+            row["boxes"] = SEVERAL.join(" ".join(map(str, x[:4])) for x in prediction.boxes)
         if self.probabilities:
             row |= {f"probability_{name}": p for name, p in prediction.probabilities.items()}
         return self._with_carried(row, prediction)

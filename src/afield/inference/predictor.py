@@ -6,6 +6,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import compress, tee
 from pathlib import Path
@@ -26,7 +27,16 @@ from afield.data.settings import data_settings
 from afield.errors import AfieldError
 from afield.heads import Head
 from afield.inference.metadata import ModelMetadata
-from afield.inference.prediction import Prediction, PredictionList
+from afield.inference.prediction import Prediction, PredictionList, TileBox
+from afield.inference.tiled import (
+    Advance,
+    TiledImage,
+    TileOutputs,
+    score_tiles,
+    tile_progress,
+    total_tiles,
+)
+from afield.progress import Progress
 from afield.targets import Target
 
 log = logging.getLogger(__name__)
@@ -34,24 +44,27 @@ log = logging.getLogger(__name__)
 Tag = TypeVar("Tag")
 Batches = Iterable[tuple[Tag, Sequence[np.ndarray]]]
 OnUnreadable = Callable[[UnreadableImageError], None]
-Decoded = tuple[np.ndarray, Any]  # An image's preprocessed pixels, and a value to pass along.
-Scored = tuple[np.ndarray, np.ndarray, Any]  # Its logits, its features and that value.
+Input = np.ndarray | TiledImage  # An image's preprocessed pixels, or a tiled model's tiles.
+Decoded = tuple[Input, Any]  # That, and a value to pass along.
+# Its logits, its features, its best tiles and that value.
+Scored = tuple[np.ndarray, np.ndarray, TileOutputs | None, Any]
 
 ID_LENGTH = 16  # Hexadecimal digits of a SHA-256.
 
 
 class Output(NamedTuple):
-    """What the network makes of one image, before the temperature."""
+    """What the network makes of one image, before the temperature. `tiles` are its best ones."""
 
     path: str | None
     logits: np.ndarray
     features: np.ndarray
+    tiles: TileOutputs | None = None
 
 
 class _Frame(NamedTuple):
     """A video's frame, preprocessed at once so that a batch does not hold whole frames."""
 
-    pixels: np.ndarray
+    pixels: Input
     path: str
 
 
@@ -110,6 +123,13 @@ class Predictor(ABC):
             raise AfieldError(
                 f"{purpose} needs a model that predicts one class for each image, and this model "
                 "is multi-label. Train one for a single label, with --set data.positive=LABEL."
+            )
+
+    def require_whole_images(self, purpose: str) -> None:
+        """Refuse a tiled model."""
+        if self.metadata.pooling is not None:
+            raise AfieldError(
+                f"{purpose} needs a model of whole images, and this one was trained with --tile."
             )
 
     @property
@@ -174,23 +194,59 @@ class Predictor(ABC):
         return PredictionList(self.stream(images, on_unreadable=refuse))
 
     def stream(
-        self, images: Any, on_unreadable: OnUnreadable | None = None, *, novelty: bool = True
+        self,
+        images: Any,
+        on_unreadable: OnUnreadable | None = None,
+        *,
+        novelty: bool = True,
+        **how: Any,
     ) -> Iterator[Prediction]:
-        """Like `predict`, but lazy. An unreadable image is logged, or handed over, and left out."""
+        """Like `predict`, but lazy. An unreadable image is logged, or handed over, and left out.
+
+        `how` is for `map`.
+        """
         listed, ahead = tee(self._with_frames(list_images(images)))
         features = novelty or self.metadata.marks_unknown
-        outcomes = self._outcomes((each.image for each in ahead), features=features)
+        outcomes = self._outcomes((each.image for each in ahead), features=features, **how)
         for outcome, source in zip(outcomes, listed, strict=True):
             if isinstance(outcome, UnreadableImageError):
                 (on_unreadable or _warn)(outcome)
             else:
                 yield self.decide(outcome, novelty=novelty, columns=source.columns)
 
-    def score(self, pixels: Sequence[np.ndarray]) -> Iterator[Output]:
-        """The outputs for images that have been through `preprocessing`."""
+    def prepare(self, source: Any, name: str | None = None) -> Input:
+        """An image as `score` takes it: its pixels at the input size, or a tiled model's tiles."""
+        if (pooling := self.metadata.pooling) is None:
+            return self.preprocessing(source)
+        return TiledImage(source, pooling.tiling, self.preprocessing, name).read_ahead()
+
+    def score(self, pixels: Sequence[Any]) -> Iterator[Output]:
+        """The outputs for images that have been through `prepare`.
+
+        A tiled model takes pixels from `preprocessing` for an image of one tile.
+        """
+        if any(isinstance(each, TiledImage) for each in pixels):
+            for outcome in self._in_tiles((each, None) for each in pixels):
+                if isinstance(outcome, UnreadableImageError):
+                    raise outcome
+                yield Output(None, *outcome[:3])
+            return
         batches = ((None, batch) for batch in chunks(pixels, self.scoring_order(0)[1]))
         for _, logits, features in self.extract(batches):
             yield from (Output(None, *rows) for rows in zip(logits, features, strict=True))
+
+    @contextmanager
+    def progress(
+        self, title: str, sources: Iterable[Any], count: int | None, shown: bool
+    ) -> Iterator[tuple[Advance, dict[str, Any]]]:
+        """What to call for each image done, and keywords for `map`. A tiled model counts tiles."""
+        if (pooling := self.metadata.pooling) is None or not shown:
+            with Progress(shown).task(title, count) as advance:
+                yield advance, {}
+        else:
+            tiles = total_tiles(sources, pooling.tiling)
+            with tile_progress(self, tiles, title, Progress()) as advance:
+                yield (lambda images: None), {"advance": advance}
 
     def decide(
         self, output: Output, *, novelty: bool = True, columns: Mapping[str, Any] | None = None
@@ -211,7 +267,18 @@ class Predictor(ABC):
             columns=columns,
             unknown=None if unknown is None else bool(unknown),
             labels=None if present is None else list(compress(self.classes, present[0])),
+            boxes=self.boxes(output.logits, output.tiles),
         )
+
+    def boxes(self, logits: np.ndarray, tiles: TileOutputs | None) -> tuple[TileBox, ...] | None:
+        """The tiles that speak for what an image's logits say. None if the model is not tiled."""
+        if tiles is None or (pooling := self.metadata.pooling) is None:
+            return None
+        target = self.target
+        present = target.present(logits[None])
+        labels = target.predict(logits[None]) if present is None else np.flatnonzero(present)
+        sought = (x for x in labels.tolist() if self.classes[x] not in pooling.background)
+        return tiles.deciding(target, sought)
 
     def embed(self, images: Any) -> np.ndarray:
         """The features that the head classifies: a float32 row for each of `predict`'s images."""
@@ -229,13 +296,20 @@ class Predictor(ABC):
                 yield outcome
 
     def map(
-        self, decode: Callable[[Tag], Decoded], items: Iterable[Tag], **how: bool
+        self, decode: Callable[[Tag], Decoded], items: Iterable[Tag], **how: Any
     ) -> Iterator[Scored | UnreadableImageError]:
         """Decode the items on threads and score them in batches. The outcomes are in their order.
 
         Args:
-            how: `serial` decodes on this thread. The rest is for `extract`.
+            how: `serial` decodes on this thread. `advance` is told of a tiled model's tiles.
+                The rest is for `extract`.
         """
+        if self.metadata.pooling is not None:
+            threads = 0 if how.pop("serial", False) else default_threads()
+            batches = chunks(items, threads or 1)
+            decoded = map_batches(or_error(decode), batches, threads, self._batches_ahead)
+            how.pop("features", None)  # The pooling needs them.
+            return self._in_tiles((each for _, batch in decoded for each in batch), **how)
         if not self.depends_on_batch:
             return self._in_batches(decode, items, self.scoring_order(0)[1], **how)
         listed = list(items)
@@ -256,7 +330,16 @@ class Predictor(ABC):
 
         for tags, logits, features in self.extract((split(x) for _, x in decoded), **how):
             rows = zip(logits, features, strict=True)
-            yield from ((*next(rows), *each) if isinstance(each, tuple) else each for each in tags)
+            yield from ((*next(rows), None, *x) if isinstance(x, tuple) else x for x in tags)
+
+    def _in_tiles(
+        self, decoded: Iterable[Any], **how: Any
+    ) -> Iterator[Scored | UnreadableImageError]:
+        pooling = self.metadata.pooling
+        assert pooling is not None
+        images = (each[::-1] if isinstance(each, tuple) else (None, each) for each in decoded)
+        for value, tiles in score_tiles(self, images, **how):
+            yield (*tiles.pooled(pooling), value) if isinstance(tiles, TileOutputs) else tiles
 
     def _with_frames(self, listed: Iterable[Listed]) -> Iterator[Listed]:
         """With each video replaced by its frames, and by an error where it is damaged."""
@@ -267,11 +350,11 @@ class Predictor(ABC):
             try:
                 for number, seconds, pixels in read_frames(each.image):
                     row = Columns(each.columns or {}, frame=number, seconds=seconds)
-                    yield Listed(_Frame(self.preprocessing(pixels), os.fspath(each.image)), row)
+                    yield Listed(_Frame(self.prepare(pixels), os.fspath(each.image)), row)
             except UnreadableImageError as error:
                 yield Listed(error, each.columns)
 
-    def _outcomes(self, sources: Iterable[Any], **how: bool) -> Iterator[_Outcome]:
+    def _outcomes(self, sources: Iterable[Any], **how: Any) -> Iterator[_Outcome]:
         in_memory = threading.Lock()
 
         def decode(source: Any) -> Decoded:
@@ -280,12 +363,12 @@ class Predictor(ABC):
             if isinstance(source, _Frame):
                 return source
             if isinstance(source, Path):
-                return self.preprocessing(source), os.fspath(source)
+                return self.prepare(source), os.fspath(source)
             with in_memory:  # A PIL image reads its file lazily, and may be listed twice.
-                return self.preprocessing(source), None
+                return self.prepare(source), None
 
         for outcome in self.map(decode, sources, **how):
-            yield Output(outcome[2], *outcome[:2]) if isinstance(outcome, tuple) else outcome
+            yield Output(outcome[3], *outcome[:3]) if isinstance(outcome, tuple) else outcome
 
 
 def refuse(error: UnreadableImageError) -> None:

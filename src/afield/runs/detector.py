@@ -12,12 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from afield.data.images.read import UnreadableImageError
+from afield.data.images.tiles import Tiling
 from afield.data.loading.threads import chunks
 from afield.data.names import Part, name_key
 from afield.errors import AfieldError, listing
+from afield.heads import Head
+from afield.inference.backends.torch import Classifier
 from afield.inference.extract import evaluating, scoring_order, to_input
 from afield.inference.metadata import ANOMALY, anomaly_labels
 from afield.inference.novelty import USUAL, FeatureStatistics
+from afield.inference.pooling import TilePooling
+from afield.inference.tiled import TiledImage, score_tiles, tile_progress
 from afield.models.backbone import set_precision
 from afield.models.classifier import ClassifierModule
 from afield.models.detector import PatchBackbone, greedy_coreset, image_score
@@ -26,6 +32,7 @@ from afield.runs.inputs import RunInputs, choose_domains, good_class
 from afield.runs.prepare import Prepared, prepare
 from afield.runs.settings import Settings
 from afield.runs.source_statistics import with_sources
+from afield.runs.tiled import sample_tiles, tiles_in, tiling_of
 from afield.runtime.distributed import Runtime
 from afield.seeds import stream
 from afield.training.head import even_sample
@@ -35,6 +42,7 @@ log = logging.getLogger(__name__)
 
 _CORESET = 4096
 _MOST_PATCHES = 150_000  # Of more images than hold so many, a sample is used.
+_MOST_TILED_IMAGES = 100
 _LEAST_IMAGES, _IMAGES_FOR_THRESHOLD = 5, 19
 _PROJECTED_WIDTH = 64
 _LEAST_DISTANCE = 1e-4  # Well above float32's error in a cosine.
@@ -96,7 +104,8 @@ def fit_detector(run: Prepared, on_records: Callable[[Records], None]) -> Fitted
         f"detector, on {spec.name} at {spec.image_size} pixels."
     )
     set_precision(model, "float32")
-    indices, pooled, patches = _features(run, model, backbone)
+    tiling = tiling_of(run) if run.settings.tiles.size else None
+    indices, pooled, patches = _features(run, model, backbone, tiling)
     rows = patches.flatten(0, -2)
     shape = rows.shape[1], _PROJECTED_WIDTH
     projection = rows.new_tensor(stream("coreset", seed).standard_normal(shape))
@@ -106,9 +115,13 @@ def fit_detector(run: Prepared, on_records: Callable[[Records], None]) -> Fitted
     # An image is scored without the rows of its own group, as a new image will be.
     groups = torch.tensor(_groups(run, indices), device=rows.device)
     owners, scores = groups[chosen // backbone.num_patches], np.zeros(len(indices))
-    for place, (own, group) in enumerate(zip(patches, groups, strict=True)):
-        cosines = (own @ backbone.coreset.T).masked_fill(owners == group, 0)
-        scores[place] = image_score(1 - cosines.amax(dim=-1)[None]).item()
+    if tiling:
+        foreign = {i: owners != group for i, group in zip(indices.tolist(), groups, strict=True)}
+        pooled, scores = _worst_tiles(run, model, backbone, tiling, foreign)
+    else:
+        for place, (own, group) in enumerate(zip(patches, groups, strict=True)):
+            cosines = (own @ backbone.coreset.T).masked_fill(owners == group, 0)
+            scores[place] = image_score(1 - cosines.amax(dim=-1)[None]).item()
     if len(scores) < _IMAGES_FOR_THRESHOLD:
         log.warning(f"With only {len(scores)} images, expect more than 5% false alarms.")
     usual = max(float(np.quantile(scores, USUAL, method="weibull")), _LEAST_DISTANCE)
@@ -117,8 +130,12 @@ def fit_detector(run: Prepared, on_records: Callable[[Records], None]) -> Fitted
     weight = torch.zeros(2, backbone.num_features)
     weight[1, -1] = _SLOPE
     model.head.load_state_dict({"weight": weight, "bias": torch.tensor([0, -_SLOPE])})
-    statistics = FeatureStatistics.fit(np.c_[pooled, scores / usual], np.zeros_like(indices), 2)
+    statistics = FeatureStatistics.fit(np.c_[pooled, scores / usual], np.zeros(len(scores), int), 2)
     metadata = with_sources(run, replace(statistics, ends_in_novelty=True))
+    if tiling:
+        scorer = Head(weight[1:].numpy() / _SLOPE, np.zeros(1, np.float32))
+        pooling = TilePooling(tiling, 1, scorer, background=metadata.classes[:1])
+        metadata = replace(metadata, pooling=pooling)
     record = {"step": 0, "metrics": {}, "source_accuracy": {}}
     on_records(records := [record | dict.fromkeys(("validation_accuracy", "validation_loss"))])
     return Fitted(model.eval(), 0, Validation(), records, 0.0, metadata)
@@ -129,21 +146,56 @@ def _patch_backbone(run: Prepared) -> PatchBackbone:
 
 
 def _features(
-    run: Prepared, model: ClassifierModule, backbone: PatchBackbone
+    run: Prepared, model: ClassifierModule, backbone: PatchBackbone, tiling: Tiling | None
 ) -> tuple[np.ndarray, np.ndarray, Tensor]:
-    """The indices, pooled features and patch features of the readable training images."""
+    """The indices, pooled features and patch features of the readable training images.
+
+    With a `tiling`, there is a row for each of an even sample of their tiles.
+    """
     loader, rng = run.loader, stream("detector", run.settings.train.seed)
     most = max(_MOST_PATCHES // backbone.num_patches, _IMAGES_FOR_THRESHOLD)
-    sample = np.concatenate([*even_sample(run.split.train, loader.labels, most, rng).values()])
-    indices, found = [], []
+    count = min(most, _MOST_TILED_IMAGES) if tiling else most
+    sample = np.concatenate([*even_sample(run.split.train, loader.labels, count, rng).values()])
+    indices, found, size = [], [], scoring_order(model, 0)[1]
+    batches = loader.pixels(chunks(sample.tolist(), size))
+    if tiling:
+        batches = sample_tiles(run, tiling, sample, max(most // len(sample), 1), size)
     with evaluating(model), loader.runtime.progress.task("Reading patches", len(sample)) as advance:
-        for read, pixels in loader.pixels(chunks(sample.tolist(), scoring_order(model, 0)[1])):
+        for read, pixels in batches:
+            advance(len(set(read) - set(indices[-1:])))
             indices += read
             images = to_input(pixels, backbone.spec, loader.runtime.device)
             found.append(backbone.with_patches(images))
-            advance(len(read))
     pooled, patches = map(torch.cat, zip(*found, strict=True))
     return np.array(indices), pooled.cpu().numpy(), patches
+
+
+def _worst_tiles(
+    run: Prepared,
+    module: ClassifierModule,
+    backbone: PatchBackbone,
+    tiling: Tiling,
+    foreign: dict[int, Tensor],
+) -> tuple[np.ndarray, np.ndarray]:
+    """The pooled feature and the score of each image's most novel tile.
+
+    The threshold must allow for the worst of all of an image's tiles, or false alarms would add up.
+    `foreign` says, by image, which rows of the coreset it is scored against.
+    """
+    loader, coreset, worst = run.loader, backbone.coreset, []
+    model = Classifier(module, run.metadata, str(loader.runtime.device))
+    tiles = tiles_in(run, np.array([*foreign]), tiling)
+    with tile_progress(model, tiles, "Setting the threshold", loader.runtime.progress) as advance:
+        for index, rows in foreign.items():
+            backbone.coreset = coreset * rows[:, None]
+            image = TiledImage(run.screening.catalogue.source(index), tiling, model.preprocessing)
+            for _, found in score_tiles(model, [(index, image)], advance=advance):
+                if isinstance(found, UnreadableImageError):
+                    loader.reader.skip(index, found)
+                else:
+                    worst.append(found.features[found.features[:, -1].argmax()])
+    backbone.coreset = coreset
+    return np.array(worst)[:, :-1], np.array(worst)[:, -1]
 
 
 def _groups(run: Prepared, indices: np.ndarray) -> np.ndarray:

@@ -55,6 +55,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
         steps: int | None = None,
         seed: int | None = None,
         image_size: ImageSize | None = None,
+        tile: int | None = None,
         batch_size: int | None = None,
         eval_every: int | None = None,
         device: str | None = None,
@@ -65,7 +66,7 @@ class ImageClassifier(ClassifierMixin, BaseEstimator):
     ) -> None:
         self.holdout, self.out, self.source, self.recipe = holdout, out, source, recipe
         self.backbone, self.weights, self.method, self.stylize = backbone, weights, method, stylize
-        self.steps, self.seed, self.image_size = steps, seed, image_size
+        self.steps, self.seed, self.image_size, self.tile = steps, seed, image_size, tile
         self.batch_size, self.eval_every, self.device = batch_size, eval_every, device
         self.config, self.set, self.overwrite, self.progress = config, set, overwrite, progress
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from afield.inference.metadata import ModelMetadata
 from afield.inference.scoring import predict_split
-from afield.metrics.predictions import accuracy
+from afield.metrics.predictions import Predictions, accuracy
 from afield.models.classifier import ClassifierModule
 from afield.runs.prepare import Prepared, PreparedData
 from afield.training.history import DivergedError
@@ -28,6 +28,7 @@ class Fitted:
         step: That of the selected checkpoint.
         earlier_seconds: The time spent before the run was resumed.
         metadata: Complete, if fitting has measured the sources already.
+        predictions: Those on source validation, in that case.
     """
 
     method: ClassifierModule
@@ -36,6 +37,7 @@ class Fitted:
     records: Records
     earlier_seconds: float
     metadata: ModelMetadata | None = None
+    predictions: dict[str, Predictions] = field(default_factory=dict)
 
 
 def fit(

@@ -2,12 +2,14 @@
 
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 from afield.errors import AfieldError, listing
 from afield.inference.backends.torch import Classifier
 from afield.inference.model_file import load_model, save_model
 from afield.inference.scoring import predict_split
+from afield.metrics.predictions import accuracy
 from afield.runs.choose import choose
 from afield.runs.detector import fit_detector, prepare_detector
 from afield.runs.effects import describe_tuning, lower_rate_advice
@@ -23,6 +25,8 @@ from afield.runs.settings import Settings
 from afield.runs.source_statistics import calibrate
 from afield.runs.stored_groups import ignored_groups, with_stored_groups
 from afield.runs.tensorboard import TensorBoardLog
+from afield.runs.tile_trial import try_tiles
+from afield.runs.tiled import check_tiles, fit_tiled, predict_tiled
 from afield.storage.run_folder import RunFolder, damaged, folder_kind
 from afield.training.history import CollapsedError, DivergedError
 
@@ -71,10 +75,13 @@ def run_pipeline(
         else:
             prepared = prepare_run(inputs, settings, runtime)
             measured_levels = prepared.metadata.intensity != settings.data.intensity
+            prepared, tried = try_tiles(inputs, settings, prepared, detects)
             prepared, choices = choose(prepared, measured_levels)
             config = describe(inputs, settings, prepared, folder)
-            config["derived"]["choices"] = choices
+            config["derived"]["choices"] = tried + choices
         config["derived"]["anomaly_detector"] = detects
+        if (tiled := prepared.settings.tiles.size) and not detects:
+            check_tiles(prepared)
         with claimed(folder, config, settings, prepared, overwrite) as unfinished:
             if unfinished:
                 if prepared.schedule.steps:
@@ -82,6 +89,8 @@ def run_pipeline(
                 try:
                     if detects:
                         fitted = fit_detector(prepared, write_records)
+                    elif tiled:
+                        fitted = fit_tiled(inputs, prepared, write_records)
                     else:
                         fitted = fit(prepared, folder.checkpoint, write_records, began)
                 except DivergedError as error:
@@ -102,7 +111,9 @@ def finish(
 ) -> None:
     """The stages after training. The saved file is what gets scored, so `predict` must agree."""
     runtime = prepared.loader.runtime
-    metadata, validation = (fitted.metadata, {}) if fitted.metadata else calibrate(prepared, fitted)
+    metadata, validation = fitted.metadata, fitted.predictions
+    if metadata is None:
+        metadata, validation = calibrate(prepared, fitted)
     runtime.distributed.on_main(lambda: save_model(folder.model, fitted.method, metadata))
     saved = load_model(folder.model, inputs.module, prepared.settings.method_class)
     model = Classifier(*saved, str(runtime.device))
@@ -114,11 +125,19 @@ def evaluate(prepared: PreparedData, model: Classifier) -> Scores:
     """Score the held-out domains."""
     loader, split, screening = prepared.loader, prepared.split, prepared.screening
     title = "Scoring the held-out images"
-    found = predict_split(model.module, loader, split.test, title, features=embed)
+    if tiled := model.metadata.pooling is not None:
+        found = predict_tiled(prepared, model, split.test, title)
+        found = {name: replace(x, features=embed(x.features)) for name, x in found.items()}
+    else:
+        found = predict_split(model.module, loader, split.test, title, features=embed)
     unscored = unscored_images(split.test, found)
     holdout = {name: each.under(model.target) for name, each in found.items()}
     reserved = split.reserved if prepared.settings.train.track_holdout else {}
-    reserved_accuracy = track(prepared, model.module, reserved)
+    if tiled:
+        tracked = predict_tiled(prepared, model, reserved, "Tracking the held-out images")
+        reserved_accuracy = {name: accuracy(x.under(model.target)) for name, x in tracked.items()}
+    else:
+        reserved_accuracy = track(prepared, model.module, reserved)
     unreadable = {screening.listed.name(index) for index in screening.unreadable}
     unreadable.update(*loader.runtime.distributed.gather(loader.reader.unreadable))
     if unreadable:  # A resumed run remembers images that were away only for a while.

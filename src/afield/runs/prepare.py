@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,6 +48,9 @@ from afield.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
+# A tiled model's backbone is frozen, and its tiles are square.
+FOR_TILES: dict[str, Any] = {"train.steps": 0, "augment.check": False, "model.keep_aspect": False}
+
 
 @dataclass(frozen=True)
 class PreparedData:
@@ -83,6 +87,8 @@ def start_runtime(train: TrainSettings, progress: bool = True) -> Iterator[Runti
 
 
 def prepare(inputs: RunInputs, settings: Settings, runtime: Runtime) -> Prepared:
+    if settings.tiles.size:
+        settings = _for_tiles(settings)
     sources, _ = choose_domains(inputs.catalogue, settings.domains)
     check_batches(settings, len(sources), runtime.distributed.size)
     if inputs.catalogue.multi_label and not settings.method_class.multi_label:
@@ -99,6 +105,11 @@ def prepare(inputs: RunInputs, settings: Settings, runtime: Runtime) -> Prepared
     data = prepare_data(inputs, settings, runtime, backbone.spec.image_size)
     if inputs.module is None and (oblong := _oblong(data, backbone)):
         data, backbone, stylization = oblong
+    return with_model(data, backbone, stylization)
+
+
+def with_model(data: PreparedData, backbone: Backbone, stylization: str) -> Prepared:
+    settings, sources, runtime = data.settings, data.metadata.sources, data.loader.runtime
     sampler = sampler_for(settings.train, data.split.train, data.loader.strata)
     schedule = Schedule.of(settings.train, settings.average, sampler)
     classes, size = data.metadata.classes, {"steps": schedule.steps, "num_images": sampler.images}
@@ -109,13 +120,24 @@ def prepare(inputs: RunInputs, settings: Settings, runtime: Runtime) -> Prepared
     warn_of_ignored(settings, method, ignored)
     warn_of_lost_classes(settings, classes)
     return Prepared(
-        **vars(data),
+        **{each.name: getattr(data, each.name) for each in fields(PreparedData)},
         method=method,
         schedule=schedule,
         stylization=stylization,
         precision=precision,
         ignored=ignored,
     )
+
+
+def _for_tiles(settings: Settings) -> Settings:
+    if settings.method_name != "erm" or settings.style.name != "none":
+        raise AfieldError(
+            "--tile fits a head on a frozen backbone, so it takes no --method or --stylize. "
+            "Leave one or the other out."
+        )
+    if settings.train.steps and "train.steps" in settings.given:
+        log.warning("With --tile the backbone is not fine-tuned, so --steps has no effect.")
+    return settings.with_values(FOR_TILES)
 
 
 def _oblong(data: PreparedData, backbone: Backbone) -> tuple[PreparedData, Backbone, str] | None:

@@ -26,6 +26,7 @@ from afield.training.settings import (
     AverageSettings,
     HeadSettings,
     OptimSettings,
+    TileSettings,
     TrainSettings,
 )
 
@@ -47,6 +48,7 @@ FLAGS = {
     "steps": "train.steps",
     "seed": "train.seed",
     "image_size": "model.image_size",
+    "tile": "tiles.size",
     "batch_size": "train.batch_size",
     "eval_every": "train.eval_every",
     "device": "train.device",
@@ -75,6 +77,7 @@ SECTIONS: dict[str, type] = {
     "convtran": ConvTranSettings,
     "style": StyleSettings,
     "head": HeadSettings,
+    "tiles": TileSettings,
     "optim": OptimSettings,
     "train": TrainSettings,
     "average": AverageSettings,
@@ -109,6 +112,7 @@ class Settings:
     convtran: ConvTranSettings
     style: StyleSettings
     head: HeadSettings
+    tiles: TileSettings
     optim: OptimSettings
     train: TrainSettings
     average: AverageSettings

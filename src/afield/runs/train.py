@@ -46,6 +46,7 @@ def train(
     steps: int | None = None,
     seed: int | None = None,
     image_size: ImageSize | None = None,
+    tile: int | None = None,
     batch_size: int | None = None,
     eval_every: int | None = None,
     device: str | None = None,
@@ -65,6 +66,7 @@ def train(
         out: The run's folder; by default runs/ and the held-out domain's name.
         backbone: A name, a folder, or your own module from images to features, which is copied.
         method: A name, "FILE.py:Class", or a subclass of `afield.Method`.
+        tile: Score images in tiles of this many of their own pixels, and learn which decide.
         set: Any other settings, as {"optim.lr": 1e-4} or ["optim.lr=1e-4"].
         overwrite: Replace the run in `out`, once the new one has finished.
         progress: Show progress on stderr.

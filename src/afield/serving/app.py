@@ -76,6 +76,7 @@ def create_app(model: Predictor, token: str | None = None, limits: Limits | None
                 "precision": model.precision,
                 "classes": model.classes,
                 "image_size": model.preprocessing.size,
+                **({"tile": x.tiling.size} if (x := model.metadata.pooling) else {}),
                 "adapted": model.adapted,
                 "recent": service.traffic.summary(),
             }

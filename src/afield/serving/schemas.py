@@ -14,6 +14,17 @@ class ClassConfidence(BaseModel):
     confidence: float
 
 
+class TileBox(BaseModel):
+    """A deciding tile, in the upright image's own pixels."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+    label: str
+    confidence: float
+
+
 class Prediction(BaseModel):
     """A row of `afield predict --json --novelty`."""
 
@@ -25,6 +36,7 @@ class Prediction(BaseModel):
     review: bool | None = Field(None, description="Present if the model has a decision rule.")
     top: list[ClassConfidence] | None = None
     novelty: float | None = Field(description="5% of source images are above 1.")
+    boxes: list[TileBox] | None = Field(None, description="Present if the model is tiled.")
     probabilities: dict[str, float] | None = None
     model_id: str
 
@@ -47,6 +59,7 @@ class Health(BaseModel):
     precision: Literal["float32", "int8"] | None = None
     classes: list[str] | None = None
     image_size: ImageSize | None = None
+    tile: int | None = Field(None, description="The side of a tiled model's tiles.")
     adapted: bool | None = None
     recent: Recent | None = None
 
@@ -77,7 +90,7 @@ PREDICT_RESPONSES: dict[int | str, dict[str, Any]] = {
             400: "No image, or a broken one.",
             401: "The bearer token is missing or wrong.",
             408: "The body came too slowly.",
-            413: "Too many bytes, pixels or files.",
+            413: "Too many bytes, pixels, tiles or files.",
             415: "Text or JSON in place of an image.",
             503: "The queue is full. Try again.",
         }.items()

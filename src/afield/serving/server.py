@@ -26,6 +26,7 @@ def serve(
     token: str | None = None,
     max_megabytes: float = Limits.max_megabytes,
     max_megapixels: float = Limits.max_megapixels,
+    max_tiles: int = Limits.max_tiles,
     queue: int = Limits.queue,
     **options: Any,
 ) -> None:
@@ -44,7 +45,7 @@ def serve(
     from afield.serving.connections import http_server
 
     require_valid_token(token)
-    limits = Limits(max_megabytes, max_megapixels, queue)
+    limits = Limits(max_megabytes, max_megapixels, queue, max_tiles=max_tiles)
     model = run if isinstance(run, Predictor) else load(run, **options)
     app = create_app(model, token, limits)
     with listen(host, port) as listener:

@@ -15,10 +15,12 @@ from starlette.requests import Request
 from afield.config.sizes import (
     height_width,
 )
+from afield.data.images.read import UnreadableImageError
 from afield.data.loading.threads import default_threads
 from afield.errors import AfieldError
 from afield.inference.prediction import Prediction
-from afield.inference.predictor import Predictor
+from afield.inference.predictor import Input, Predictor
+from afield.inference.tiled import TiledImage
 from afield.serving.metrics import Metrics, RecentTraffic
 from afield.serving.settings import Limits
 from afield.serving.uploads import Upload, decode, receive_uploads, require_small
@@ -44,7 +46,9 @@ class Service:
         self._in_flight = 0
         self.metrics.in_flight.set_function(lambda: self._in_flight)
         self._decoders = ThreadPoolExecutor(default_threads(), thread_name_prefix="afield-decode")
-        self._batcher = Batcher(self._score, model.scoring_order(0)[1])
+        self._tiling = model.metadata.pooling.tiling if model.metadata.pooling else None
+        # An image's tiles fill batches by themselves, and its errors must reach no other request.
+        self._batcher = Batcher(self._score, 1 if self._tiling else model.scoring_order(0)[1])
         shape = height_width(model.preprocessing.size)
         list(model.score([np.zeros((*shape, 3), np.uint8)]))  # A first call is slow.
 
@@ -91,8 +95,8 @@ class Service:
         finally:
             self._in_flight -= 1
 
-    async def _decode(self, uploads: Sequence[Upload]) -> list[np.ndarray]:
-        how = self.model.preprocessing, self.limits
+    async def _decode(self, uploads: Sequence[Upload]) -> list[Input]:
+        how = self.model.preprocessing, self.limits, self._tiling
         futures = [self._decoders.submit(decode, each, *how) for each in uploads]
         try:
             return [await asyncio.wrap_future(each) for each in futures]
@@ -101,11 +105,15 @@ class Service:
                 each.cancel()
             futures.clear()  # A failed one and its traceback would keep the bytes in a cycle.
 
-    def _score(self, pixels: list[np.ndarray]) -> list[Prediction]:
-        outputs = list(self.model.score(pixels))
+    def _score(self, pixels: list[Input]) -> list[Prediction]:
+        try:
+            outputs = list(self.model.score(pixels))
+        except UnreadableImageError as error:
+            raise HTTPException(400, str(error)) from error
         predictions = [self.model.decide(each) for each in outputs]
         for image, output, prediction in zip(pixels, outputs, predictions, strict=True):
-            self.traffic.add(image, output.features, prediction.label)
+            content = image.source if isinstance(image, TiledImage) else image.tobytes()
+            self.traffic.add(np.frombuffer(content, np.uint8), output.features, prediction.label)
         self.metrics.batch(predictions)
         return predictions
 

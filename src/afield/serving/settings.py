@@ -15,6 +15,7 @@ class Limits:
         queue: The requests that may be under way at once.
         max_files: In one request.
         upload_seconds: For a body to arrive, so that a stalled client gives up its place.
+        max_tiles: Of an image, for a tiled model.
     """
 
     max_megabytes: float = 32
@@ -22,6 +23,7 @@ class Limits:
     queue: int = 64
     max_files: int = 32
     upload_seconds: float = 60
+    max_tiles: int = 2048
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -14,6 +14,9 @@ from starlette.types import Message
 from afield.data.images.decode import TooManyPixelsError, stated_extent
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError, load_image, unreadable_as_error
+from afield.data.images.tiles import Tiling, count_tiles
+from afield.inference.predictor import Input
+from afield.inference.tiled import TiledImage
 from afield.serving.settings import Limits
 
 _HOW = "Send an image's bytes as the multipart field 'file': curl -F file=@photo.jpg"
@@ -95,8 +98,13 @@ async def _files_of(parts: list[Any], is_complete: bool, limits: Limits) -> list
     return [Upload(each.filename, await each.read()) for each in files]
 
 
-def decode(upload: Upload, how: Preprocessing, limits: Limits) -> np.ndarray:
-    """As `predict` decodes a file, but a truncated one is refused: the client can send it again."""
+def decode(
+    upload: Upload, how: Preprocessing, limits: Limits, tiling: Tiling | None = None
+) -> Input:
+    """As `predict` decodes a file, but a truncated one is refused: the client can send it again.
+
+    With a `tiling`, it is decoded only as it is scored, so that waiting images hold no pixels.
+    """
     name = f"{upload.name or 'the image':.200}"
     try:
         with unreadable_as_error(name):
@@ -107,6 +115,14 @@ def decode(upload: Upload, how: Preprocessing, limits: Limits) -> np.ndarray:
                 f"The {extent.width} x {extent.height} pixels of {name} are over the limit of "
                 f"{limits.max_megapixels:g} million, at 4 bytes each (--max-megapixels).",
             )
+        if tiling is not None:
+            if (count := count_tiles(upload.content, tiling, name)) > limits.max_tiles:
+                raise HTTPException(
+                    413,
+                    f"The {count:,} tiles of {name} are over the limit of {limits.max_tiles:,} "
+                    "(--max-tiles).",
+                )
+            return TiledImage(upload.content, tiling, how, name, whole_only=True)
         image, truncated = load_image(
             upload.content, name, how.intensity, how.decode_size, how.channels
         )

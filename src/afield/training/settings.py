@@ -1,4 +1,4 @@
-"""The `train`, `optim`, `average` and `head` sections of the settings."""
+"""The `train`, `optim`, `average`, `head` and `tiles` sections of the settings."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -108,3 +108,29 @@ class HeadSettings:
         at_least=0,
     )
     views: int = setting(250, "Augmented images added when fitting a whitened head", at_least=0)
+
+
+@dataclass(frozen=True)
+class TileSettings:
+    """Scoring large images tile by tile."""
+
+    size: int | None = setting(
+        None, "Side of a tile, in the image's own pixels; unset, whole images", at_least=8
+    )
+    overlap: float = setting(
+        0.0, "Least fraction of a tile that the next one shares", at_least=0, at_most=0.75
+    )
+    top: int | None = setting(
+        None, "Best tiles that are averaged; 0 is all; unset, by cross-validation", at_least=0
+    )
+    skip_empty: bool = setting(True, "Leave out tiles of one colour, and a slide's bare glass")
+    magnification: float | None = setting(
+        None, "At which slides are read; unset, that of the training slides", above=0
+    )
+    annotations: bool = setting(True, "Let the data's boxes or masks mark the tiles")
+    budget: int = setting(
+        0, "Max source tiles for trying them where images shrink over eightfold", at_least=0
+    )
+    max_tiles: int = setting(
+        500_000, "Max tiles of all the training images", at_least=1, affects_result=False
+    )
