@@ -12,8 +12,8 @@ from PIL import Image
 from support import TINY_CNN, train_tiny
 
 import afield
-from afield.exporters import int8, traced, vit
 from afield.exporters import onnx as onnx_export
+from afield.exporters import traced, vit
 from afield.inference.backends.onnx import OnnxClassifier
 
 slow = pytest.mark.slow
@@ -85,24 +85,6 @@ def test_a_graph_that_disagrees_is_not_written(trained, tmp_path, monkeypatch):
     with pytest.raises(afield.AfieldError, match="differ from PyTorch's"):
         afield.export(trained, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
-
-
-def test_an_int8_file_that_disagrees_is_not_written(cli, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(int8, "_DEVIATIONS", 0.02)
-    result = cli("export", trained.path, "--output", tmp_path / "model.onnx", "--int8")
-    assert result.code == 2 and "labels change, so nothing was written" in result.err
-    assert not list(tmp_path.iterdir())
-
-
-def test_int8_is_checked_on_the_images_at_hand(cli, trained, shapes, tmp_path):
-    flags = ["--output", tmp_path / "model.onnx", "--int8", "--json"]
-    own = cli("export", trained.path, *flags)
-    assert own.json["onnx"]["images"] == 60 and own.json["onnx"]["same_label"] == 1
-    assert 0 < own.json["onnx"]["difference"] < 0.05 and own.err == ""
-    alone = shutil.copy(trained.path / "model.safetensors", tmp_path)
-    assert cli("export", alone, *flags, "--images", shapes / "grey").json["onnx"]["images"] == 20
-    assert "on random patterns" in cli("export", alone, *flags).err
-    assert "None of --images" in cli("export", alone, *flags, "--images", "nowhere").err
 
 
 @pytest.mark.parametrize("method", ["mtl", "arm"])

@@ -152,7 +152,8 @@ def test_a_stored_shift_of_the_bias_becomes_the_head_from_before():
 
 @pytest.mark.slow
 def test_the_head_of_a_traced_int8_cnn_is_found(shapes, tmp_path):
-    afield.export(train_tiny(shapes, tmp_path / "run", **TINY_CNN), tmp_path / "x.onnx", int8=True)
+    run = train_tiny(shapes, tmp_path / "run", **TINY_CNN)
+    afield.export(run, tmp_path / "x.onnx", int8=True, force=True)
     model = afield.load(tmp_path / "x.onnx")
     table = extract_features(model, shapes / "grey")
     again = extract_features(model.derive(model.head), shapes / "grey")

@@ -87,7 +87,7 @@ def adapt(
             "A multi-label model is adapted with --labels, and without --mix or --tune. "
             "`afield assess` draws images to label."
         )
-    derived = DerivedRun(model, out, [images, labels], overwrite)
+    derived = DerivedRun(model, out, [images, labels], overwrite, images)
     old, model = model, with_classes(model, add_class or ())
     added = [name for name in model.classes if name not in old.classes]
     prior = _class_prior(mix, model.classes) if mix else None

@@ -73,7 +73,7 @@ def calibrate(
         confidence,
         unknown,
     )
-    derived = DerivedRun(model, out, [data], overwrite)
+    derived = DerivedRun(model, out, [data], overwrite, None if domain else data)
     given = Labels.read(model, data, set, progress, domain)
     if targets.guarantees and (count := int((given.purposes == TO_FIT).sum())):
         raise AfieldError(

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from afield.errors import AfieldError
@@ -16,14 +17,29 @@ from afield.version import __version__
 from afield.views.pages import render_page
 
 _BACKBONE_KEYS = ("backbone", "pretraining")
+_MOST_PATHS = 2000
+
+
+def site_images(images: Any) -> list[str]:
+    """For a run's config.json: where the images are, if they are given as paths."""
+    given = images if isinstance(images, list | tuple) else [images]
+    if not all(isinstance(each, str | os.PathLike) for each in given):
+        return []
+    some = map(Path, map(os.path.expanduser, given[:: len(given) // _MOST_PATHS + 1]))
+    return [str(path.absolute()) for path in some if path.exists()]
 
 
 class DerivedRun:
-    """The folder for a changed copy of a model. Make it before the work, since it may refuse."""
+    """The folder for a changed copy of a model. Make it before the work, since it may refuse.
+
+    Args:
+        site: The site's images. If they are paths, `export --int8` will find them again.
+    """
 
     def __init__(
-        self, parent: Predictor, out: PathLike, inputs: Iterable[Any], overwrite: bool
+        self, parent: Predictor, out: PathLike, inputs: Iterable[Any], overwrite: bool, site: Any
     ) -> None:
+        self.site = site_images(site)
         self.began, self.parent = time.monotonic(), parent
         self.origin = parent.path and RunFolder(parent.path.parent)
         self.output = OutputFolder.for_run(out, inputs=[parent, *inputs], overwrite=overwrite)
@@ -39,6 +55,8 @@ class DerivedRun:
         about = {"run": path, "parent": parent.model_id, **about}
         # A run with the key "adapted" is left out of a study's tables, and is never resumed.
         config |= {"adapted": config.get("adapted"), "calibrated": None, step: about}
+        if step == "adapted" or not config.get("site_images"):
+            config["site_images"] = self.site
         summary = {
             "model_id": model.model_id,
             "classes": model.classes,

@@ -134,15 +134,24 @@ class ImageSet:
         return {names[each]: self.take(domains == each) for each in dict.fromkeys(domains.tolist())}
 
 
-def source_images(run: Path, count: int, rng: np.random.Generator) -> list[Any]:
-    """A random sample of the files that a run trained on; none if they cannot be found."""
+def run_catalogue(run: Path) -> tuple[Catalogue, dict[str, Any]] | None:
+    """A run's data, and `data` of its config.json. None if its sources cannot be found."""
     with suppress(AfieldError, KeyError, TypeError):  # A model file may stand alone.
         config = RunFolder(run).read_config()
         settings = build_section(DataSettings, "data", config["settings"]["data"])
         catalogue = open_data(config["data"]["absolute_location"], settings)
-        indices = rng.permutation(catalogue.indices_of(config["data"]["sources"]))
-        return [catalogue.source(index) for index in indices[:count]]
-    return []
+        if set(config["data"]["sources"]) <= set(catalogue.domains):
+            return catalogue, config["data"]
+    return None
+
+
+def source_images(run: Path, count: int, rng: np.random.Generator) -> list[Any]:
+    """A random sample of the files that a run trained on; none if they cannot be found."""
+    if (found := run_catalogue(run)) is None:
+        return []
+    catalogue, data = found
+    indices = rng.permutation(catalogue.indices_of(data["sources"]))
+    return [catalogue.source(index) for index in indices[:count]]
 
 
 def _labels(catalogue: Catalogue, model: Predictor) -> np.ndarray:

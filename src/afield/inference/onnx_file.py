@@ -15,10 +15,12 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 from scipy.special import logit
 
+from afield.config.sizes import ImageSize, parse_size
 from afield.errors import AfieldError, first_line
 from afield.heads import Head
 from afield.inference.metadata import ModelMetadata
 from afield.inference.novelty import Gaussians, unit
+from afield.inference.onnx_fixed import is_fixed_size, lower
 from afield.inference.onnx_graph import Graph
 from afield.inference.predictor import ID_LENGTH
 from afield.metrics.decision import DecisionRule
@@ -32,7 +34,7 @@ class Description(NamedTuple):
     """What an ONNX file says of itself."""
 
     metadata: ModelMetadata
-    image_size: int
+    image_size: ImageSize
     num_features: int
     precision: str
 
@@ -47,6 +49,8 @@ def serialize(
     model, metadata = onnx.ModelProto(), about.metadata
     model.CopyFrom(body)
     write_outputs(model, metadata, about.num_features, head)
+    if is_fixed_size(model):
+        lower(model)
     stored = {  # All but the last two are for programs that do not have afield.
         "classes": json.dumps(metadata.classes),
         "format_version": str(FORMAT_VERSION),
@@ -84,7 +88,7 @@ def parse(content: bytes, path: Path | None) -> tuple[onnx.ModelProto, Descripti
         if head is not None:
             arrays["head"] = np.c_[head.weight, head.bias]
         migrate_model(path, version, document, arrays)
-        sizes = int(stored["image_size"]), int(stored["num_features"])
+        sizes = parse_size(stored["image_size"], "Its size"), int(stored["num_features"])
         metadata = ModelMetadata.from_stored(document, arrays)
         return model, Description(metadata, *sizes, stored["precision"]), head
     except (DecodeError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
@@ -115,7 +119,7 @@ def write_outputs(
     model: ModelProto, metadata: ModelMetadata, num_features: int, head: Head | None = None
 ) -> None:
     """Replace all that follows the tensor `logits` or, with a `head`, the tensor `features`."""
-    _keep_only(model.graph, ["features"] if head else ["features", "logits"])
+    keep_only(model.graph, ["features"] if head else ["features", "logits"])
     if head:
         Graph(model, "head")("Gemm", "features", head.weight, head.bias, transB=1, output="logits")
     op, classes = Graph(model, "output"), metadata.classes
@@ -154,7 +158,7 @@ def read_head(graph: GraphProto) -> Head | None:
     return None
 
 
-def _keep_only(graph: GraphProto, tensors: Sequence[str]) -> None:
+def keep_only(graph: GraphProto, tensors: Sequence[str]) -> None:
     """Delete the outputs, and all that these tensors do not depend on."""
     needed = set(tensors)
     for place in reversed(range(len(graph.node))):
@@ -170,25 +174,36 @@ def _keep_only(graph: GraphProto, tensors: Sequence[str]) -> None:
 
 
 def _decide(op: Graph, rule: DecisionRule, classes: Sequence[str]) -> None:
-    """`DecisionRule.apply`, as the outputs `label` and `review`, and `unknown` if it has one."""
+    """`DecisionRule.apply`, as the outputs `label` and `review`, and `unknown` if it has one.
 
-    def double(value: str | np.ndarray | float) -> str:
-        return op("Cast", value, to=TensorProto.DOUBLE)
+    It is arithmetic on rows of float32, since OpenCV 4 has no other tensors, and OpenCV 4.14
+    gets ArgMax wrong.
+    """
 
-    limits = np.array([rule.thresholds.get(name, np.inf) for name in classes])
-    free, reached = np.isinf(limits), double(op("GreaterOrEqual", "probabilities", limits))
-    ranks = op("Add", op("Mul", reached, double(4.0)), double(2.0 * free))
-    op("ArgMax", op("Add", double("probabilities"), ranks), axis=1, keepdims=0, output="label")
-    count = op("ReduceSum", reached, [1], keepdims=0)
-    undecided = op("Greater", count, double(1.0))
+    def holds(comparison: str, left: str, right: str | np.ndarray | float) -> str:
+        return op("Cast", op(comparison, left, right), to=TensorProto.FLOAT)
+
+    def is_any(row: str, output: str) -> None:
+        op("Greater", op("ReduceMax", row, [1], keepdims=0), 0.5, output=output)
+
+    free = np.array([[name not in rule.thresholds for name in classes]])
+    limits = np.array([[rule.thresholds.get(name, 2.0) for name in classes]])
+    reached = holds("GreaterOrEqual", "probabilities", limits)
+    ranks = op("Add", op("Mul", reached, 2.0), 1.0 * free)
+    behind = holds("Less", ranks, op("ReduceMax", ranks, [1]))
+    candidates = op("Sub", "probabilities", op("Mul", behind, 2.0))
+    count, confidence = op("ReduceSum", reached, [1]), op("ReduceMax", candidates, [1])
+    passed_over = op("Mul", holds("Less", candidates, confidence), float(len(classes)))
+    indices = op("Add", passed_over, np.arange(len(classes), dtype=float)[None])
+    op("Cast", op("ReduceMin", indices, [1], keepdims=0), to=TensorProto.INT64, output="label")
+    doubts = [holds("Greater", count, 1.5), holds("Less", confidence, float(rule.min_confidence))]
     if not free.any():
-        undecided = op("Or", undecided, op("Less", count, double(1.0)))
-    confidence = op("GatherElements", "probabilities", op("Unsqueeze", "label", [1]), axis=1)
-    doubtful = op("Less", op("Squeeze", confidence, [1]), float(rule.min_confidence))
-    if rule.max_novelty is not None:
-        op("Not", op("LessOrEqual", "novelty", float(rule.max_novelty)), output="unknown")
-        doubtful = op("Or", doubtful, "unknown")
-    op("Or", undecided, doubtful, output="review")
+        doubts.append(holds("Less", count, 0.5))
+    if rule.max_novelty is not None:  # A novelty that is NaN is unknown too.
+        known = holds("LessOrEqual", op("Reshape", "novelty", [-1, 1]), float(rule.max_novelty))
+        doubts.append(holds("Less", known, 0.5))
+        is_any(doubts[-1], "unknown")
+    is_any(op("Concat", *doubts, axis=1), "review")
     _add_output(op, "label", TensorProto.INT64)
     _add_output(op, "review", TensorProto.BOOL)
     if rule.max_novelty is not None:

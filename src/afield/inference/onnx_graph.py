@@ -7,7 +7,7 @@ from onnx import ModelProto, helper, numpy_helper
 
 OPSET = 18  # The first whose Resize has antialiasing.
 ONNXRUNTIME = "com.microsoft"  # The domain of onnxruntime's own operators.
-_IR_VERSION = 8
+IR_VERSION = 8
 
 
 class Graph:
@@ -18,7 +18,7 @@ class Graph:
             model = helper.make_model(
                 helper.make_graph([], "afield", [], []),
                 opset_imports=[helper.make_opsetid("", OPSET)],
-                ir_version=_IR_VERSION,
+                ir_version=IR_VERSION,
             )
         self.model, self._prefix, self._count = model, prefix, 0
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shutil
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from afield.data.problems import counted
 from afield.errors import AfieldError, listing
 from afield.evaluation.evaluate import evaluate
 from afield.evaluation.result import Evaluation
+from afield.exporters.export import export
 from afield.files import PathLike
 from afield.inference.image_set import ImageSet
 from afield.inference.locate import ONNX_NAME
@@ -354,17 +354,17 @@ class Site:
             acceptance.record_test(store, version, criteria, found)
         return replace(found, warnings=[*(found.warnings or ()), *caveats])
 
-    def export(self, output: PathLike, *, overwrite: bool = False) -> None:
-        """Write the current version as an ONNX file. Only a site of a run needs torch for it."""
-        source, file = self.model, self._output_file(output, "an ONNX model", overwrite)
+    def export(
+        self, output: PathLike, *, fixed_size: bool = False, overwrite: bool = False
+    ) -> None:
+        """Write the current version as `afield.export` does. A site of a run needs torch for it."""
+        source = self.model
+        self._output_file(output, "an export", overwrite)
         with _exporting:
             if not (exported := source.with_name(ONNX_NAME)).is_file():
-                from afield.exporters.export import export
-
                 options = {k: x for k, x in self._models.options.items() if k != "device"}
-                export(source, exported, **options)
-        with file.writing() as partial:
-            shutil.copyfile(exported, partial)
+                export(source, exported, overwrite=True, **options)
+        export(exported, output, fixed_size=fixed_size, overwrite=overwrite)
 
     def use(self, version: int) -> None:
         """Make any version the current one."""

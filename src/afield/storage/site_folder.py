@@ -1,5 +1,6 @@
 """A site's folder: one SQLite database, and a model file for each version."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -155,3 +156,18 @@ def current_model(location: PathLike) -> Path | None:
             "ORDER BY id DESC LIMIT 1"
         ).fetchone()
     return folder.version_file(number, name)
+
+
+def image_files(location: PathLike, count: int) -> list[Path]:
+    """Files of up to `count` of a site's images. They are chosen by digest, and so at random."""
+    folder, found = SiteFolder(location), {}
+    with folder.transaction() as database:
+        for image, *places in database.execute(
+            "SELECT image, relative_path, path FROM files "
+            "WHERE image IN (SELECT id FROM images ORDER BY digest LIMIT ?) ORDER BY rowid",
+            [count],
+        ):
+            for file in (folder.path / os.fsdecode(each) for each in places):
+                if os.path.isfile(file):  # noqa: PTH113 (never raises)
+                    found[image] = file
+    return list(found.values())

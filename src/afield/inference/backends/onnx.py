@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 import onnxruntime
 
+from afield.config.sizes import area
 from afield.data.loading.threads import default_threads
 from afield.errors import AfieldError, first_line
 from afield.files import atomic_path
@@ -16,6 +17,7 @@ from afield.heads import Head
 from afield.inference.locate import ONNX_NAME
 from afield.inference.metadata import ModelMetadata
 from afield.inference.onnx_file import identify, parse, serialize
+from afield.inference.onnx_fixed import is_fixed_size
 from afield.inference.predictor import Batches, Predictor, Tag
 
 _PIXELS_PER_THREAD = 224**2  # Of a batch. With more, its tensors leave the caches.
@@ -26,11 +28,11 @@ class OnnxClassifier(Predictor):
 
     file_name = ONNX_NAME
 
-    def __init__(self, content: bytes, path: Path | None = None) -> None:
+    def __init__(self, content: bytes, path: Path | None = None, threads: int = 0) -> None:
         self._model, self._about, self._head = parse(content, path)
         metadata, image_size, num_features, self.precision = self._about
         super().__init__(metadata, image_size, num_features, path)
-        self._threads = _threads()
+        self._threads, self.fixed_size = threads or _threads(), is_fixed_size(self._model)
 
     @property
     def head(self) -> Head | None:
@@ -59,14 +61,18 @@ class OnnxClassifier(Predictor):
                 yield tag, logits, rows
 
     def scoring_order(self, count: int) -> tuple[Sequence[int], int]:
-        size = round(self._threads * _PIXELS_PER_THREAD / self.preprocessing.size**2)
+        size = round(self._threads * _PIXELS_PER_THREAD / area(self.preprocessing.size))
         return range(count), min(32, max(size, self._threads))
 
     def run(self, outputs: Sequence[str], images: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The named outputs of the graph, for RGB images of any one size."""
+        """The named outputs of the graph, for RGB images of any one size that it takes."""
         session = self.session
         try:
-            return session.run(outputs, {"image": np.stack(images)})
+            if not self.fixed_size:
+                return session.run(outputs, {"image": np.stack(images)})
+            planes = (each.transpose(2, 0, 1)[None].astype(np.float32) for each in images)
+            rows = [session.run(outputs, {"image": each}) for each in planes]
+            return [np.concatenate(each) for each in zip(*rows, strict=True)]
         except Exception as error:  # onnxruntime's errors share no base class.
             raise self._cannot_run(error) from error
 
