@@ -22,9 +22,9 @@ def noise(height=150, width=210, *bands, dtype=np.uint8):
     return np.random.default_rng(0).integers(0, 256, (height, width, *bands)).astype(dtype)
 
 
-def tiles_of(source, tiling, start=0, **options):
+def tiles_of(source, tiling, **options):
     with open_raster(source, **options) as raster:
-        return list(iter_tiles(raster, tiling, start))
+        return list(iter_tiles(raster, tiling))
 
 
 def write_slide(path, pixels, micrometres=0.25):
@@ -97,9 +97,10 @@ def test_all_tiles_of_a_deep_raster_share_one_scale(tmp_path, all_are_large):
 def test_a_blank_tile_with_one_pit_is_kept():
     pixels = np.full((64, 256), 180, np.uint8)
     pixels[30, 150] = 170
-    assert [tile.box for tile in tiles_of(pixels, Tiling(64, 0))] == [Box(128, 0, 192, 64)]
+    assert [tile.index for tile in tiles_of(pixels, Tiling(64, 0))] == [0, 2]
     assert len(tiles_of(pixels, Tiling(64, 0, skip_empty=False))) == 4
-    assert [tile.index for tile in tiles_of(pixels[:, :128], Tiling(64, 0))] == [0]
+    pixels[:, 192:] = 0  # A hole that fills a tile.
+    assert [tile.index for tile in tiles_of(pixels, Tiling(64, 0))] == [0, 2, 3]
 
 
 def test_only_a_slide_has_glass():
@@ -123,11 +124,6 @@ def test_a_slide_is_read_at_the_stated_magnification(tmp_path):
         np.testing.assert_array_equal(one.image, other.image)
     assert common_magnification([fine, coarse, coarse, pixels]) == 20
     assert common_magnification([pixels]) is None
-
-
-def test_a_pass_can_start_anywhere():
-    pixels = noise()
-    assert tiles_of(pixels, Tiling(64), 7) == tiles_of(pixels, Tiling(64))[7:]
 
 
 def test_too_many_tiles_are_refused_from_the_header(tmp_path):

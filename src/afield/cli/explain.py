@@ -23,7 +23,7 @@ def explain(
     overwrite: flags.Overwrite = False,
     json: flags.Json = False,
 ) -> None:
-    """Draw attention maps, or Grad-CAM class activation maps, over images.
+    """Draw attention maps, Grad-CAM maps or a tiled model's boxes over images.
 
     A second run to compare with may also be given before the images.
     """
@@ -35,7 +35,8 @@ def explain(
 
     found = explain(**options)
     if json:
-        print_json([asdict(each) for each in found])
+        boxes = (each.boxes and [box._asdict() for box in each.boxes] for each in found)
+        print_json([asdict(each) | {"boxes": x} for each, x in zip(found, boxes, strict=True)])
         return
     rows = [(e.run, e.path, e.picture, e.label, percent(e.confidence)) for e in found]
     first = 0 if compare else 1

@@ -23,6 +23,7 @@ from afield.inference.features import FeatureTable, extract_features
 from afield.inference.image_set import ImageSet
 from afield.inference.open import open_model
 from afield.inference.overlap import find_seen, knows_its_images
+from afield.inference.prediction import boxes_cell
 from afield.inference.predictor import Predictor
 from afield.metrics.criteria import overall_verdict, parse_criteria
 from afield.metrics.estimates import proportion_interval
@@ -103,10 +104,13 @@ def evaluate(
         private.append(find_seen(baseline, other)[0])
         comparison.append(compare(model, table, baseline, other, np.union1d(seen, private[-1])))
     about = images.catalogue, model.classes, model.rule
+    rows: list[Any] = list(image_rows(table.predictions(), *about))
+    for row, boxes in zip(rows, table.boxes, strict=True) if table.boxes is not None else ():
+        row["boxes"] = boxes_cell(boxes)
     scores = replace(
         scores,
         warnings=warnings,
-        rows=list(image_rows(table.predictions(), *about)),
+        rows=rows,
         model_id=model.model_id,
         precision=model.precision,
         adapted=model.adapted,
@@ -127,7 +131,6 @@ def evaluate(
     if output is not None:
         notes = [notes] if isinstance(notes, str) else list(notes or ())
         document = {"format_version": FORMAT_VERSION, **scores.to_json(), "notes": notes}
-        rows = scores.rows or []
         hidden = np.isin(table.ids, np.concatenate(private))
         page = evaluation_page(document, rows, model, table, hidden)
         with output.writing() as folder:

@@ -26,6 +26,11 @@ class TileBox(NamedTuple):
     confidence: float
 
 
+def boxes_cell(boxes: Iterable[TileBox]) -> str:
+    """Boxes as one cell of a table."""
+    return SEVERAL.join(" ".join(map(str, box[:4])) for box in boxes)
+
+
 @dataclass(frozen=True)
 class Prediction:
     """A model's prediction for one image.
@@ -101,7 +106,7 @@ class RowFormat:
                 row |= {f"label_{rank}": name, f"confidence_{rank}": p}
         row |= self._flags(prediction)
         if prediction.boxes is not None:
-            row["boxes"] = SEVERAL.join(" ".join(map(str, x[:4])) for x in prediction.boxes)
+            row["boxes"] = boxes_cell(prediction.boxes)
         if self.probabilities:
             row |= {f"probability_{name}": p for name, p in prediction.probabilities.items()}
         return self._with_carried(row, prediction)

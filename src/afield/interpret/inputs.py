@@ -11,7 +11,8 @@ from typing import Any
 from PIL import Image
 
 from afield.data.images.preprocess import Preprocessing
-from afield.data.images.read import UnreadableImageError, read_image
+from afield.data.images.raster import stated_geometry
+from afield.data.images.read import LARGEST, UnreadableImageError, read_image
 from afield.data.names import common_folder
 from afield.data.readers.unlabelled import list_images
 from afield.errors import AfieldError, listing
@@ -19,18 +20,22 @@ from afield.storage.outputs import OutputFile
 
 log = logging.getLogger(__name__)
 
-_KINDS = ("attention", "relation", "activation", "anomaly", "compared", "restyled")
+_KINDS = ("attention", "relation", "activation", "anomaly", "tiles", "compared", "restyled")
 _ENDINGS = tuple(f".{kind}.png" for kind in _KINDS)
 
 
 @dataclass(frozen=True)
 class InputImage:
-    """An input image. `path` is None if it was given in memory."""
+    """An input image. `path` is None if it was given in memory.
+
+    Of a slide, `image` is an overview, and `size` is the slide's own.
+    """
 
     image: Image.Image
     path: str | None
     stem: Path
     overwrite: bool
+    size: tuple[int, int]
 
     def save(self, kind: str, picture: Image.Image) -> Path:
         output = _output(self.stem, kind, self.overwrite)
@@ -70,7 +75,9 @@ class InputImages:
                 log.warning("%s It is skipped.", error)
                 continue
             path = os.fspath(source) if isinstance(source, Path) else None
-            yield InputImage(image, path, stem, self.overwrite)
+            stated = stated_geometry(source)[0] if path and Path(path).is_file() else image.size
+            size = stated if max(stated) > max(image.size) else image.size
+            yield InputImage(image, path, stem, self.overwrite, size)
         if image is None:
             raise AfieldError(f"There is no readable image in {self._given_names()}.")
 
@@ -93,7 +100,7 @@ class InputImages:
     def read(self, source: Any) -> Image.Image:
         """An image at its full size, in the model's intensity range and channels."""
         how = self.preprocessing
-        return read_image(source, intensity=how.intensity, channels=how.channels)
+        return read_image(source, intensity=how.intensity, channels=how.channels, min_size=LARGEST)
 
     def _is_own(self, source: Any) -> bool:
         is_output = isinstance(source, Path) and source.name.endswith(_ENDINGS)

@@ -18,7 +18,7 @@ from afield.styles.layout import ClassTokenProbe, TransformerLayout, find_layout
 
 @dataclass(frozen=True)
 class Map:
-    kind: Literal["attention", "relation", "activation", "anomaly"]
+    kind: Literal["attention", "relation", "activation", "anomaly", "tiles"]
     grid: np.ndarray
     limits: tuple[float, float] | None = None  # Of the colour scale; by default the grid's range.
 

@@ -39,8 +39,8 @@ def mark_point(picture: Image.Image, point: tuple[float, float]) -> Image.Image:
 
 
 def sheet(rows: Sequence[Sequence[tuple[str, Image.Image]]]) -> Image.Image:
-    """Rows of pictures of one size, each under its caption."""
-    width, height = rows[0][0][1].size
+    """Rows of pictures, each under its caption."""
+    width, height = np.max([picture.size for row in rows for _, picture in row], axis=0).tolist()
     font = caption_font(max(11, min(width // 13, 40)))
     caption = round(1.5 * font.size)
     across, down = width + _GAP, height + caption + _GAP

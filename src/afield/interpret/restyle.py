@@ -81,6 +81,7 @@ def restyle(
         raise AfieldError(f"--fit-images must be at least 1, not {fit_images}.")
     model, shown = load(run, **options), Progress(progress)
     reader = TokenReader(model.module)
+    model.require_whole_images("restyle")
     folder = RunFolder(find_model_file(run).parent)
     inputs = InputImages(images, Path(out).expanduser(), model.preprocessing, overwrite)
     inputs.require_free(["restyled"], partner)

@@ -102,7 +102,7 @@ def _with_resampled_positions(
         is_square(s) and r != c for s, (r, c) in zip(sizes, (old, new), strict=True)
     ):
         return weights
-    # timm's own function goes by the number of patches, which two shapes may share.
+    # timm's function does nothing on the way to a square of as many patches.
     maps = given[:, prefix:].float().unflatten(1, old).permute(0, 3, 1, 2)
     maps = nn.functional.interpolate(maps, new, mode="bicubic", antialias=antialias)
     table = torch.cat([given[:, :prefix], maps.flatten(2).mT.to(given.dtype)], dim=1)

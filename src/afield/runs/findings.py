@@ -11,18 +11,20 @@ from afield.data.loading.reader import CatalogueReader
 from afield.errors import AfieldError
 from afield.inference.backends.torch import Classifier
 from afield.inference.extract import to_input
+from afield.inference.predictor import refuse
 from afield.interpret.maps import main_map
 from afield.interpret.overlay import overlay, sheet
 from afield.metrics.calibration import reliability
 from afield.metrics.predictions import Predictions
 from afield.seeds import stream
+from afield.views.boxes import boxed_image
 from afield.views.findings import MISTAKES_SHOWN, Findings
 from afield.views.pages import image_url
 
 log = logging.getLogger(__name__)
 
 _EMBEDDING_WIDTH = 64
-_THUMBNAIL = 128
+_THUMBNAIL, _BOXED = 128, 400
 _MOST_POINTS = 400  # Of the sources, and as many held out.
 _LEAST_POINTS_FOR_TSNE = 200
 
@@ -101,6 +103,10 @@ def _picture(model: Classifier, reader: CatalogueReader, index: int, label: int)
     """The image beside its map. A finished training is not lost to a picture that fails."""
     try:
         how = model.preprocessing
+        if model.metadata.pooling is not None:
+            source = reader.catalogue.source(index)
+            (prediction,) = model.stream([source], refuse, cached=True)
+            return image_url(boxed_image(source, how, prediction.boxes or (), _BOXED), "jpeg")
         image = how.read(reader.catalogue.source(index))
         pixels = to_input([how(image)], model.module.backbone.spec, model.device)
     except AfieldError:

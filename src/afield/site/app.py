@@ -11,12 +11,17 @@ from typing import Any, Literal
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import PlainTextResponse
+from PIL import Image
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException as RoutingError
 
+from afield.data.images.preprocess import Preprocessing
+from afield.data.images.raster import open_raster, stated_geometry
 from afield.data.images.read import LARGEST, read_image
+from afield.data.images.segments import Box
 from afield.data.similarity.fingerprints import digests_of
 from afield.errors import AfieldError
+from afield.inference.prediction import TileBox
 from afield.seeds import stream
 from afield.site.access import AccessControl
 from afield.site.exchange import labels_as_csv
@@ -26,11 +31,13 @@ from afield.site.labels import Answer, record
 from afield.site.site import Site
 from afield.site.store import WAITING, Sample, Store
 from afield.storage.site_folder import SiteStorageError
+from afield.views.boxes import boxed_image
 from afield.views.labelling import picture_file
 
 Purpose = Literal["fit", "calibration", "test"]
 _SIDES = {"thumbnail": 256, "view": 1280, "full": None}
 _EXAMPLES = 12
+_BOXED_SIDE, _REGION_SIDE = 1280, 2560
 _STATIC = {
     "index.html": ("afield.site", "static", "text/html"),
     "app.css": ("afield.site", "static", "text/css"),
@@ -86,18 +93,50 @@ def create_app(site: Site, token: str | None = None, names: Iterable[str] = ()) 
         package, folder, media_type = _STATIC[name]
         return Response(files(package).joinpath(folder, name).read_bytes(), media_type=media_type)
 
-    @app.get("/images/{digest}/{size}")
-    def image(digest: int, size: Literal["thumbnail", "view", "full"]) -> Response:
+    def find(digest: int) -> tuple[str, Preprocessing]:
         with site.store() as store:
             path = locate(store, site.path, _image(store, digest))
             intensity, channels = store.get("intensity"), store.get("channels")
         if path is None:
             raise HTTPException(404, "The image's file has been moved, changed or deleted.")
-        decoded = read_image(
-            path, intensity=intensity, channels=channels, min_size=_SIDES[size] or LARGEST
+        return path, Preprocessing(_BOXED_SIDE, intensity, tuple(channels))
+
+    @app.get("/images/{digest}/size")
+    def image_size(digest: int) -> Response:
+        """A slide's `full` picture is only an overview."""
+        return _json(stated_geometry(find(digest)[0])[0])
+
+    @app.get("/images/{digest}/region")
+    def region(digest: int, left: int, top: int, right: int, bottom: int, side: int) -> Response:
+        (path, how), box = find(digest), Box(left, top, right, bottom)
+        with open_raster(path, intensity=how.intensity, channels=how.channels) as raster:
+            width, height = raster.size
+            if not (0 <= left < right <= width and 0 <= top < bottom <= height and side > 0):
+                raise HTTPException(422, "That is no region of the image.")
+            size = box.fitted(min(side, _REGION_SIDE, max(box.size)))
+            if not raster.is_quick(box, size):
+                raise HTTPException(422, "The file has no pyramid. Zoom in further for detail.")
+            return _picture(raster.read(box, size), _REGION_SIDE)
+
+    @app.get("/images/{digest}/boxes")
+    def image_with_boxes(digest: int) -> Response:
+        with site.store() as store:
+            boxes = [TileBox(*each) for each in dict(store.get("boxes", ())).get(digest, ())]
+        return _picture(boxed_image(*find(digest), boxes, _BOXED_SIDE), None)
+
+    @app.get("/images/{digest}/{size}")
+    def image(digest: int, size: Literal["thumbnail", "view", "full"]) -> Response:
+        (path, how), side = find(digest), _SIDES[size]
+        reading: dict[str, Any] = {"intensity": how.intensity, "channels": how.channels}
+        return _picture(read_image(path, min_size=side or LARGEST, **reading), side)
+
+    @app.get("/api/boxes")
+    def boxed() -> Response:
+        with site.store() as store:
+            found = store.get("boxes", ())
+        return _json(
+            [{"image": image, "label": TileBox(*boxes[0]).label} for image, boxes in found]
         )
-        content, media_type = picture_file(decoded, _SIDES[size])
-        return Response(content, 200, {"Cache-Control": "private, max-age=3600"}, media_type)
 
     @app.get("/api/status")
     def status() -> Response:
@@ -181,6 +220,11 @@ def _image(store: Store, digest: int) -> int:
     if not 0 <= digest < 2**63 or (image := identify(store, "", digest)) is None:
         raise HTTPException(404, "The site has no such image.")
     return image
+
+
+def _picture(image: Image.Image, side: int | None) -> Response:
+    content, media_type = picture_file(image, side)
+    return Response(content, 200, {"Cache-Control": "private, max-age=3600"}, media_type)
 
 
 def _items(samples: Iterable[Sample]) -> Response:

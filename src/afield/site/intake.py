@@ -1,7 +1,7 @@
 """Adding images to a site: their features, groups and strata, and how they differ."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from afield.errors import AfieldError
 from afield.inference.features import extract_features
 from afield.inference.image_set import ImageSet
 from afield.inference.overlap import find_overlap
+from afield.inference.prediction import TileBox
 from afield.inference.predictor import Predictor
 from afield.seeds import stream
 from afield.site.images import file_digest, locate, remember_files
@@ -22,6 +23,7 @@ from afield.site.store import Store
 from afield.views.outcomes import verdict_sentence
 
 IMAGES_COMPARED = 2000
+_BOXED_EXAMPLES = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +33,14 @@ class Intake:
     Attributes:
         files: The absolute path, digest and group name of each.
         known: Whether the first model has seen the image, or another of its group.
+        boxes: A tiled model's, by digest, of the images with the strongest.
     """
 
     files: list[tuple[str, int, str]]
     fingerprints: np.ndarray
     features: np.ndarray
     known: np.ndarray
+    boxes: dict[int, tuple[TileBox, ...]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, model: Predictor, images: ImageSet, have: frozenset[int], progress: bool) -> Self:
@@ -58,7 +62,10 @@ class Intake:
         files += zip(absolute_paths(table), new.tolist(), names, strict=True)
         known = find_overlap(model.metadata, table, at_its_site=True).mask()
         rows = np.sort(np.unique(new, return_index=True)[1])
-        return cls(files, table.fingerprints[rows], table.features[rows], known[rows])
+        boxed = [] if table.boxes is None else zip(new.tolist(), table.boxes, strict=True)
+        strongest = sorted((x for x in boxed if x[1]), key=lambda x: -x[1][0].confidence)
+        boxes = dict(strongest[:_BOXED_EXAMPLES])
+        return cls(files, table.fingerprints[rows], table.features[rows], known[rows], boxes)
 
     def links(self, store: Store) -> tuple[np.ndarray, np.ndarray]:
         """All fingerprints, old and new, and the pairs of images known to share a group."""
@@ -98,6 +105,8 @@ class Intake:
                 ((image, row[0].tobytes(), *row[1:]) for image, row in enumerate(rows, first)),
             )
             store.add_features(first, self.features)
+        if self.boxes and not store.get("boxes"):
+            store.put("boxes", list(self.boxes.items()))
         remember_files(store, folder, (each[:2] for each in self.files))
         store.executemany(
             "INSERT OR IGNORE INTO group_names SELECT id, ? FROM images WHERE digest = ?",

@@ -15,11 +15,13 @@ from afield.inference.locate import model_name
 from afield.inference.predictor import Predictor
 from afield.metrics.decision import DecisionRule
 from afield.metrics.predictions import Predictions
+from afield.views.boxes import boxed_image
 from afield.views.charts import PALETTE, confusion_chart
-from afield.views.pages import render_page, thumbnail_url
+from afield.views.pages import image_url, render_page, thumbnail_url
 
 _MOST_DOMAINS_IN_FULL, _MOST_CURVES, _MOST_POINTS = 8, 8, 200
 _MOST_PICTURES, _MOST_PICTURES_IN_A_CELL, _PICTURE_SIDE = 300, 12, 320
+_BOXED_SIDE = 480
 
 
 def evaluation_page(
@@ -38,9 +40,15 @@ def evaluation_page(
 
     def pictured(place: int) -> list[dict[str, Any]]:
         with suppress(AfieldError):  # The file may have gone since it was scored.
-            image = how.read(table.catalogue.source(int(table.ids[place])))
+            source = table.catalogue.source(int(table.ids[place]))
+            if table.boxes is None:
+                picture = thumbnail_url(how.read(source), _PICTURE_SIDE)
+            else:
+                picture = image_url(
+                    boxed_image(source, how, table.boxes[place], _BOXED_SIDE), "jpeg"
+                )
             name = Path(rows[place]["path"]).name
-            return [{**rows[place], "name": name, "picture": thumbnail_url(image, _PICTURE_SIDE)}]
+            return [{**rows[place], "name": name, "picture": picture}]
         return []
 
     details = {}

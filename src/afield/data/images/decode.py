@@ -85,7 +85,7 @@ def decode(
     """Decode the first picture of a seekable file. Raises whatever its decoder raises."""
     if slide := slide_in(file, scaler, channels):
         with closing(slide):
-            return Decoded(_decode_slide(slide, file, scaler, min_size), has_chosen_channels=True)
+            return Decoded(_decode_slide(slide, scaler, min_size), has_chosen_channels=True)
     kind = format_of(file)
     if kind == "HEIF":
         return Decoded(_open_heif(file).to_pillow())
@@ -159,13 +159,11 @@ def _checked(width: int, height: int, nbytes: int = 0) -> Extent:
     return Extent(width, height, nbytes)
 
 
-def _decode_slide(
-    slide: Slide, file: BinaryIO, scaler: Scaler, min_size: int | None
-) -> Image.Image:
+def _decode_slide(slide: Slide, scaler: Scaler, min_size: int | None) -> Image.Image:
     if scaler.is_survey:  # Any region measures the levels of the whole.
         return slide.read(Box(0, 0, 1, 1))
     if min_size:
-        return overview(slide, file, min_size)
+        return overview(slide, min_size)
     if slide.size[0] * slide.size[1] > MAX_PIXELS:
         raise TooManyPixelsError(
             f"its {slide.size[0]} x {slide.size[1]} pixels are over the limit of "

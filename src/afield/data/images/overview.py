@@ -5,7 +5,6 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from PIL import Image
 
@@ -24,7 +23,7 @@ def overviews_folder() -> Path:
     return cache_folder() / _FOLDER
 
 
-def overview(slide: Slide, file: BinaryIO, min_size: int) -> Image.Image:
+def overview(slide: Slide, min_size: int) -> Image.Image:
     """With sides of at least `min_size`, as far as `OVERVIEW_PIXELS` allow.
 
     Without a pyramid that takes a pass over all the pixels, so the result is cached.
@@ -44,7 +43,7 @@ def overview(slide: Slide, file: BinaryIO, min_size: int) -> Image.Image:
             f"{MAX_SCANNED_PIXELS // 10**9} billion for a TIFF without a pyramid; add one, as "
             "`vips tiffsave --tile --pyramid` does"
         )
-    path, image = _cache_path(slide, file), None
+    path, image = _cache_path(slide), None
     if path:
         with suppress(OSError, SyntaxError), Image.open(path, formats=["PNG"]) as stored:
             image = stored.convert("RGB")
@@ -55,9 +54,9 @@ def overview(slide: Slide, file: BinaryIO, min_size: int) -> Image.Image:
     return image.resize(size_at(scale), Image.Resampling.BILINEAR)
 
 
-def _cache_path(slide: Slide, file: BinaryIO) -> Path | None:
+def _cache_path(slide: Slide) -> Path | None:
     with suppress(OSError):  # Bytes in memory have no file.
-        about = repr((file_state(os.fstat(file.fileno())), slide.reading))
+        about = repr((file_state(os.fstat(slide.file.fileno())), slide.reading))
         return overviews_folder() / f"{hashlib.sha256(about.encode()).hexdigest()[:32]}.png"
     return None
 

@@ -1,5 +1,6 @@
 """`open_raster`: any image, however large, as something to read regions of."""
 
+import math
 import os
 import statistics
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from afield.data.images.arrays import is_array
 from afield.data.images.channels import Channels
 from afield.data.images.decode import slide_in, stated_size
 from afield.data.images.intensity import DEFAULT_INTENSITY, Scaler
+from afield.data.images.overview import overview
 from afield.data.images.read import (
     UnreadableImageError,
     load_image,
@@ -20,7 +22,7 @@ from afield.data.images.read import (
     unreadable_as_error,
 )
 from afield.data.images.segments import Box
-from afield.data.images.slides import Slide
+from afield.data.images.slides import LARGE_PIXELS, Slide
 
 
 class Raster:
@@ -45,6 +47,22 @@ class Raster:
         if size is None or size == box.size:
             return self._pixels.crop(box)
         return self._pixels.resize(size, Image.Resampling.BILINEAR, box, reducing_gap=2)
+
+    def overview(self, longest: int) -> Image.Image:
+        """The whole image, with no side longer than `longest`."""
+        whole = Box(0, 0, *self.size)
+        size = whole.fitted(min(longest, max(self.size)))
+        if not isinstance(self._pixels, Slide):
+            return self.read(whole, size)
+        with unreadable_as_error(self.name):
+            return overview(self._pixels, min(size)).resize(size, Image.Resampling.BILINEAR)
+
+    def is_quick(self, box: Box, size: tuple[int, int]) -> bool:
+        """Whether `read` would take no longer than it does to decode a large photo."""
+        if not isinstance(self._pixels, Slide):
+            return True
+        fraction = math.prod(box.size) / math.prod(self.size)
+        return fraction * self._pixels.pixels_read(box.size[0] / size[0]) <= LARGE_PIXELS
 
 
 @contextmanager

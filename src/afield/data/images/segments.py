@@ -23,6 +23,11 @@ class Box(NamedTuple):
     def size(self) -> tuple[int, int]:
         return self.right - self.left, self.bottom - self.top
 
+    def fitted(self, longest: int) -> tuple[int, int]:
+        """Its size, scaled so that the longer side is `longest`."""
+        width, height = (max(1, round(side * longest / max(self.size))) for side in self.size)
+        return width, height
+
 
 def is_raw(page: Any) -> bool:
     """Whether a row can be read straight from the file, however large its strip is."""

@@ -43,7 +43,7 @@ class Slide:
     """
 
     def __init__(self, tiff: Any, file: BinaryIO, scaler: Scaler, channels: Channels) -> None:
-        self._file, self._scaler, self._channels = file, scaler, channels
+        self.file, self._scaler, self._channels = file, scaler, channels
         self._levels = tiff.series[0].levels
         self._tiff, self._readers = tiff, dict[int, list[PageReader]]()
         first = tiff.series[0].keyframe
@@ -119,7 +119,7 @@ class Slide:
             first, pages = self.stack.pages[0], self._pages(level)
             is_glass = self.magnification and first.dtype == np.uint8 and first.samplesperpixel > 2
             fill = 255 if is_glass else first.nodata
-            self._readers[level] = [PageReader(x, self._file, fill, len(pages)) for x in pages]
+            self._readers[level] = [PageReader(x, self.file, fill, len(pages)) for x in pages]
         bands = [reader.read(box) for reader in self._readers[level]]
         joined = bands[0] if len(bands) == 1 else np.dstack(bands)
         return joined * np.uint8(255) if joined.dtype == bool else joined

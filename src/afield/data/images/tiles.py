@@ -18,6 +18,7 @@ MAX_TILES = 200_000
 # Scanners of one nominal magnification differ by this much, which is not worth resampling for.
 _SAME_SCALE = 0.02
 _FLAT = 2  # Grey levels that rounding and JPEG leave in padding.
+_COLOUR_STEP = 8
 _GLASS_AT_LEAST, _GLASS_VARIES_BY = 200, 20
 _MOST_DUST = 24  # Pixels; far fewer than a cell has at 20×.
 
@@ -77,22 +78,26 @@ def count_tiles(source: Any, tiling: Tiling, name: str | None = None) -> int:
         return len(tile_boxes(size, tiling, magnification))
 
 
-def iter_tiles(raster: Raster, tiling: Tiling, start: int = 0) -> Iterator[Tile]:
-    """The tiles from index `start` on. An image with only empty ones gives its first."""
+def iter_tiles(raster: Raster, tiling: Tiling) -> Iterator[Tile]:
+    """The tiles, row by row.
+
+    Of the empty ones, the first of each colour is kept: a hole that fills a tile is flat too.
+    """
     with unreadable_as_error(raster.name):
         boxes = tile_boxes(raster.size, tiling, raster.magnification)
     scale, is_slide = tiling.scale(raster.magnification), raster.magnification is not None
     width, height = (min(tiling.size, max(1, round(side / scale))) for side in boxes[0].size)
     if scale != 1 and boxes[0].size[0] == boxes[0].size[1] < min(raster.size):
         width = height = tiling.size  # Whatever the rounding of the box.
-    has_any = start > 0
-    for index in range(start, len(boxes)):
-        image = raster.read(boxes[index], (width, height))
-        if not (tiling.skip_empty and is_empty(image, is_slide)):
-            has_any = True
-            yield Tile(index, boxes[index], image)
-    if not has_any:
-        yield Tile(0, boxes[0], raster.read(boxes[0], (width, height)))
+    colours = set()
+    for index, box in enumerate(boxes):
+        image = raster.read(box, (width, height))
+        if tiling.skip_empty and is_empty(image, is_slide):
+            colour = tuple(value // _COLOUR_STEP for value in image.reduce(image.size).tobytes())
+            if colour in colours:
+                continue
+            colours.add(colour)
+        yield Tile(index, box, image)
 
 
 def is_empty(tile: Image.Image, is_slide: bool = False) -> bool:

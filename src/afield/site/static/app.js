@@ -93,15 +93,25 @@ async function comparePage() {
     warnings([...found.warnings, ...site.warnings]),
     div("row", link("#label", site.labels.fit.labelled ? "Go on labelling" : "Start labelling", true)),
     heading(3, `Some of the site's ${counted(site.images, "image")}`),
-    div("gallery examples", (await api("examples")).map(image => element("button", { onclick: () => openZoom(picture(image, "full")) },
+    div("gallery examples", (await api("examples")).map(image => element("button", { onclick: () => openZoom(picture(image, "full"), picture(image, "")) },
       element("img", { src: picture(image, "thumbnail"), alt: "Enlarge this image" })))),
     heading(3, "What the original model says they are"),
-    table("fractions", ["Class", "", "Images"], fractions.map(([name, value]) => [name, bar("solid", { low: 0, high: value }), percent(value)])));
+    table("fractions", ["Class", "", "Images"], fractions.map(([name, value]) => [name, bar("solid", { low: 0, high: value }), percent(value)])),
+    await boxedExamples());
+}
+
+/** Closed at first, since these images may yet be labelled. */
+async function boxedExamples() {
+  const found = await api("boxes");
+  return found.length > 0 && element("details", { id: "boxes" }, element("summary", {}, "Where the original model finds something"),
+    p("note", "Its surest finds at this site, with the deciding parts boxed and enlarged. If you will label, look afterwards, so that they do not sway you."),
+    found.map(({ image, label }) => element("figure", {}, element("figcaption", {}, label),
+      element("img", { loading: "lazy", src: picture(image, "boxes"), alt: "The image, with boxes", onclick: () => openZoom(picture(image, "boxes")) }))));
 }
 
 async function labellingPage(purpose, box, changed) {
   const item = ({ image, status, label }) => ({
-    image, status, label, picture: picture(image, "view"), full: picture(image, "full"), thumbnail: picture(image, "thumbnail"),
+    image, status, label, picture: picture(image, "view"), full: picture(image, "full"), detail: picture(image, ""), thumbnail: picture(image, "thumbnail"),
   });
   const items = (await api(`samples/${purpose}`)).map(item);
   return new Labeller({

@@ -25,25 +25,42 @@ function openDialog(className, title, tools, ...content) {
   return dialog;
 }
 
-/** An image at its full size, to be enlarged further and dragged about. */
-function openZoom(url) {
+/** An image at its full size, to be enlarged further and dragged about.
+ *  If it is a slide's overview, `detail` + "size" and "region" give what is in view more finely. */
+function openZoom(url, detail) {
   const image = element("img", { src: url, alt: "The image, enlarged", draggable: false });
-  const viewport = element("div", { className: "viewport", tabIndex: 0 }, image);
+  const sheet = element("div", {}, image), viewport = element("div", { className: "viewport", tabIndex: 0 }, sheet);
   const size = element("span", { className: "note" }, "Loading…");
-  let scale = 1;
-  const fitting = () => Math.min(viewport.clientWidth / image.naturalWidth, viewport.clientHeight / image.naturalHeight);
+  let scale = 1, width, height, waiting, wanted;
+  const fitting = () => Math.min(viewport.clientWidth / width, viewport.clientHeight / height);
+  function sharpen() {
+    if (width === image.naturalWidth || width * scale * devicePixelRatio <= image.naturalWidth) return image.nextSibling?.remove();
+    const [left, top] = [viewport.scrollLeft, viewport.scrollTop].map(x => Math.floor(x / scale));
+    const right = Math.min(width, Math.ceil(left + 1 + viewport.clientWidth / scale)), bottom = Math.min(height, Math.ceil(top + 1 + viewport.clientHeight / scale));
+    const side = Math.ceil(Math.max(right - left, bottom - top) * scale * devicePixelRatio);
+    const part = wanted = element("img", { src: `${detail}region?${new URLSearchParams({ left, top, right, bottom, side })}`, alt: "", draggable: false });
+    Object.assign(part.style, { left: `${100 * left / width}%`, top: `${100 * top / height}%`, width: `${100 * (right - left) / width}%` });
+    part.onload = () => { if (part === wanted) { image.nextSibling?.remove(); sheet.append(part); } };
+  }
+  const soon = viewport.onscroll = () => { clearTimeout(waiting); waiting = setTimeout(sharpen, 150); };
   function zoom(to) {
     const x = (viewport.scrollLeft + viewport.clientWidth / 2) / viewport.scrollWidth;
     const y = (viewport.scrollTop + viewport.clientHeight / 2) / viewport.scrollHeight;
     scale = Math.min(Math.max(to, Math.min(fitting(), 1)), Math.max(8, 4 * fitting()));
-    image.style.width = `${image.naturalWidth * scale}px`;
+    sheet.style.width = `${width * scale}px`;
     viewport.scrollTo(x * viewport.scrollWidth - viewport.clientWidth / 2, y * viewport.scrollHeight - viewport.clientHeight / 2);
-    size.textContent = `${image.naturalWidth} × ${image.naturalHeight} at ${Math.round(100 * scale)}%`;
+    size.textContent = `${width} × ${height} at ${Math.round(100 * scale)}%`;
+    soon();
   }
   const tool = (text, name, to) => element("button", { onclick: () => zoom(to()), "aria-label": name }, text);
   const tools = [tool("−", "Zoom out", () => scale / 1.5), tool("+", "Zoom in", () => scale * 1.5), tool("Fit", "Fit", fitting), tool("100%", "Full size", () => 1)];
   const dialog = openDialog("wide", "Zoom", tools, viewport, size);
-  image.onload = () => zoom(Math.max(1, fitting()));
+  const stated = detail ? fetch(`${detail}size`).then(response => response.json()).catch(() => [0]) : [0];
+  image.onload = async () => {
+    const own = [image.naturalWidth, image.naturalHeight], isSlide = Math.max(...await stated) > Math.max(...own);
+    [width, height] = isSlide ? await stated : own;
+    zoom(isSlide ? fitting() : Math.max(1, fitting()));
+  };
   image.onerror = () => { size.textContent = "The image cannot be loaded."; };
   viewport.onpointermove = event => { if (event.pointerType === "mouse" && event.buttons) viewport.scrollBy(-event.movementX, -event.movementY); };
   viewport.onkeydown = event => { if (event.key === " ") { event.preventDefault(); if (!event.repeat) dialog.close(); } };
@@ -69,7 +86,7 @@ function classKeys(classes, added) {
  * Options:
  *   classes, added   the model's class names, and the new ones
  *   multiLabel       an image gets any number of classes: its label joins them by "|", or is "(none)"
- *   items            [{picture, thumbnail, full, status, label}]; status is "waiting" until answered
+ *   items            [{picture, thumbnail, full, detail, status, label}]; status is "waiting" until answered
  *   save(item)       stores an answer; the answer counts as saved once its promise resolves
  *   addClass(name)   stores a new class, and may return the spelling to use
  *   more()           further items, or none when the images have run out
@@ -285,7 +302,7 @@ class Labeller {
     this.problem.replaceChildren(element("p", {}, message), this.button("retry", "", "Try again", () => { this.problem.hidden = true; retry(); }));
   }
 
-  zoom() { if (this.item && !this.item.broken) openZoom(this.item.full ?? this.item.picture); }
+  zoom() { if (this.item && !this.item.broken) openZoom(this.item.full ?? this.item.picture, this.item.detail); }
 
   askForClass() {
     const name = element("input", { required: true, maxLength: 100, "aria-label": "Name of the new class", value: this.search.value, autocomplete: "off" });
