@@ -59,7 +59,8 @@ class Source:
                 Head(stored[:, :-1], stored[:, -1]),
                 metadata.source_reference or reference,
             )
-            if not metadata.sources and not (metadata.adaptation or {}).get("tuned_on"):
+            trained = (metadata.adaptation or {}).get("tuned_on") or metadata.seen.has("distilling")
+            if not metadata.sources and not trained:
                 reference = None  # A zero-shot model's statistics are all the site's.
         return cls(
             Head(head.weight.astype(float), head.bias.astype(float)), reference, model.temperature

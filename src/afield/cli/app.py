@@ -17,6 +17,7 @@ from afield.cli.calibrate import calibrate
 from afield.cli.check import check
 from afield.cli.crossval import crossval
 from afield.cli.demo import demo
+from afield.cli.distill import distill
 from afield.cli.download import download
 from afield.cli.evaluate import evaluate
 from afield.cli.explain import explain
@@ -40,7 +41,7 @@ from afield.views.tables import printable
 _SECTIONS: dict[str, list[Any]] = {
     "Train a model": [demo, check, train, zero_shot, crossval, evaluate],
     "Take it to a new site": [site, assess, adapt, calibrate],
-    "Use and deploy it": [predict, export, serve, explain, restyle],
+    "Use and deploy it": [predict, distill, export, serve, explain, restyle],
     "Run a study": [download, sweep, status, report, soup, pretrain],
     "Other": [list_things, cache],
 }

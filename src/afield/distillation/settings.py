@@ -1,24 +1,23 @@
-"""The settings of a distillation."""
+"""The settings of a distillation: a few of its own, and those of `train` that apply."""
 
 from dataclasses import dataclass, fields
 from typing import Any, get_type_hints
 
 from afield.config.options import Assignments, build_section, parse_assignments, setting
 from afield.data.settings import DataSettings
-from afield.errors import unknown_name
+from afield.errors import AfieldError, unknown_name
 from afield.models.settings import ModelSettings
 from afield.training.augmentation.settings import AugmentSettings
 from afield.training.settings import OptimSettings, TrainSettings
 
 STUDENT = "mobilenetv3_large_100.ra_in1k"
 
-# Chosen with the field suite in view: see docs/results.md.
+# These values were chosen with the field suite in view: see docs/results.md.
 _DEFAULTS = {
     "model.backbone": STUDENT,
-    "model.image_size": 160,
     "model.pool": "token+mean",
-    "train.steps": 400,
-    "train.batch_size": 32,
+    "train.steps": 800,
+    "train.batch_size": 16,
     "optim.schedule": "cosine",
     "optim.warmup": 0.1,
     "optim.clip": 1.0,
@@ -29,6 +28,16 @@ _DEFAULTS = {
     "augment.hue": 0.05,
     "augment.grayscale": 0.0,
 }
+_FOR_THE_DEFAULT_STUDENT = {
+    "model.image_size": 160,
+    "model.freeze_batch_norm": False,
+    "optim.lr": 5e-4,
+}
+# Of these sections, only these settings apply.
+_SOME_OF = {
+    "train": ("steps", "batch_size", "seed", "precision"),
+    "augment": ("min_area", "flip", "turn", "jitter", "hue", "grayscale", "camera"),
+}
 
 
 @dataclass(frozen=True)
@@ -36,14 +45,18 @@ class DistillSettings:
     """What the student learns from."""
 
     views: int = setting(
-        3000, "Plain and augmented images that the teacher scores", at_least=10, at_most=10**6
+        3000, "Plain and augmented images that the teacher scores", at_least=40, at_most=200_000
     )
     sources: float = setting(
-        0.3, "Fraction of the views from the teacher's own training data", at_least=0, below=1
+        0.3, "Fraction of the views from the teacher's training data", at_least=0, at_most=0.5
     )
     feature_weight: float = setting(1.0, "Weight of the loss on features", at_least=0)
     logit_std: float = setting(2.0, "The temperature gives the logits this spread", above=0)
     blocks: int | None = setting(None, "Keep only so many blocks of a ViT student", at_least=1)
+
+    @property
+    def source_views(self) -> int:
+        return int(self.sources * self.views)
 
 
 @dataclass(frozen=True)
@@ -58,13 +71,18 @@ class Settings:
 
 def resolve(set: Assignments, flags: dict[str, Any]) -> Settings:
     """The defaults, then `set`, then the flags that are not None."""
-    values = _DEFAULTS | parse_assignments(set) | {k: x for k, x in flags.items() if x is not None}
+    given = parse_assignments(set) | {key: x for key, x in flags.items() if x is not None}
+    is_default = given.get("model.backbone", STUDENT) in (STUDENT, STUDENT.partition(".")[0])
+    values = _DEFAULTS | (_FOR_THE_DEFAULT_STUDENT if is_default else {}) | given
     kinds = get_type_hints(Settings)
-    known = [f"{name}.{each.name}" for name, kind in kinds.items() for each in fields(kind)]
+    names = {name: [each.name for each in fields(kind)] for name, kind in kinds.items()}
+    known = [f"{section}.{name}" for section, own in (names | _SOME_OF).items() for name in own]
     sections: dict[str, dict[str, Any]] = {name: {} for name in kinds}
     for key, value in values.items():
-        if key not in known:
-            raise unknown_name("setting", key, known)
         section, _, name = key.partition(".")
+        if key not in known:
+            if name in names.get(section, ()):
+                raise AfieldError(f"Setting {key} does not apply to `distill`. Leave it out.")
+            raise unknown_name("setting", key, known)
         sections[section][name] = value
     return Settings(**{x: build_section(kinds[x], x, own) for x, own in sections.items()})

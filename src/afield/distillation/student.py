@@ -9,8 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.data.images.preprocess import Preprocessing
+from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.threads import chunks
 from afield.distillation.settings import DistillSettings, Settings
+from afield.distillation.split import Split
 from afield.distillation.views import Views
 from afield.errors import AfieldError
 from afield.heads import Head, ridge_solver
@@ -21,6 +24,7 @@ from afield.models.backbone import Backbone, set_precision
 from afield.models.classifier import ClassifierModule
 from afield.models.create import create_backbone
 from afield.runtime.devices import choose_precision
+from afield.runtime.distributed import Runtime
 from afield.runtime.tensors import to_device
 from afield.seeds import stream
 from afield.training.batch_norm import estimate_batch_norm
@@ -94,6 +98,7 @@ class _ViewTrainer(Trainer):
         for step in steps:
             (rows,) = self.sampler.draw(step).values()
             images, ids = to_input(list(self.pixels[rows]), spec, device), torch.tensor(rows)
+            images = images.contiguous(memory_format=torch.channels_last)
             rng = stream(self.sampler.seed, "method", step)
             yield Batch(images, ids, torch.zeros_like(ids), (len(rows),), step, rng, (0,), ids)
 
@@ -111,6 +116,7 @@ class _ViewTrainer(Trainer):
 
 
 def create_student(settings: Settings) -> Backbone:
+    """The pretrained backbone, cut to `distill.blocks`."""
     backbone = create_backbone(settings.model)
     if blocks := settings.distill.blocks:
         spec = backbone.spec
@@ -123,13 +129,19 @@ def create_student(settings: Settings) -> Backbone:
 
 
 def train_student(
-    backbone: Backbone, views: Views, multi_label: bool, settings: Settings, loader: Loader
+    backbone: Backbone, views: Views, split: Split, settings: Settings, runtime: Runtime
 ) -> tuple[ClassifierModule, list[dict[str, Any]]]:
     """The student after the last step, and the records of its training."""
-    device = loader.runtime.device
+    device, multi_label = runtime.device, split.training.target.multi_label
+    # The trainer takes its runtime from a loader, and reads no image through it.
+    reader = CatalogueReader(split.training.catalogue, Preprocessing(backbone.spec.image_size), 1)
+    loader = Loader(reader, np.zeros(len(views.pixels), int), runtime)
     method = Distillation(backbone, views, multi_label, settings.distill).to(device)
+    _lay_out(method, torch.channels_last)  # MobileNet then trains in two thirds of the time.
     set_precision(method, choose_precision(settings.train.precision, device))
-    optim = replace(settings.optim, lr=settings.optim.lr or default_rate(backbone))
+    optim = settings.optim
+    if optim.lr is None:
+        optim = replace(optim, lr=default_rate(backbone))
     own = TrainerSettings(
         settings.train, optim, AverageSettings(), HeadSettings(), settings.augment
     )
@@ -137,4 +149,9 @@ def train_student(
     trainer.pixels = views.pixels
     trainer.run(Callbacks())
     set_precision(method, "float32")
+    _lay_out(method, torch.contiguous_format)
     return method.classifier(), trainer.history.records
+
+
+def _lay_out(module: nn.Module, memory_format: torch.memory_format) -> None:
+    module.to(memory_format=memory_format)  # type: ignore[call-overload]

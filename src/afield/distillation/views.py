@@ -3,7 +3,7 @@
 The teacher costs more than the student, so it scores each view once and the student sees it often.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.sampling import Sampler
 from afield.data.loading.threads import chunks
 from afield.distillation.settings import Settings
-from afield.errors import AfieldError
+from afield.distillation.split import Split, strata_of
 from afield.inference.features import FeatureTable
 from afield.inference.predictor import Predictor
 from afield.inference.scoring import Loader
@@ -34,20 +34,18 @@ class Views:
     features: np.ndarray
 
 
-def strata_of(table: FeatureTable) -> np.ndarray:
-    """The class that the teacher predicts for each image. Of several labels, the rarest."""
-    present = table.target.present(table.logits)
-    return table.logits.argmax(axis=1) if present is None else table.target.strata(present)
-
-
 def score_views(
     teacher: Predictor,
-    tables: Sequence[tuple[FeatureTable, int]],
+    split: Split,
     size: int,
     settings: Settings,
     runtime: Runtime,
 ) -> Views:
-    """Each table's images as they are, and augmented views up to the number given with it."""
+    """Each image as it is, and augmented views, in which the teacher's rarer classes recur more."""
+    tables = [(split.training, settings.distill.views)]
+    if split.sources:
+        count = settings.distill.source_views
+        tables = [(split.training, settings.distill.views - count), (split.sources, count)]
     total = sum(max(count, len(table)) for table, count in tables)
     views = Views(
         np.empty((total, size, size, 3), np.uint8),
@@ -61,8 +59,6 @@ def score_views(
                 rows = slice(done, done := done + len(batch[0]))
                 views.pixels[rows], views.logits[rows], views.features[rows] = batch
                 advance(len(batch[0]))
-    if not (np.isfinite(views.logits[:done]).all() and np.isfinite(views.features[:done]).all()):
-        raise AfieldError("The teacher's outputs are not finite, so its training has diverged.")
     return Views(views.pixels[:done], views.logits[:done], views.features[:done])
 
 
@@ -98,4 +94,4 @@ def _scored(
             small, large = ([np.asarray(resize(x, n)) for x in whole] for n in (size, own_size))
             yield np.array(small), large
 
-    yield from teacher.extract(augmented(count - len(table)))
+    yield from teacher.extract(augmented(count - len(table)), cached=True)

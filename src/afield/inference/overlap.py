@@ -55,4 +55,4 @@ def find_seen(model: Predictor, table: FeatureTable) -> tuple[np.ndarray, list[s
 
 def knows_its_images(model: Predictor) -> bool:
     """A model from an earlier release has no record of its training images."""
-    return not model.sources or any(x.role == "training" for x in model.metadata.seen.batches)
+    return not model.sources or model.metadata.seen.has("training")

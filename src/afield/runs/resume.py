@@ -20,6 +20,7 @@ DIGEST_OF_SETTING = {
 _NOT_TRAINED = {
     "calibrated": "a calibrated model",
     "adapted": "an adapted model",
+    "distilled": "a distilled model",
     "soup": "a soup of other runs",
     "zero_shot": "a zero-shot model",
 }

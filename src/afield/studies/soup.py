@@ -57,7 +57,7 @@ class Ingredient:
             raise AfieldError(f"{path} is no finished run. Name runs' folders, or a sweep.")
         if "zero_shot" in (config := folder.read_config()):
             raise AfieldError(f"{path} is a zero-shot model, which has no trained weights.")
-        if config.keys() & {"adapted", "calibrated", "soup"}:
+        if config.keys() & {"adapted", "calibrated", "distilled", "soup"}:
             raise AfieldError(f"{path} was made from another run. Name runs as they were trained.")
         require_keys(folder.config, config, _CONFIG_KEYS)
         if config["derived"].get("anomaly_detector"):

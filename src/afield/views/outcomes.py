@@ -192,3 +192,16 @@ def comparison_rows(found: Mapping[str, Any]) -> list[list[str]]:
         for name, each in [*((title, found[key]) for key, title in HEADLINE.items()), *worst]
         if each
     ]
+
+
+def distilled_sentences(about: Mapping[str, Any]) -> list[str]:
+    sources = f" and {about['source_images']:,} of the teacher's own" * bool(about["source_images"])
+    own, teacher = (about["milliseconds"][name] for name in ("student", "teacher"))
+    compared = f", against the teacher's {teacher:.1f} ms" if teacher else ""
+    return [
+        f"The student trained on {counted(about['trained_on'], 'given image')}{sources}. On "
+        f"{counted(about['images'], 'other')} it agrees with the teacher in "
+        f"{with_interval(about['agreement'], about['interval'])}. That is not its accuracy, "
+        "which `afield evaluate` measures with labels.",
+        f"A frame takes {own:.1f} ms in PyTorch on one CPU thread{compared}. An export is faster.",
+    ]

@@ -16,11 +16,12 @@ from afield.data.similarity.fingerprints import (
     find_copies,
 )
 
-Role = Literal["training", "validation", "adapting", "calibration"]
+Role = Literal["training", "validation", "adapting", "distilling", "calibration"]
 _USES: dict[Role, str] = {
     "training": "train",
     "validation": "validate",
     "adapting": "adapt",
+    "distilling": "distill",
     "calibration": "calibrate",
 }
 _PREFIX = "seen."
@@ -79,6 +80,9 @@ class SeenImages:
         names = sorted(set(groups) - {""})
         hashes = np.sort(_hashes(names, fingerprints, len(names)))
         return SeenImages((*self.batches, _Batch(role, fingerprints, hashes)))
+
+    def has(self, role: Role) -> bool:
+        return any(batch.role == role for batch in self.batches)
 
     def without(self, role: Role) -> "SeenImages":
         """The record of a model from which all that these images decided is gone."""

@@ -104,6 +104,8 @@ def _add_loose_runs(study: Study, folders: list[RunFolder]) -> None:
                 raise AfieldError("it is not finished")
             if "adapted" in (config := folder.read_config()):
                 raise AfieldError("it is an adapted model, which `afield evaluate` compares")
+            if "distilled" in config:
+                raise AfieldError("it is a distilled model, which `afield evaluate` scores")
             if "zero_shot" in config:
                 raise AfieldError("it is a zero-shot model, which `afield evaluate` scores")
             record = _read_run(folder, study.skipped)
