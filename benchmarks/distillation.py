@@ -1,12 +1,12 @@
 """Score students against their teachers on the field suite.
 
-    python benchmarks/distillation.py FOLDER WORK "" model.image_size=224 plain=mobilenetv3_large_100
+    python benchmarks/distillation.py FOLDER WORK "" train.steps=0 plain=mobilenetv3_large_100
 
 FOLDER holds set/domain/class/image. For each fold of field.py, a teacher is trained on the sources.
-A student gets half of each held-out domain, unlabelled, and both are scored on the other half. Each
-row is a text of `distill`'s settings. A row `plain=NAME` is a plain timm fine-tuning on the sources'
-labels, which gets the CPU time of the row before it. The teacher's outputs are cached, so only the
-first row's time includes them. Results are kept in WORK, and the same command goes on from them.
+A student gets half of each held-out domain, unlabelled. Both are scored on the other half. A row
+is a text of `distill`'s settings, or `plain=NAME`: a plain timm fine-tuning on the sources' labels,
+which gets the CPU time of the row before it. The teacher's outputs are cached, so only the first
+row's time includes them. Results are kept in WORK, and the same command goes on from them.
 """
 
 import argparse

@@ -112,8 +112,8 @@ def test_it_knows_its_images(student, shapes, site, tmp_path):
     )
     assert "used to train" in warnings(shapes, "red")
     assert "too good" not in warnings(site, "other")
-    with pytest.raises(AfieldError, match="12"):
-        afield.calibrate(student, site, tmp_path / "c", domain="given", max_error=0.05)
+    calibrated = afield.calibrate(student, site, tmp_path / "c", domain="given", max_error=0.3)
+    assert len(batches(calibrated, "calibration")[0]) == 12
 
 
 def test_novelty_is_measured_from_the_given_images(student, shapes, site, tmp_path):
@@ -190,6 +190,17 @@ def test_a_seed_repeats_and_a_cnn_of_another_size_learns(trained, site, tmp_path
     assert first.summary["distilled"]["agreement"] > 0.9
 
 
+def test_an_oblong_teacher_gives_its_shape(shapes, site, tmp_path):
+    teacher = train_tiny(shapes, tmp_path / "teacher", image_size="64x16", steps=0)
+    runs = (
+        distill(
+            teacher, site / "given", tmp_path / str(size), {"distill.views": 60}, image_size=size
+        )
+        for size in (None, 16)
+    )
+    assert [run.summary["image_size"] for run in runs] == ["64x16", 16]
+
+
 def test_the_command(cli, trained, site, tmp_path):
     images = shutil.copytree(site / "given", tmp_path / "images")
     (images / "broken.png").write_bytes(b"no image")
@@ -228,6 +239,9 @@ def test_refusals(trained, shapes, site, tmp_path):
     detector = train_tiny(good, tmp_path / "detector", None, stylize=None, steps=None)
     with pytest.raises(AfieldError, match="anomaly detector"):
         distill(detector, site / "given", tmp_path / "run")
+    tiled = train_tiny(shapes, tmp_path / "tiled", tile=8, stylize=None, steps=0)
+    with pytest.raises(AfieldError, match="tiled"):
+        distill(tiled, site / "given", tmp_path / "run")
     by_batch = train_tiny(shapes, tmp_path / "mtl", method="mtl", steps=1)
     with pytest.raises(AfieldError, match="other images in its batch"):
         distill(by_batch, site / "given", tmp_path / "run")

@@ -27,7 +27,7 @@ from afield.runs.result import Run
 
 log = logging.getLogger(__name__)
 
-_FITTED: tuple[Role, ...] = ("training", "validation", "adapting")
+_FITTED: tuple[Role, ...] = ("training", "validation", "adapting", "distilling")
 _HOW_TO_DRAW = "`afield assess --random --count N` draws images to label."
 
 

@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from afield.adaptation.derived import site_images
 from afield.config.options import Assignments, parse_assignments
+from afield.config.sizes import ImageSize
 from afield.data.problems import counted
 from afield.distillation.measure import agreement, milliseconds
 from afield.distillation.metadata import with_metadata
@@ -48,7 +50,7 @@ def distill(
     *,
     test: Any = None,
     backbone: PathLike | None = None,
-    image_size: int | None = None,
+    image_size: ImageSize | None = None,
     steps: int | None = None,
     seed: int | None = None,
     device: str = "auto",
@@ -85,7 +87,7 @@ def distill(
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.train.seed)
-        student = create_student(settings)
+        student = create_student(settings, teacher.preprocessing.size)
         split = Split.read(teacher, images, test, reading, settings.distill, progress)
         views = score_views(teacher, split, student.spec.image_size, settings, runtime)
         module, records = train_student(student, views, split, settings, runtime)
@@ -123,6 +125,7 @@ def distill(
         "distilled": about,
     }
     config = _source_data(teacher) | {"afield_version": __version__}
+    config["site_images"] = site_images(images)
     config["distilled"] = {"run": about["run"], "parent": about["parent"], **asdict(settings)}
     page = render_page("distilled.html", name=output.path.resolve().name, summary=summary)
     with output.writing() as staging:
@@ -146,6 +149,11 @@ def _as_teacher(model: Predictor) -> Predictor:
         raise AfieldError(
             "An anomaly detector cannot be distilled: a student learns only from the images that "
             "it is shown, and would miss new defects. Train the detector on a smaller --backbone."
+        )
+    if model.metadata.pooling:
+        raise AfieldError(
+            "A tiled model cannot be distilled, since the student would see each image squeezed "
+            "whole. Train it on a smaller --backbone."
         )
     teacher = copy.copy(model)
     teacher.rule = None

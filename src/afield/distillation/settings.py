@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, get_type_hints
 
-from afield.config.options import Assignments, build_section, parse_assignments, setting
+from afield.config.options import Assignments, build_section, is_unset, parse_assignments, setting
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, unknown_name
 from afield.models.settings import ModelSettings
@@ -74,6 +74,8 @@ def resolve(set: Assignments, flags: dict[str, Any]) -> Settings:
     given = parse_assignments(set) | {key: x for key, x in flags.items() if x is not None}
     is_default = given.get("model.backbone", STUDENT) in (STUDENT, STUDENT.partition(".")[0])
     values = _DEFAULTS | (_FOR_THE_DEFAULT_STUDENT if is_default else {}) | given
+    if not is_unset(given.get("model.image_size")):
+        values["model.keep_aspect"] = False
     kinds = get_type_hints(Settings)
     names = {name: [each.name for each in fields(kind)] for name, kind in kinds.items()}
     known = [f"{section}.{name}" for section, own in (names | _SOME_OF).items() for name in own]

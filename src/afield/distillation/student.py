@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afield.config.sizes import ImageSize, width_height
 from afield.data.images.preprocess import Preprocessing
 from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.threads import chunks
@@ -23,6 +24,7 @@ from afield.methods.contract import Batch, Method, Task, Update
 from afield.models.backbone import Backbone, set_precision
 from afield.models.classifier import ClassifierModule
 from afield.models.create import create_backbone
+from afield.runs.aspect import with_aspect
 from afield.runtime.devices import choose_precision
 from afield.runtime.distributed import Runtime
 from afield.runtime.tensors import to_device
@@ -115,9 +117,13 @@ class _ViewTrainer(Trainer):
         method.probe(np.concatenate(found), rows)
 
 
-def create_student(settings: Settings) -> Backbone:
-    """The pretrained backbone, cut to `distill.blocks`."""
+def create_student(settings: Settings, teacher_size: ImageSize) -> Backbone:
+    """The pretrained backbone, cut to `distill.blocks`. An oblong teacher gives it its shape."""
     backbone = create_backbone(settings.model)
+    side, (width, height) = backbone.spec.image_size, width_height(teacher_size)
+    if settings.model.keep_aspect and width != height and isinstance(side, int):
+        size = with_aspect(side, width / height, backbone.patch_size)
+        backbone = create_backbone(replace(settings.model, image_size=size))
     if blocks := settings.distill.blocks:
         spec = backbone.spec
         if spec.architecture.family != "vit" or blocks > backbone.depth:

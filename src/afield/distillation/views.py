@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from afield.config.sizes import ImageSize, height_width, size_of, width_height
 from afield.data.images.preprocess import resize
 from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.sampling import Sampler
@@ -37,7 +38,7 @@ class Views:
 def score_views(
     teacher: Predictor,
     split: Split,
-    size: int,
+    size: ImageSize,
     settings: Settings,
     runtime: Runtime,
 ) -> Views:
@@ -48,7 +49,7 @@ def score_views(
         tables = [(split.training, settings.distill.views - count), (split.sources, count)]
     total = sum(max(count, len(table)) for table, count in tables)
     views = Views(
-        np.empty((total, size, size, 3), np.uint8),
+        np.empty((total, *height_width(size), 3), np.uint8),
         np.empty((total, len(teacher.classes)), np.float32),
         np.empty((total, teacher.num_features), np.float32),
     )
@@ -66,7 +67,7 @@ def _scored(
     teacher: Predictor,
     table: FeatureTable,
     count: int,
-    size: int,
+    size: ImageSize,
     settings: Settings,
     runtime: Runtime,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -74,8 +75,8 @@ def _scored(
     classes, rows = np.zeros((2, len(table.catalogue)), int)
     classes[table.ids], rows[table.ids] = strata_of(table), np.arange(len(table))
 
-    def loader_at(side: int) -> Loader:
-        preprocessing = teacher.metadata.preprocessing(side)
+    def loader_at(size: ImageSize) -> Loader:
+        preprocessing = teacher.metadata.preprocessing(size)
         return Loader(
             CatalogueReader(table.catalogue, preprocessing, 1, _CACHE_GB), classes, runtime
         )
@@ -84,11 +85,13 @@ def _scored(
         yield np.array(pixels), table.logits[rows[read]], table.features[rows[read]]
 
     def augmented(wanted: int) -> Iterator[tuple[np.ndarray, list[np.ndarray]]]:
-        side = max(size, own_size)
-        unscaled = BackboneSpec("", Architecture(""), side, (0, 0, 0), (1 / 255,) * 3)
+        larger = size_of(*map(max, width_height(size), width_height(own_size)))
+        unscaled = BackboneSpec("", Architecture(""), larger, (0, 0, 0), (1 / 255,) * 3)
         sampler = Sampler([table.ids], "balanced", batch_size, 1, settings.train.seed, classes)
         steps = range(-(-wanted // batch_size))
-        for batch in training_batches(loader_at(side), unscaled, sampler, steps, settings.augment):
+        for batch in training_batches(
+            loader_at(larger), unscaled, sampler, steps, settings.augment
+        ):
             images = batch.images[: wanted - batch.step * batch_size].round().clamp(0, 255).byte()
             whole = [*map(Image.fromarray, images.permute(0, 2, 3, 1).contiguous().cpu().numpy())]
             small, large = ([np.asarray(resize(x, n)) for x in whole] for n in (size, own_size))
