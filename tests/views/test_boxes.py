@@ -4,6 +4,8 @@ import io
 import json
 import re
 import shutil
+import socket
+import threading
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from support import train_tiny
 import afield
 from afield.data.images.segments import PageReader
 from afield.errors import AfieldError
+from afield.serving.connections import http_server
 from afield.site.app import create_app
 
 SPOT = (160, 32, 192, 64)
@@ -93,3 +96,27 @@ def test_the_sites_app_shows_boxes_and_regions_without_reading_a_slide_whole(
     assert (region.getcolors(), boxes) == ([(32 * 32, (0, 250, 0))], [SPOT])
     for wrong in ({"right": 257}, {"left": -1}, {"top": 64}, {"side": 0}):
         assert client.get(f"{start}/region", params=query | wrong).status_code == 422
+
+
+@pytest.mark.slow
+def test_the_zoom_fetches_the_detail_that_an_overview_lacks(slides, tmp_path, monkeypatch, browser):
+    monkeypatch.setattr("afield.data.images.overview.OVERVIEW_PIXELS", 64 * 32)
+    site = afield.Site.create(slides / "run", slides / "new", tmp_path / "site", progress=False)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server, page = http_server(create_app(site)), browser.new_page()
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        try:
+            page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}")
+            page.click("#boxes summary")
+            assert page.locator("#boxes figure").count() == 2
+            page.click(".examples button")
+            overview, detail = (
+                page.locator(".viewport img").first,
+                page.locator(".viewport img + img"),
+            )
+            assert detail.evaluate("image => image.naturalWidth") == 256
+            assert overview.evaluate("image => image.naturalWidth") == 64
+            assert detail.bounding_box() == pytest.approx(overview.bounding_box(), abs=1)
+        finally:
+            server.should_exit = True
+            thread.join()
