@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test test-slow test-lowest gpu-check lint install
+.PHONY: demo test test-slow test-light test-lowest gpu-check lint install
 
 demo: $(READY)
 	$(BIN)/afield demo
@@ -12,7 +12,13 @@ test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 -m "slow and not light"
+
+# afield as it is deployed, in a fresh environment with no torch.
+test-light: $(READY)
+	$(PYTHON) -m venv --clear .venv/light
+	.venv/light/bin/pip install --quiet ".[serve]"
+	$(BIN)/pytest tests/test_light_install.py --light .venv/light
 
 # The tests against the lowest versions that pyproject.toml allows. TESTS narrows them.
 test-lowest: $(READY)

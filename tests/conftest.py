@@ -23,6 +23,10 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--light", metavar="VENV", help="An environment with afield[serve] alone.")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def own_home(tmp_path_factory):
     """Tests neither read nor fill the user's feature cache."""

@@ -1,9 +1,12 @@
 """`AfieldError`, and helpers for its messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
+
+_TRAIN = ("huggingface_hub", "matplotlib", "onnxscript", "timm", "torch", "torchvision")
 
 
 class AfieldError(Exception):
@@ -11,6 +14,10 @@ class AfieldError(Exception):
 
     Messages name flags. In Python, `--image-size` is the keyword `image_size`.
     """
+
+
+class MissingExtraError(AfieldError, ImportError):
+    """An optional dependency is not installed."""
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:
@@ -35,9 +42,23 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> AfieldError:
 
 def missing_extra(purpose: str, package: str, extra: str) -> AfieldError:
     """The error for an optional dependency that is not installed."""
-    return AfieldError(
+    return MissingExtraError(
         f"{purpose} needs {package}, part of afield's extra '{extra}'. Run: pip install {package}"
     )
+
+
+@contextmanager
+def needing_extras(purpose: str) -> Iterator[None]:
+    """Name the extra `train` if the block imports a package of it that is not installed."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in _TRAIN:
+            raise
+        raise MissingExtraError(
+            f"{purpose} needs {package}, part of afield's extra 'train'. In afield's folder, run: "
+            'pip install ".[train]". Without it, afield works on ONNX files only.'
+        ) from error
 
 
 def import_extra(module: str, purpose: str, extra: str) -> Any:

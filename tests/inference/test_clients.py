@@ -16,11 +16,12 @@ from support import train_tiny
 
 import afield
 from afield.exporters.agreement import drawn_images
+from afield.exporters.opencv import check_opencv
 from afield.metrics.decision import DecisionRule
 
 PAGE = (Path(__file__).parents[2] / "docs/deploying.md").read_text(encoding="utf-8")
-# With squeeze-and-excitation gates, hard and soft; with layer norms; with attention.
-TRACED = ["mobilenetv3_small_050", "test_efficientnet", "test_convnext", "convtran:test_resnet"]
+# With gates, hard and soft; with a traced GELU; with masked attention.
+TRACED = ["mobilenetv3_small_050", "test_efficientnet", "convnext_atto", "convtran:test_resnet"]
 
 
 def example(title):
@@ -132,11 +133,13 @@ def test_opencv_runs_a_traced_backbone(backbone, shapes, tmp_path):
     assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
 
 
-def test_a_graph_that_opencv_gets_wrong_is_not_written(cli, folder, tmp_path, monkeypatch):
-    blob = cv2.dnn.blobFromImage
-    monkeypatch.setattr(cv2.dnn, "blobFromImage", lambda image: blob(image, swapRB=True))
-    result = cli("export", folder / "model.onnx", "--output", tmp_path / "x.onnx", "--fixed-size")
-    assert result.code == 2 and "wrongly" in result.err and not list(tmp_path.iterdir())
+def test_another_answer_or_a_failure_in_opencv_is_an_error(folder):
+    model, content = afield.load(folder / "fixed.onnx"), (folder / "fixed.onnx").read_bytes()
+    assert check_opencv(content, model) == cv2.__version__
+    with pytest.raises(afield.AfieldError, match="computes this model's probabilities wrongly"):
+        check_opencv(content, model.derive(temperature=50.0))
+    with pytest.raises(afield.AfieldError, match="cannot run this model"):
+        check_opencv((folder / "model.onnx").read_bytes(), model)
 
 
 def test_wrong_calls_are_refused_and_nothing_is_lost(cli, folder, tmp_path):

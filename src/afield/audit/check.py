@@ -22,7 +22,7 @@ from afield.data.open import DataSource, catalogue_of, list_data
 from afield.data.problems import Problem
 from afield.data.settings import DataSettings, data_settings
 from afield.data.stores import FileStore
-from afield.errors import AfieldError
+from afield.errors import AfieldError, needing_extras
 from afield.files import PathLike
 from afield.storage.outputs import OutputFile
 
@@ -31,6 +31,7 @@ DEEP_IMAGE_SIZE = 112
 _PICTURE_SIZE = 192
 
 
+@needing_extras("This check")
 def check(
     data: DataSource,
     *,

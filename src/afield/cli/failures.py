@@ -7,15 +7,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from afield.errors import AfieldError, cannot_write
+from afield.errors import AfieldError, cannot_write, needing_extras
 from afield.runtime.memory import OUT_OF_MEMORY, is_out_of_memory
 
 
 @contextmanager
 def system_failures() -> Iterator[None]:
-    """Raise `AfieldError` for a full disk, an impossible path or exhausted memory."""
+    """Raise `AfieldError` for a full disk, an impossible path, no memory or no torch."""
     try:
-        with _unwinding_on_sigterm():
+        with _unwinding_on_sigterm(), needing_extras("This command"):
             try:
                 yield
             finally:

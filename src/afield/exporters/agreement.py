@@ -1,8 +1,6 @@
-"""Comparing a float32 ONNX file with its model, and with what OpenCV makes of it."""
+"""Comparing a float32 ONNX file with its model."""
 
-import re
 from collections.abc import Sequence
-from importlib.util import find_spec
 from itertools import compress
 from typing import NamedTuple
 
@@ -11,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from afield.config.sizes import height_width
 from afield.data.images.preprocess import resize
-from afield.errors import AfieldError, first_line
+from afield.errors import AfieldError
 from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.predictor import Predictor
 from afield.seeds import stream
@@ -48,38 +46,6 @@ def check_float(exported: OnnxClassifier, model: Predictor) -> Agreement:
         found += zip(differences, same, strict=True)
     differences, same = np.transpose(found)
     return Agreement(float(differences.max()), float(same.mean()), len(same))
-
-
-def check_opencv(content: bytes, exported: OnnxClassifier) -> str | None:
-    """Raise unless OpenCV computes every output rightly. Returns its version, if it is installed.
-
-    OpenCV reads some operators wrongly with no error, so loading the file proves little.
-    """
-    if not find_spec("cv2"):
-        return None
-    import cv2
-
-    size = height_width(exported.preprocessing.size)
-    names = [each.name for each in exported.session.get_outputs()]
-    (image,), cure = drawn_images(1, *size), "Upgrade it, or export without --fixed-size."
-    try:
-        network = cv2.dnn.readNetFromONNX(np.frombuffer(content, np.uint8))
-        network.setInput(cv2.dnn.blobFromImage(image))
-        found = network.forward(names)
-    except cv2.error as error:
-        cause = re.search(r"Node \[(\w+)", str(error))
-        raise AfieldError(
-            f"OpenCV {cv2.__version__} cannot run this model "
-            f"({cause[1] if cause else first_line(error)}), so nothing was written. {cure}"
-        ) from error
-    for name, theirs, ours in zip(names, found, exported.run(names, [image]), strict=True):
-        limit = _TOLERANCE_UNRESIZED * max(1, np.abs(ours).max())
-        if theirs.size != ours.size or not np.abs(theirs.ravel() - ours.ravel()).max() <= limit:
-            raise AfieldError(
-                f"OpenCV {cv2.__version__} computes this model's {name} wrongly, so nothing was "
-                f"written. {cure}"
-            )
-    return cv2.__version__
 
 
 def _compare(

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from afield.errors import AfieldError
+from afield.errors import AfieldError, needing_extras
 from afield.exporters import int8_checks
-from afield.exporters.agreement import check_float, check_opencv
+from afield.exporters.agreement import check_float
 from afield.exporters.description import describe, description_path
 from afield.exporters.fixed_size import to_fixed_size
 from afield.exporters.int8_checks import ClassAgreement
 from afield.exporters.int8_images import int8_images
+from afield.exporters.opencv import check_opencv
 from afield.files import PathLike
 from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.open import load
@@ -50,6 +51,7 @@ class Export:
     opencv: str | None = None
 
 
+@needing_extras("Exporting a run")
 def export(
     run: PathLike,
     output: PathLike | None = None,

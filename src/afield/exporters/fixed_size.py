@@ -36,6 +36,7 @@ def to_fixed_size(content: bytes, source: Predictor) -> bytes:
     folded.ir_version = IR_VERSION
     _set_gates_apart(folded.graph)
     _drop_nan_guards(folded.graph)
+    _reorder_gelus(folded.graph)
     fixed = serialize(folded, about, model_id=source.model_id)
     try:
         onnx.checker.check_model(fixed)
@@ -82,3 +83,18 @@ def _drop_nan_guards(graph: onnx.GraphProto) -> None:
         if node.op_type == "Where" and tested.get(node.input[0]) == node.input[2]:
             node.op_type = "Identity"
             del node.input[:2]
+
+
+def _reorder_gelus(graph: onnx.GraphProto) -> None:
+    """From PyTorch's x * (0.5 * (erf + 1)), on which OpenCV crashes, to (x * (erf + 1)) * 0.5."""
+    constants = {each.name for each in graph.initializer}
+    readers = {name: node for node in graph.node for name in node.input}
+    for node in graph.node:
+        chain = [node]
+        while node.op_type == "Erf" and len(chain) < 4 and chain[-1].output[0] in readers:
+            chain.append(readers[chain[-1].output[0]])
+        if [each.op_type for each in chain] == ["Erf", "Add", "Mul", "Mul"]:
+            _, plus, first, second = chain
+            if halves := constants.intersection(first.input):
+                x = next(name for name in second.input if name != first.output[0])
+                first.input[:], second.input[:] = [x, plus.output[0]], [first.output[0], *halves]

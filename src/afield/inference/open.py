@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from afield.config.options import Assignments
@@ -10,7 +9,7 @@ from afield.data.images.video import FRAME_COLUMNS, is_video
 from afield.data.readers.listing import Listing
 from afield.data.readers.unlabelled import read_tables
 from afield.data.settings import data_settings
-from afield.errors import AfieldError, missing_extra
+from afield.errors import AfieldError, needing_extras
 from afield.files import PathLike
 from afield.inference.locate import find_model_file, is_onnx
 from afield.inference.prediction import PredictionList
@@ -40,13 +39,12 @@ def load(
     if not isinstance(run, str | os.PathLike):
         raise AfieldError(f"Give one run or model file, not a {type(run).__name__}.")
     if not is_onnx(path := find_model_file(run)):
-        from afield.inference.backends import torch as classifier
+        with needing_extras(f"The run {run}"):
+            from afield.inference.backends import torch as classifier
 
         return classifier.load(path, device=device, backbone=backbone, method=method)
     if device.strip().lower() not in ("auto", "cpu"):
         raise AfieldError(f"afield runs {path} on the CPU. For '{device}', name the run itself.")
-    if not all(map(find_spec, ("onnx", "onnxruntime"))):
-        raise missing_extra("Running an ONNX file", "onnx onnxruntime", "onnx")
     from afield.inference.backends.onnx import load_onnx
 
     return load_onnx(path)

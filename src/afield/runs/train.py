@@ -13,7 +13,7 @@ from afield.config.sizes import (
     ImageSize,
 )
 from afield.data.open import DataSource
-from afield.errors import AfieldError
+from afield.errors import AfieldError, needing_extras
 from afield.files import PathLike
 from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.result import Run
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@needing_extras("Training")
 def train(
     data: DataSource,
     holdout: str | Sequence[str] | None = None,

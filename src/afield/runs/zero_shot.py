@@ -7,7 +7,7 @@ from dataclasses import replace
 from afield.config.options import build_section
 from afield.data.names import name_key, tidy
 from afield.data.settings import DataSettings
-from afield.errors import AfieldError, listing
+from afield.errors import AfieldError, listing, needing_extras
 from afield.files import PathLike, write_text
 from afield.inference.metadata import ModelMetadata
 from afield.models.settings import ModelSettings
@@ -21,6 +21,7 @@ BACKBONE = "google/siglip-base-patch16-224"
 PROMPT = "a photo of {}"
 
 
+@needing_extras("A zero-shot model")
 def zero_shot(
     classes: Sequence[str] | Mapping[str, str],
     out: PathLike,

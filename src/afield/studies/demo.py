@@ -1,12 +1,13 @@
 """The main job on built-in data: train, then take the model to a new site."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from afield.data.digits import HELD_OUT_STYLE, write_digit_styles, write_new_site
-from afield.errors import AfieldError
+from afield.errors import AfieldError, needing_extras
 from afield.evaluation.result import Evaluation
 from afield.files import PathLike
 from afield.runs.result import Run
@@ -68,6 +69,8 @@ def demo(
 
 def tour(out: Path, *, progress: bool = True, device: str | None = None, **training: Any) -> Tour:
     """`training` has keywords of `train`. The digits' own labels stand in for a person's."""
+    with needing_extras("The demo"):
+        import_module("torch")  # Before anything is written.
     data = write_digit_styles(out / "data")
     training |= {"backbone": "vit_micro", "batch_size": 16, "device": device, "progress": progress}
     settings = {"none": _FROM_SCRATCH, "atfs": _FROM_SCRATCH | {"style.layers": 2}}

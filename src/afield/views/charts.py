@@ -5,9 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import to_hex
-from PIL import Image
+from PIL import Image, ImageOps
 
 from afield.metrics.calibration import Bin, binned_error
 from afield.views.pages import image_url
@@ -15,7 +13,8 @@ from afield.views.pages import image_url
 _MOST_CLASSES_AS_TABLE = 16
 _CONFUSIONS_LISTED = 12
 _GREY = "#c4c9d0"
-PALETTE = [to_hex(colormaps["tab10"](i)) for i in (3, 0, 2, 1, 4, 9, 5, 6, 8)] + ["#1c2430"]
+PALETTE = ["#d62728", "#1f77b4", "#2ca02c", "#ff7f0e", "#9467bd", "#17becf", "#8c564b", "#e377c2"]
+PALETTE += ["#bcbd22", "#1c2430"]
 
 
 def confusion_chart(counts: Iterable[Sequence[Any]]) -> dict[str, Any] | None:
@@ -41,7 +40,8 @@ def confusion_chart(counts: Iterable[Sequence[Any]]) -> dict[str, Any] | None:
     for (truth, predicted), count in cells.items():
         spot = place[truth] * side // len(classes), place[predicted] * side // len(classes)
         fractions[spot] = max(fractions[spot], count / totals[truth])
-    picture = Image.fromarray(colormaps["Blues"](np.sqrt(fractions), bytes=True)[..., :3])
+    shades = Image.fromarray((255 * np.sqrt(fractions)).astype(np.uint8))
+    picture = ImageOps.colorize(shades, "#f7fbff", "#08306b", mid="#6baed6")
     wrong = [(*pair, n, n / totals[pair[0]]) for pair, n in cells.most_common() if len({*pair}) > 1]
     return {
         "classes": classes,

@@ -22,7 +22,7 @@ from afield.data.benchmarks.registry import (
 )
 from afield.data.readers.walk import is_litter
 from afield.data.transfer import checksum_fault, exclusive, fetch_file
-from afield.errors import AfieldError, cannot_write, first_line, unknown_name
+from afield.errors import AfieldError, cannot_write, first_line, needing_extras, unknown_name
 from afield.files import PathLike, read_text
 from afield.home import cache_folder
 from afield.seeds import derive_seed
@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 _MAX_LIST_BYTES = 16 * 2**20
 
 
+@needing_extras("This download")
 def download(
     name: str, folder: PathLike, *, archive: PathLike | Sequence[PathLike] | None = None
 ) -> Path:

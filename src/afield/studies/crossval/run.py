@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from afield.config.options import Assignments
 from afield.data.names import match_domains
 from afield.data.open import DataSource
-from afield.errors import AfieldError, listing, unknown_name
+from afield.errors import AfieldError, listing, needing_extras, unknown_name
 from afield.files import PathLike, write_json
 from afield.runs.command import repeating_command
 from afield.runs.inputs import RunInputs, classifier_sources
@@ -31,6 +31,7 @@ _MOST_FOLDS_BY_DEFAULT = 10
 _LEAST_DOMAINS_FOR_INTERVAL = 3
 
 
+@needing_extras("Cross-validation")
 def crossval(
     data: DataSource,
     out: PathLike,

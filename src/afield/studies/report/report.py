@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from afield.errors import AfieldError, listing, unknown_name
+from afield.errors import AfieldError, listing, needing_extras, unknown_name
 from afield.files import PathLike
 from afield.storage.outputs import OutputFile
 from afield.studies.report.cells import AVERAGE, Cell, tabulate, target_of
@@ -65,6 +65,7 @@ class Report:
         tables = tables_of(self.cells, self.study, self.published)
         return render_page("study_tables.html", tables=tables)
 
+    @needing_extras("Plotting")
     def save_plots(self, folder: PathLike, *, overwrite: bool = False) -> list[Path]:
         """For each data set, bars by column, and accuracy against each setting of a grid."""
         from afield.runs.train import folder_name

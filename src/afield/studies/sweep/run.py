@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from afield.errors import AfieldError, unknown_name
+from afield.errors import AfieldError, needing_extras, unknown_name
 from afield.files import PathLike
 from afield.runs.settings import recipe_values
 from afield.runs.stored_groups import config_of_earlier_split, with_stored_groups
@@ -35,6 +35,7 @@ from afield.studies.sweep.smoke import shrink
 from afield.studies.sweep.workers import import_ray, local_devices, run_locally, run_on_ray
 
 
+@needing_extras("A sweep")
 def sweep(
     plan: PathLike,
     out: PathLike | None = None,
