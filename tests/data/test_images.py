@@ -9,7 +9,7 @@ import tifffile
 from data.making import encoded, noise, write
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from afield.data.images.preprocess import Preprocessing
 from afield.data.images.read import UnreadableImageError, read_image
@@ -285,6 +285,19 @@ def test_a_large_frame_is_resized_as_pillow_does_it(shape, size):
         image = Image.fromarray(np.ascontiguousarray(view)).convert("RGB")
         expected = np.asarray(image.resize((size, size), Image.Resampling.BILINEAR), int)
         assert np.abs(Preprocessing(size)(view) - expected).max() <= 1
+
+
+def test_a_large_pil_image_is_reduced_as_its_jpeg_file_would_be():
+    picture = Image.fromarray(quadrants()).resize((1920, 1080))
+    how, exact = Preprocessing(112), picture.resize((112, 112), Image.Resampling.BILINEAR)
+    expected = picture.reduce(4).resize((112, 112), Image.Resampling.BILINEAR)
+    assert np.array_equal(how(picture), expected)
+    assert np.abs(how(picture) - np.asarray(exact, int)).mean() < 0.5
+    assert np.array_equal(how(Image.open(io.BytesIO(encoded(picture, "BMP")))), exact)
+    for frame in (picture, np.asarray(picture)):
+        assert np.array_equal(how.resized(how.read(frame), frame), how(frame))
+    picture.getexif()[ExifTags.Base.Orientation] = 3
+    assert np.abs(how(picture) - np.asarray(exact, int)[::-1, ::-1]).max() <= 1
 
 
 def test_pillows_own_pixel_limit_is_neither_used_nor_changed(monkeypatch):

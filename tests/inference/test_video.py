@@ -12,6 +12,8 @@ from PIL import Image
 import afield
 from afield.data.images.read import UnreadableImageError
 from afield.data.images.video import read_frames
+from afield.exporters.agreement import drawn_images
+from afield.inference.features import extract_features
 
 
 def write_video(path, frames, codec="libx264", form="yuv420p", times=None, rotation=0, **options):
@@ -103,3 +105,11 @@ def test_a_video_without_pyav_names_the_extra(cli, trained, tmp_path, monkeypatc
     monkeypatch.setitem(sys.modules, "av", None)
     result = cli("predict", trained.path, video)
     assert result.code == 2 and "extra 'video'" in result.err
+
+
+def test_a_large_frame_gets_one_answer_from_predict_and_evaluate(trained):
+    model, frame = afield.load(trained), drawn_images(1, 1080, 1920)[0]
+    for source in (frame, Image.fromarray(frame)):
+        (predicted,) = model.outputs([source])
+        table = extract_features(model, [source], progress=False)
+        np.testing.assert_array_equal(table.logits[0], predicted.logits)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from afield.data.images.preprocess import resize
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.threads import or_error
@@ -82,7 +81,7 @@ def extract_features(
     def decode(index: int) -> Decoded:
         source = catalogue.source(index)
         image = model.preprocessing.read(source, catalogue.name(index))
-        pixels: Input = np.asarray(resize(image, model.preprocessing.size))
+        pixels: Input = model.preprocessing.resized(image, source)
         if model.metadata.pooling is not None:
             pixels = model.prepare(source, catalogue.name(index))
         whole = image

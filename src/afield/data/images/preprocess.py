@@ -5,12 +5,9 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
-from afield.config.sizes import (
-    ImageSize,
-    width_height,
-)
+from afield.config.sizes import ImageSize, width_height
 from afield.data.images.channels import Channels
 from afield.data.images.intensity import DEFAULT_INTENSITY
 from afield.data.images.read import read_image
@@ -28,11 +25,28 @@ class Preprocessing:
     intensity: str = DEFAULT_INTENSITY
     channels: Channels = ()
 
-    def __call__(self, source: Any) -> np.ndarray:
+    def __call__(self, source: Any, name: str | None = None) -> np.ndarray:
+        return np.asarray(resize(self.read(self._shrunk(source), name), self.size))
+
+    def resized(self, image: Image.Image, source: Any) -> np.ndarray:
+        """The same as a call with `source`, for a caller that has `read` it as `image`."""
+        if (smaller := self._shrunk(source)) is not source:
+            image = self.read(smaller)
+        return np.asarray(resize(image, self.size))
+
+    def _shrunk(self, source: Any) -> Any:
+        """A camera's frame is made smaller at once, since reading would copy it."""
         _, height = width_height(self.size)
-        if not self.channels and _is_large_frame(source) and len(source) <= _MOST_SHRINK * height:
-            source = _with_height(np.atleast_3d(source), height)
-        return np.asarray(resize(self.read(source), self.size))
+        if self.channels:
+            return source
+        if _is_large_array(source) and len(source) <= _MOST_SHRINK * height:
+            return _with_height(np.atleast_3d(source), height)
+        if _is_large_picture(source):
+            # By the factor at which it would be decoded if it were a JPEG file.
+            for factor in (8, 4, 2):
+                if min(source.size) >= factor * self.decode_size:
+                    return source.reduce(factor)
+        return source
 
     def read(self, source: Any, name: str | None = None) -> Image.Image:
         """The decoded image, before it is resized."""
@@ -50,12 +64,26 @@ class Preprocessing:
         return 2 * max(width_height(self.size))
 
 
-def _is_large_frame(source: Any) -> bool:
+def _is_large_array(source: Any) -> bool:
     """Whether it is a large array of grey or RGB bytes, which needs no decoding."""
     if type(source) is not np.ndarray or source.dtype != np.uint8 or source.ndim < 2:
         return False
     height, width, *channels = source.shape
     return channels in ([], [1], [3]) and height * width > _LARGE_FRAME
+
+
+def _is_large_picture(source: Any) -> bool:
+    """Whether it is a large PIL image that was made in memory, and that reading would not change.
+
+    One that was opened from a file gives that file's pixels.
+    """
+    return (
+        type(source) is Image.Image
+        and source.mode in ("RGB", "L")
+        and source.width * source.height > _LARGE_FRAME
+        and not source.has_transparency_data
+        and source.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    )
 
 
 def _with_height(frame: np.ndarray, height: int) -> Image.Image:
@@ -64,11 +92,13 @@ def _with_height(frame: np.ndarray, height: int) -> Image.Image:
         frame = frame[..., ::-1]
     rows = frame.reshape(len(frame), -1)
     result, taps = np.empty((height, rows.shape[1]), np.uint8), _triangle_filter(len(rows), height)
-    for top in range(0, height, _STRIP):
-        strip = taps[top : top + _STRIP]
-        first = strip[0][0]
-        wide = rows[first : strip[-1][1]].astype(np.uint16)
-        sums = np.empty((len(strip), rows.shape[1]), np.uint16)
+    strips = [taps[top : top + _STRIP] for top in range(0, height, _STRIP)]
+    # Made once, since fresh memory for each strip can take longer than the sums.
+    wide = np.empty((max(each[-1][1] - each[0][0] for each in strips), rows.shape[1]), np.uint16)
+    totals = np.empty((_STRIP, rows.shape[1]), np.uint16)
+    for top, strip in zip(range(0, height, _STRIP), strips, strict=True):
+        first, last, sums = strip[0][0], strip[-1][1], totals[: len(strip)]
+        wide[: last - first] = rows[first:last]
         for row, (start, stop, weights) in zip(sums, strip, strict=True):
             # A matrix product would start threads that compete with the model's.
             np.einsum("k,kx->x", weights, wide[start - first : stop - first], out=row)

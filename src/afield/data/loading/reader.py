@@ -49,6 +49,8 @@ class CatalogueReader:
         return isinstance(self.catalogue.store, FileStore)
 
     def plain(self, index: int) -> np.ndarray:
+        if not self.thread_safe:  # It may be a frame in memory, which is resized its own way.
+            return self.preprocessing(self.catalogue.source(index), self.catalogue.name(index))
         return np.asarray(resize(self._read(index), self.preprocessing.size))
 
     def resized(self, index: int, size: ImageSize) -> tuple[np.ndarray, float]:
