@@ -81,6 +81,7 @@ def distill(
     if not isinstance(run, Predictor) and not is_onnx(find_model_file(run)):
         options["device"] = str(runtime.device)
     original = open_model(run, reading, **options)
+    original.require_whole_images("distill")
     teacher = _as_teacher(original)
     inputs = [original, images, test, settings.model.backbone, settings.model.weights]
     output = OutputFolder.for_run(out, inputs=inputs, overwrite=overwrite)

@@ -11,12 +11,13 @@ from afield.config.sizes import height_width
 from afield.data.images.preprocess import resize
 from afield.errors import AfieldError
 from afield.inference.backends.onnx import OnnxClassifier
+from afield.inference.pooling import TilePooling
 from afield.inference.predictor import Predictor
 from afield.seeds import stream
 
 # Of a probability. Resizing may round a pixel the other way; nothing else may differ.
 _TOLERANCE_UNRESIZED, _TOLERANCE_RESIZED = 1e-3, 0.05
-_DISCS = 300
+_DISCS, _TILES = 300, 6
 
 
 class Agreement(NamedTuple):
@@ -44,15 +45,24 @@ def check_float(exported: OnnxClassifier, model: Predictor) -> Agreement:
                 "so nothing was written."
             )
         found += zip(differences, same, strict=True)
+    if model.metadata.pooling:
+        _check_pooling(exported, model.metadata.pooling, drawn_images(_TILES, height, width))
     differences, same = np.transpose(found)
     return Agreement(float(differences.max()), float(same.mean()), len(same))
+
+
+def _check_pooling(exported: OnnxClassifier, pooling: TilePooling, tiles: list[np.ndarray]) -> None:
+    (found,), logits, features = exported.run(["probabilities", "logits", "features"], tiles)
+    expected = exported.target.probabilities(logits[pooling.chosen(features)].mean(axis=0))
+    if not np.abs(found - expected).max() <= _TOLERANCE_UNRESIZED:
+        raise AfieldError("The export pools tiles otherwise than afield, so nothing was written.")
 
 
 def _compare(
     exported: OnnxClassifier, model: Predictor, images: Sequence[np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """By image, the largest difference of a probability and whether the label is equal."""
-    size = exported.scoring_order(0)[1]
+    size = 1 if model.metadata.pooling else exported.scoring_order(0)[1]
     batches = (images[start : start + size] for start in range(0, len(images), size))
     runs = (exported.run(["probabilities", "logits"], batch) for batch in batches)
     found, logits = map(np.concatenate, zip(*runs, strict=True))

@@ -1,6 +1,7 @@
 """The JSON file beside an ONNX file: what a program in any language needs to use it."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from afield.config.sizes import height_width
 from afield.inference.backends.onnx import OnnxClassifier
+from afield.inference.pooling import TilePooling
 from afield.targets import MultiLabelTarget
 from afield.version import __version__
 
@@ -39,7 +41,7 @@ def describe(model: OnnxClassifier) -> str:
         "classes": model.classes,
         "multi_label": target.multi_label,
         "input": {
-            "name": "image",
+            "name": session.get_inputs()[0].name,
             **_tensor(session.get_inputs()[0]),
             "layout": "NCHW" if model.fixed_size else "NHWC",
             "channel_order": "RGB",
@@ -54,12 +56,21 @@ def describe(model: OnnxClassifier) -> str:
             "intensity": model.preprocessing.intensity,
             "channels": model.preprocessing.channels or None,
         },
+        **({"tiles": _tiles(pooling)} if (pooling := model.metadata.pooling) else {}),
         "outputs": {each.name: _tensor(each) for each in session.get_outputs()},
         "temperature": model.temperature,
         "rule": rule,
         "self_test": {"rgb": _COLOUR, "logits": logits[0].tolist()},
     }
     return json.dumps(document, indent=2) + "\n"
+
+
+def _tiles(pooling: TilePooling) -> dict[str, Any]:
+    return asdict(pooling.tiling) | {
+        "batch": "all the tiles of one image, evenly spaced from edge to edge",
+        "top": pooling.top,
+        "background": pooling.background,
+    }
 
 
 def _tensor(port: Any) -> dict[str, Any]:

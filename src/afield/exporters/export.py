@@ -96,6 +96,8 @@ def export(
     model: Any = load(run, **options | {"device": "cpu"})
     if isinstance(model, OnnxClassifier) and (int8 or timm is not None):
         raise AfieldError(f"{'--int8' if int8 else '--timm'} needs a run, not {model.path}.")
+    if fixed_size:
+        model.require_whole_images("--fixed-size")
     if timm is not None:
         folder = _timm_folder(model, timm, **how)
     written = []

@@ -12,7 +12,7 @@ from scipy.stats import binom
 
 from afield.errors import listing
 from afield.inference.backends.onnx import OnnxClassifier
-from afield.inference.predictor import Predictor
+from afield.inference.predictor import Input, Predictor
 from afield.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class _Answers(NamedTuple):
 def compare(
     rounded: Predictor,
     exact: Predictor,
-    places: Mapping[str, Sequence[np.ndarray]],
+    places: Mapping[str, Sequence[Input]],
     progress: Progress,
 ) -> Comparison:
     """Compare the two on preprocessed images. No true label is needed."""
@@ -146,9 +146,7 @@ def judge_speed(rounded: float, exact: float) -> list[str]:
     ]
 
 
-def _answers(
-    model: Predictor, images: Sequence[np.ndarray], title: str, progress: Progress
-) -> _Answers:
+def _answers(model: Predictor, images: Sequence[Input], title: str, progress: Progress) -> _Answers:
     outputs = []
     with progress.task(title, len(images)) as advance:
         for output in model.score(images):

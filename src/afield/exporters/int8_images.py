@@ -1,7 +1,7 @@
 """The images that an int8 file is calibrated and checked on: a site's, wherever there are any."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -17,7 +17,8 @@ from afield.errors import AfieldError
 from afield.exporters.agreement import drawn_images
 from afield.files import PathLike
 from afield.inference.image_set import run_catalogue
-from afield.inference.predictor import Predictor
+from afield.inference.predictor import Input, Predictor
+from afield.inference.tiled import TiledImage
 from afield.seeds import stream
 from afield.storage.run_folder import RunFolder
 from afield.storage.site_folder import current_model, image_files
@@ -26,15 +27,14 @@ log = logging.getLogger(__name__)
 
 SITE, SOURCES, PATTERNS = "the site", "the sources", "random patterns"
 _TO_CALIBRATE, _OF_SOURCES, _OF_NEW_DOMAINS = 32, 128, 1000
-
-Pixels = list[np.ndarray]
+_MOST_TILES, _LEAST_TILED_IMAGES = 4000, 10
 
 
 class Int8Images(NamedTuple):
     """Preprocessed images. Those to `check` on are by where they are from."""
 
-    calibration: Pixels
-    check: dict[str, Pixels]
+    calibration: list[np.ndarray]
+    check: dict[str, list[Input]]
 
 
 def int8_images(model: Predictor, run: PathLike, images: Any = None) -> Int8Images:
@@ -70,7 +70,11 @@ def int8_images(model: Predictor, run: PathLike, images: Any = None) -> Int8Imag
     return found
 
 
-def _split(sample: Pixels, name: str) -> Int8Images:
+def _split(sample: list[Any], name: str) -> Int8Images:
+    if isinstance(sample[0], TiledImage):  # A few tiles of each are too few to flatter the check.
+        images, rng = sample[:_TO_CALIBRATE], stream("export")
+        tiles = [x for each in images for x in each.sample(_TO_CALIBRATE // len(images), rng)]
+        return Int8Images(tiles, {name: sample})
     count = min(_TO_CALIBRATE, -(-len(sample) // 3))
     return Int8Images(sample[:count], {name: sample[count:] or sample})
 
@@ -103,7 +107,21 @@ def _listed(images: Any) -> list[Any]:
     return [each.image for each in list_images(images)]
 
 
-def _draw(model: Predictor, sources: Sequence[Any], count: int) -> Pixels:
+def _draw(model: Predictor, sources: Sequence[Any], count: int) -> list[Input]:
     shuffled = (sources[place] for place in stream("export").permutation(len(sources)))
+    if (pooling := model.metadata.pooling) is not None:
+        images = (TiledImage(source, pooling.tiling, model.preprocessing) for source in shuffled)
+        return list(islice(_within_budget(images), count))
     decoded = map(or_error(model.preprocessing), shuffled)
     return list(islice((x for x in decoded if not isinstance(x, UnreadableImageError)), count))
+
+
+def _within_budget(images: Iterable[TiledImage]) -> Iterator[TiledImage]:
+    """The readable ones. They are cut again for each use, so that their pixels are not kept."""
+    count = tiles = 0
+    for image in images:
+        if count >= _LEAST_TILED_IMAGES and tiles >= _MOST_TILES:
+            return
+        with suppress(UnreadableImageError):
+            count, tiles = count + 1, tiles + sum(1 for _ in image)
+            yield image

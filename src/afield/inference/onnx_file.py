@@ -22,6 +22,7 @@ from afield.inference.metadata import ModelMetadata
 from afield.inference.novelty import Gaussians, unit
 from afield.inference.onnx_fixed import is_fixed_size, lower
 from afield.inference.onnx_graph import Graph
+from afield.inference.pooling import TilePooling
 from afield.inference.predictor import ID_LENGTH
 from afield.metrics.decision import DecisionRule
 from afield.storage.migrations.model import FORMAT_VERSION, migrate_model
@@ -123,11 +124,12 @@ def write_outputs(
     if head:
         Graph(model, "head")("Gemm", "features", head.weight, head.bias, transB=1, output="logits")
     op, classes = Graph(model, "output"), metadata.classes
-    target, scaled = metadata.target, op("Div", "logits", float(metadata.temperature))
+    logits, features = _pool(op, metadata.pooling) if metadata.pooling else ("logits", "features")
+    target, scaled = metadata.target, op("Div", logits, float(metadata.temperature))
     op("Sigmoid" if target.multi_label else "Softmax", scaled, output="probabilities")
     _add_output(op, "probabilities", TensorProto.FLOAT, len(classes))
     if has_novelty := metadata.is_detector or metadata.marks_unknown:
-        _novelty(op, metadata, num_features)
+        _novelty(op, metadata, features, num_features)
     if isinstance(target, MultiLabelTarget):
         # In log-odds, since a runtime's sigmoid is inexact near 0 and 1.
         op("GreaterOrEqual", scaled, logit(np.array(target.thresholds)), output="labels")
@@ -138,6 +140,11 @@ def write_outputs(
     _add_output(op, "features", TensorProto.FLOAT, num_features)
     if has_novelty:
         _add_output(op, "novelty", TensorProto.FLOAT)
+    if metadata.pooling:
+        _add_output(op, "tile_scores", TensorProto.FLOAT, len(metadata.pooling.scorer.bias))
+        for output in model.graph.output:
+            if output.name not in ("logits", "features", "tile_scores"):
+                output.type.tensor_type.shape.dim[0].dim_value = 1
 
 
 def read_head(graph: GraphProto) -> Head | None:
@@ -171,6 +178,24 @@ def keep_only(graph: GraphProto, tensors: Sequence[str]) -> None:
             if part[place].name not in needed:
                 del part[place]
     del graph.output[:]
+
+
+def _pool(op: Graph, pooling: TilePooling) -> tuple[str, str]:
+    """`TilePooling`: the logits and features of the one image whose tiles the batch is.
+
+    The input is renamed, so that a program that would feed whole images fails at once.
+    """
+    op.model.graph.input[0].name = "tiles"
+    for node in op.model.graph.node:
+        node.input[:] = ["tiles" if name == "image" else name for name in node.input]
+    scorer, rows = pooling.scorer, ["logits", "features"]
+    scores = op("Gemm", "features", scorer.weight, scorer.bias, transB=1, output="tile_scores")
+    if pooling.top:
+        scores = scores if pooling.separately else op("ReduceMax", scores, [1])
+        count = op("Min", op("Shape", scores, end=1), [pooling.top])
+        chosen = op("Reshape", op.several(2, "TopK", scores, count, axis=0)[1], [-1])
+        rows = [op("Gather", each, chosen, axis=0) for each in rows]
+    return op("ReduceMean", rows[0], [0]), op("ReduceMean", rows[1], [0])
 
 
 def _decide(op: Graph, rule: DecisionRule, classes: Sequence[str]) -> None:
@@ -210,7 +235,7 @@ def _decide(op: Graph, rule: DecisionRule, classes: Sequence[str]) -> None:
         _add_output(op, "unknown", TensorProto.BOOL)
 
 
-def _novelty(op: Graph, metadata: ModelMetadata, num_features: int) -> None:
+def _novelty(op: Graph, metadata: ModelMetadata, features: str, num_features: int) -> None:
     """`ModelMetadata.novelty`, as the tensor `novelty`."""
 
     def of_unit_length(points: str) -> str:
@@ -224,20 +249,20 @@ def _novelty(op: Graph, metadata: ModelMetadata, num_features: int) -> None:
         return op("Add", op("Mul", points, scales[-1]), op("MatMul", along, gaussians.axes))
 
     def distance(gaussians: Gaussians) -> str:
-        points = op("Unsqueeze", whiten(of_unit_length("features"), gaussians), [1])
+        points = op("Unsqueeze", whiten(of_unit_length(features), gaussians), [1])
         # From differences, since float32 would lose a small distance in an expanded square.
         lengths = op("ReduceL2", op("Sub", points, gaussians.centres), [2], keepdims=0)
         return op("ReduceMin", lengths, [1], keepdims=0)
 
     site, reference = metadata.site_classes, metadata.reference
     if site is not None:
-        points = whiten(op("Sub", of_unit_length("features"), site.centre), site.classes)
+        points = whiten(op("Sub", of_unit_length(features), site.centre), site.classes)
         cosines = op("MatMul", of_unit_length(points), unit(site.classes.centres).T)
         terms = op("Sub", 1.0, op("ReduceMax", cosines, [1], keepdims=0)), distance(site.background)
         scaled = (op("Div", *each) for each in zip(terms, site.scales, strict=True))
         op("Max", *scaled, output="novelty")
     elif reference is None or reference.ends_in_novelty:
-        op("Gather", "features", num_features - 1, axis=1, output="novelty")
+        op("Gather", features, num_features - 1, axis=1, output="novelty")
     else:
         op("Div", distance(reference.directions), reference.usual_distance, output="novelty")
 

@@ -62,6 +62,8 @@ class Ingredient:
         require_keys(folder.config, config, _CONFIG_KEYS)
         if config["derived"].get("anomaly_detector"):
             raise AfieldError(f"{path} is an anomaly detector, which has no trained weights.")
+        if config["derived"].get("tile"):
+            raise AfieldError(f"{path} is a tiled model, which has no trained weights.")
         if not folder.model.is_file():
             raise AfieldError(f'The model of {path} was not kept. A sweep needs keep = "all".')
         settings = DEFAULTS | requested_values(config)

@@ -20,7 +20,6 @@ from afield.training.tile_scorer import Bag, fit_scorer
 
 FOLDS = 5
 _TOPS = (1, 2, 4, 16)
-_SHRINKAGE = 1.0  # Added to each variance before whitening, as a multiple of their mean.
 _PROBE_PENALTY, _PROBE_WHITENING = 1e-2, 300
 
 
@@ -135,7 +134,9 @@ def _whitening(features: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     for centred in (each - mean for each in features):
         scatter += centred.T @ centred
     variances, axes = np.linalg.eigh(scatter / count)
-    scales = np.sqrt(variances.clip(0) + (_SHRINKAGE * variances.mean() or 1))
+    # Shrinkage by the mean variance, unless a few directions make up that mean.
+    upper = np.quantile(variances[variances >= 1e-6 * variances.max()], 0.75)
+    scales = np.sqrt(variances.clip(0) + (min(variances.mean(), 3 * upper) or 1))
     return mean, (axes / scales).astype(np.float32)
 
 

@@ -14,6 +14,7 @@ from afield.data.loading.threads import default_threads
 from afield.errors import AfieldError, first_line
 from afield.files import atomic_path
 from afield.heads import Head
+from afield.inference.cache import FeatureCache, cache_limit
 from afield.inference.locate import ONNX_NAME
 from afield.inference.metadata import ModelMetadata
 from afield.inference.onnx_file import identify, parse, serialize
@@ -53,12 +54,24 @@ class OnnxClassifier(Predictor):
     def extract(
         self, batches: Batches[Tag], *, features: bool = True, cached: bool = False
     ) -> Iterator[tuple[Tag, np.ndarray, np.ndarray]]:
+        # Only tiles are cached. A slide takes long, and its batches are the same each time.
+        limit = cache_limit() if cached and self.metadata.pooling else 0
         for tag, pixels in batches:
             if not len(pixels):
                 yield tag, np.zeros((0, 0)), np.zeros((0, 0))
+            elif limit:
+                yield tag, *self._through_cache(pixels, limit)
             else:
                 logits, rows = self.run(["logits", "features"], pixels)
                 yield tag, logits, rows
+
+    def _through_cache(self, pixels: Sequence[np.ndarray], limit: int) -> list[np.ndarray]:
+        runtime = f"{self.model_id} onnxruntime {onnxruntime.__version__} {self._threads}"
+        cache = FeatureCache(runtime, limit)
+        key = cache.key(np.stack(pixels), len(pixels))
+        if (rows := cache.get([key]).get(key)) is None:
+            cache.put({key: (rows := np.hstack(self.run(["logits", "features"], pixels)))})
+        return np.hsplit(rows.reshape(len(pixels), -1), [len(self.classes)])
 
     def scoring_order(self, count: int) -> tuple[Sequence[int], int]:
         size = round(self._threads * _PIXELS_PER_THREAD / area(self.preprocessing.size))
@@ -69,7 +82,7 @@ class OnnxClassifier(Predictor):
         session = self.session
         try:
             if not self.fixed_size:
-                return session.run(outputs, {"image": np.stack(images)})
+                return session.run(outputs, {session.get_inputs()[0].name: np.stack(images)})
             planes = (each.transpose(2, 0, 1)[None].astype(np.float32) for each in images)
             rows = [session.run(outputs, {"image": each}) for each in planes]
             return [np.concatenate(each) for each in zip(*rows, strict=True)]
