@@ -10,7 +10,7 @@ from afield.data.images.raster import Raster, open_raster
 from afield.data.images.segments import Box
 from afield.inference.prediction import TileBox
 
-_COLOUR, _GAP = "#ff00c8", 4  # A colour that neither parts, tissue nor the heat map has much of.
+_COLOUR, _GAP = "#ff00c8", 4
 _CLOSE_UPS = 4
 _LEAST_SIDE_WITH_CAPTION = 96
 
@@ -33,10 +33,11 @@ def with_boxes(overview: Image.Image, raster: Raster, boxes: Sequence[TileBox]) 
     (width, height), is_wide = overview.size, overview.width >= overview.height
     shown = boxes[:_CLOSE_UPS]
     cell = max(1, (max(width, height) + _GAP) // _CLOSE_UPS - _GAP)
-    size = (width, height + _GAP + cell) if is_wide else (width + _GAP + cell, height)
+    wide, high = close_size = Box(*boxes[0][:4]).fitted(cell)
+    size = (width, height + _GAP + high) if is_wide else (width + _GAP + wide, height)
     picture = Image.new("RGB", size, "white")
     picture.paste(overview)
-    draw, line = ImageDraw.Draw(picture), max(2, max(width, height) // 500)
+    draw, line = ImageDraw.Draw(picture), max(2, max(width, height) // 350)
     font = ImageFont.load_default(max(10, max(width, height) // 70))
     scale = width / raster.size[0], height / raster.size[1]
     for number, box in reversed(list(enumerate(boxes, 1))):
@@ -44,13 +45,13 @@ def with_boxes(overview: Image.Image, raster: Raster, boxes: Sequence[TileBox]) 
         # A box of a slide may be less than a pixel wide here.
         spare = max(0, 3 * line - max(right - left, bottom - top) / 2)
         outline = left - spare, top - spare, right + spare, bottom + spare
+        draw.rectangle(outline, outline="white", width=line + line // 2)  # For pink tissue.
         draw.rectangle(outline, outline=_COLOUR, width=line)
         if number <= len(shown) and cell >= _LEAST_SIDE_WITH_CAPTION:
             place = max(0, outline[0] - font.size), max(0, outline[1])
             _tag(draw, place, str(number), font)
     for number, box in enumerate(shown):
-        tile = Box(*box[:4])
-        close_up = raster.read(tile, tile.fitted(cell))
+        close_up = raster.read(Box(*box[:4]), close_size)
         start = number * (cell + _GAP)
         corner = (start, height + _GAP) if is_wide else (width + _GAP, start)
         picture.paste(close_up, corner)
