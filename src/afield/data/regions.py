@@ -36,7 +36,8 @@ def regions_of(
         Path(os.path.relpath(catalogue.name(index), root)).as_posix()
         for index in range(len(catalogue))
     ]
-    wanted, found = {paths[index]: int(index) for index in indices}, defaultdict(list)
+    wanted = {paths[index]: int(index) for index in indices}
+    found: dict[int, list[Region]] = defaultdict(list)
     for image, regions in _annotations(root, set(paths), set(wanted), manifests):
         if image in wanted:
             found[wanted[image]] += regions

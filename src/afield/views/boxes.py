@@ -38,7 +38,7 @@ def with_boxes(overview: Image.Image, raster: Raster, boxes: Sequence[TileBox]) 
     picture = Image.new("RGB", size, "white")
     picture.paste(overview)
     draw, line = ImageDraw.Draw(picture), max(2, max(width, height) // 350)
-    font = ImageFont.load_default(max(10, max(width, height) // 70))
+    font: Any = ImageFont.load_default(max(10, max(width, height) // 70))
     scale = width / raster.size[0], height / raster.size[1]
     for number, box in reversed(list(enumerate(boxes, 1))):
         left, top, right, bottom = (x * s for x, s in zip(box[:4], scale * 2, strict=True))
