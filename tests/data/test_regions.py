@@ -92,6 +92,9 @@ def test_boxes_are_the_labels_where_there_are_no_others(tmp_path):
     assert sorted(found) == ["images/train/a.jpg", "images/val/c.jpg"]
     labels = {catalogue.key(index): catalogue.label(index) for index in range(6)}
     assert labels == {key: "no" if key in found else "background" for key in photos}
+    write(tmp_path, {"labels/train/b.txt": "0 0,35 0,5 0,3 0,5"})
+    with pytest.raises(AfieldError, match=r"b\.txt does not hold boxes"):
+        found_in(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,8 @@ def _annotations(
     for mask in sorted(find_masks(root, tree) - images):
         if (image := finder(mask)) in wanted:
             yield image, read_mask(root / mask)
-    yield from sidecar_regions(root, tree, finder, wanted)
+    for image, _, boxes in sidecar_regions(root, tree, finder, wanted):
+        yield image, boxes or []
     stems = {splitext(basename(image))[0] for image in images}
     documents = {(root / name).resolve(): name for name in tree.other_paths()}
     documents = {each.resolve(): each.name for each in manifests} | documents

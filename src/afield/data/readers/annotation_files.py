@@ -10,6 +10,7 @@ from afield.data.names import SEVERAL
 from afield.data.readers.annotations import Region, read_sidecar, yolo_names
 from afield.data.readers.masks import is_named_as_mask, without_mask_mark
 from afield.data.readers.tree import Folder
+from afield.errors import AfieldError
 
 BACKGROUND = "background"
 _KIND_OF_FILE = re.compile(r"(anns?|box(es)?|xmls?|txts?|jsons?|yolo|voc|coco)", re.IGNORECASE)
@@ -42,22 +43,29 @@ class ImageFinder:
 
 def sidecar_regions(
     root: Path, tree: Folder, finder: ImageFinder, wanted: set[str] | None = None
-) -> Iterator[tuple[str, list[Region]]]:
-    """The images, of those `wanted`, that have a file of boxes, and what it holds."""
+) -> Iterator[tuple[str, str, list[Region] | None]]:
+    """The images, of those `wanted`, with each file of their name and any boxes that it holds."""
     others = list(tree.other_paths())
     found = [(image, path) for path in others if (image := finder(path))]
     names = yolo_names(root, others) if any(path.endswith(".txt") for _, path in found) else []
     for image, path in found:
-        is_wanted = wanted is None or image in wanted
-        if is_wanted and (regions := read_sidecar(root / path, names)) is not None:
-            yield image, regions
+        if wanted is None or image in wanted:
+            yield image, path, read_sidecar(root / path, names)
 
 
 def labels_from_boxes(root: Path, tree: Folder) -> dict[str, str] | None:
     """Each image's label: the classes of its boxes, or `BACKGROUND`. None if no image has any."""
     classes: dict[str, set[str]] = {path: set() for path in tree.paths()}
-    for image, regions in sidecar_regions(root, tree, ImageFinder(classes)):
-        classes[image].update(region.label or "object" for region in regions)
-    if not any(classes.values()):
+    suffixes, unread = set(), []
+    for image, path, regions in sidecar_regions(root, tree, ImageFinder(classes)):
+        if regions is None:
+            unread.append(path)
+        elif regions:
+            suffixes.add(splitext(path)[1])
+            classes[image].update(region.label or "object" for region in regions)
+    if not suffixes:
         return None
+    # Its image would pass for one with nothing in it.
+    if damaged := next((path for path in unread if splitext(path)[1] in suffixes), None):
+        raise AfieldError(f"{root / damaged} does not hold boxes as the others do. Correct it.")
     return {image: SEVERAL.join(sorted(names)) or BACKGROUND for image, names in classes.items()}

@@ -175,7 +175,7 @@ def _labelme(content: bytes) -> list[Region] | None:
             radius = math.dist(*points)
             points = [np.subtract(points[0], radius), np.add(points[0], radius)]
         size = document["imageWidth"], document["imageHeight"]
-        regions.append(_shape(str(shape["label"]), [points], size))
+        regions.append(_shape(str(shape["label"] or ""), [points], size))
     return regions
 
 
@@ -189,9 +189,10 @@ def _coco(annotation: dict[str, Any], label: str, size: Sequence[float]) -> Regi
 
 def _shape(label: str, outlines: Sequence[Any], size: Sequence[float]) -> Region:
     """From the corners of polygons, or two of a box, in the pixels of an image of `size`."""
-    if min(size) <= 0:
-        raise ValueError("it states an image of no size")
-    outlines = [(np.array(x, float).reshape(-1, 2) / size).clip(0, 1) for x in outlines]
+    extent = np.array(size, float)
+    if not (np.isfinite(extent) & (extent > 0)).all():
+        raise ValueError("the image's width or height is not a positive number")
+    outlines = [(np.array(x, float).reshape(-1, 2) / extent).clip(0, 1) for x in outlines]
     points = np.concatenate(outlines)
     if not np.isfinite(points).all():
         raise ValueError("a coordinate is not a number")
