@@ -1,8 +1,9 @@
-"""Held-out balanced accuracy of each run's int8 export, beside what the run itself scored.
+"""What `export --int8` says of each run, beside the held-out scores of the file that it makes.
 
 python benchmarks/int8_accuracy.py RUN...
 
-The runs' data must be folders domain/class/image, still where it was.
+The runs' data must be folders domain/class/image, still where it was. A file that `export` would
+refuse is scored too.
 """
 
 import json
@@ -11,37 +12,37 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from sklearn.metrics import balanced_accuracy_score
+import numpy as np
+from sklearn.metrics import recall_score
 
 import afield
+from afield.exporters.int8_checks import judge
 
 
-def balanced_accuracy(model, folder):
+def recalls(model, folder):
     answers = model.predict(folder)
     truth = [Path(each.path).parent.name for each in answers]
-    return balanced_accuracy_score(truth, [each.label for each in answers])
+    labels = [each.label for each in answers]
+    return 100 * recall_score(truth, labels, labels=sorted(set(truth)), average=None)
 
 
 def main(runs):
-    print("| Data | Pixels | float32 | int8 | Same label in the export's check |")
-    print("|---|--:|--:|--:|--:|")
+    print("| Run | float32 | int8 | Largest fall of a recall | Speed | Labels |")
+    print("|---|--:|--:|--:|--:|---|")
     scores = []
     for run in map(Path, runs):
-        summary = json.loads((run / "summary.json").read_text())
-        data = Path(json.loads((run / "config.json").read_text())["data"]["absolute_location"])
+        data = json.loads((run / "config.json").read_text())["data"]
         with TemporaryDirectory() as folder:
-            try:
-                (export,) = afield.export(run, Path(folder, "model.onnx"), int8=True)
-            except afield.AfieldError as error:
-                print(f"| {data.name} | {summary['image_size']} | | refused | {error} |")
-                continue
-            model = afield.load(export.path)
-        before = summary["holdout_balanced_accuracy"]
-        after = [balanced_accuracy(model, data / domain) for domain in before]
-        scores.append((100 * fmean(before.values()), 100 * fmean(after)))
-        cells = [data.name, summary["image_size"], *(f"{each:.1f}" for each in scores[-1])]
-        print("|", " | ".join(map(str, cells)), f"| {export.same_label:.0%} |", flush=True)
-    print("| mean | |", *(f"{fmean(column):.1f} |" for column in zip(*scores, strict=True)), "|")
+            (export,) = afield.export(run, Path(folder, "model.onnx"), int8=True, force=True)
+            models = afield.load(run), afield.load(export.path)
+        folders = [Path(data["absolute_location"], domain) for domain in data["holdout"]]
+        before, after = ([recalls(model, each) for each in folders] for model in models)
+        scores.append([fmean(map(fmean, each)) for each in (before, after)])
+        fall = (np.concatenate(before) - np.concatenate(after)).max()
+        cells = [f"{each:.1f}" for each in (*scores[-1], fall, export.speedup)]
+        verdict = "refused" if judge(export.by_class) else "passed"
+        print("|", " | ".join([run.name, *cells, verdict]), "|", flush=True)
+    print("| mean |", *(f"{fmean(column):.1f} |" for column in zip(*scores, strict=True)), "| | |")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Where an int8 file is checked, and when it is refused."""
 
+import logging
 import shutil
 from math import comb
 
@@ -7,7 +8,7 @@ import pytest
 from support import write_shapes
 
 import afield
-from afield.exporters import int8, int8_checks
+from afield.exporters import int8, int8_checks, traced
 from afield.exporters.int8_checks import ClassAgreement, judge, judge_speed
 
 
@@ -86,3 +87,10 @@ def test_a_rare_class_is_judged_by_itself(images):
         faults = judge([common, ClassAgreement("the site", "crack", images, lost, 0)])
         assert bool(faults) == (sum(terms) < 0.05 / 2)
     assert f"{lost} of the {images} images of crack at the site" in faults[0]
+
+
+def test_quantizing_leaves_no_handler_that_repeats_warnings(monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    with traced._hushed():
+        logging.warning("As onnxruntime does.")
+    assert not logging.root.handlers

@@ -9,7 +9,7 @@ from onnx import helper
 
 from afield import Classifier, Method, Task
 from afield.exporters.agreement import drawn_images
-from afield.exporters.int8 import Quantized, quantize_weights
+from afield.exporters.int8 import Quantized, quantize_weights, round_filters
 from afield.exporters.onnx import to_onnx
 from afield.exporters.vit import is_plain_vit, merge_tokens
 from afield.inference.backends.onnx import OnnxClassifier
@@ -124,6 +124,19 @@ def test_no_pair_of_products_overflows_16_bits(inputs):
     product = Quantized(op := Graph(), "x", "gelu").linear(weights)
     expected = brightest @ (integers * scales)
     np.testing.assert_allclose(run(op, [product], x=brightest)[0], expected, atol=0.01)
+
+
+@pytest.mark.parametrize("side", [1, 3])
+def test_a_filters_rounding_errors_cancel(side):
+    weights = np.random.default_rng(0).normal(size=(8, 64, side, side)).astype(np.float32)
+    weights[3] = 0
+    rounded = round_filters(weights, 64)
+    steps = np.maximum(np.abs(weights).max(axis=(1, 2, 3), keepdims=True), 1e-9) / 64
+    np.testing.assert_allclose(rounded / steps, np.rint(rounded / steps), atol=1e-4)
+    np.testing.assert_allclose(*(np.abs(x).max(axis=(1, 2, 3)) for x in (rounded, weights)), 1e-6)
+    errors = (rounded - weights) / steps
+    assert np.abs(errors).max() < 1 and np.abs(errors.sum(axis=(2, 3))).max() < 1
+    assert np.abs(errors.sum(axis=(1, 2, 3))).max() <= 0.501
 
 
 @pytest.mark.parametrize(

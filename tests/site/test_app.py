@@ -168,6 +168,7 @@ def test_from_the_first_look_to_the_downloads(browser, site, viewport):
         assert len(downloaded("Download the labels").read_text().splitlines()) == 1 + 95
         if viewport == DESKTOP:
             assert afield.load(downloaded("Download the model")).model_id == model_id
+            assert model_id in downloaded("Download the description").read_text()
         click("Use")
         page.wait_for_selector("text=Using version 2")
     assert not problems and all(url.removeprefix("blob:").startswith(address) for url in requests)

@@ -1,4 +1,4 @@
-"""Linear layers in 8-bit integers.
+"""Linear layers and convolutions' weights in 8-bit integers.
 
 No scale is shared between images, so a prediction does not depend on the batch, as it would with
 onnxruntime's dynamic quantization.
@@ -27,6 +27,26 @@ def quantize_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     largest = np.maximum(np.abs(weights).max(axis=0), np.abs(pairs).max(axis=0))
     scales = np.maximum(largest / 127, 1e-20)  # Rounding adds at most 1 to a sum.
     return np.rint(weights / scales).astype(np.int8), scales
+
+
+def round_filters(weights: np.ndarray, levels: int) -> np.ndarray:
+    """A convolution's weights on each filter's grid of ±`levels`, rounded so that errors cancel.
+
+    Neighbouring pixels are alike, and channels are positive after a ReLU, so what harms is the sum
+    of a kernel's errors, and of a filter's. Each is kept below one step. It needs no images.
+    """
+
+    def round_up(fractions: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Which are among the `counts` largest of their row."""
+        return (-fractions).argsort(axis=-1).argsort(axis=-1) < counts[..., None]
+
+    kernels = weights.reshape(*weights.shape[:2], -1).astype(np.float64)
+    scales = np.maximum(np.abs(kernels).max(axis=(1, 2), keepdims=True), 1e-30) / levels
+    floors, fractions = np.divmod((kernels / scales).round(6), 1)
+    counts, rest = np.divmod(fractions.sum(axis=2), 1)
+    counts += round_up(rest, np.rint(rest.sum(axis=1)))
+    rounded = (floors + round_up(fractions, counts)) * scales
+    return rounded.reshape(weights.shape).astype(weights.dtype)
 
 
 class Quantized:

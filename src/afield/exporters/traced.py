@@ -18,10 +18,11 @@ from afield.config.sizes import (
     height_width,
 )
 from afield.errors import AfieldError, first_line
-from afield.exporters.int8 import Quantized
+from afield.exporters.int8 import Quantized, round_filters
 from afield.inference.onnx_graph import OPSET, Graph
 from afield.models.classifier import ClassifierModule
 
+_LEVELS = 64  # Those of onnxruntime's `reduce_range`, which then has nothing left to round.
 _LEAST_WEIGHTS = 2**12  # Smaller matrices stay in float.
 _LEAST_CONVOLUTION_FRACTION = 0.2  # Below it, as in ConvNeXt or Swin, convolutions stay in float.
 
@@ -85,6 +86,11 @@ def quantize(model: ModelProto, images: Sequence[np.ndarray]) -> ModelProto:
 def _quantize_convolutions(model: ModelProto, images: Sequence[np.ndarray]) -> ModelProto:
     from onnxruntime import quantization
 
+    filters = {node.input[1] for node in model.graph.node if node.op_type == "Conv"}
+    for each in model.graph.initializer:
+        if each.name in filters:
+            rounded = round_filters(numpy_helper.to_array(each), _LEVELS)
+            each.CopyFrom(numpy_helper.from_array(rounded, each.name))
     name = model.graph.input[0].name
     feeds = ({name: each.transpose(2, 0, 1)[None].astype(np.float32)} for each in images)
 
@@ -148,8 +154,11 @@ def _hushed() -> Iterator[None]:
     """Silence the tools' warnings about their internals. The result is verified separately."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    # Or onnxruntime gives the root logger a handler, and every later warning is printed twice.
+    logging.root.addHandler(placeholder := logging.NullHandler())
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
+        logging.root.removeHandler(placeholder)
         logging.disable(before)

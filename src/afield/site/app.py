@@ -199,13 +199,15 @@ def create_app(site: Site, token: str | None = None, names: Iterable[str] = ()) 
         return _json(site.test(given.require, progress=False).to_json())
 
     @app.post("/download/{name}")
-    def download(name: Literal["report.html", "model.onnx", "labels.csv"]) -> Response:
+    def download(
+        name: Literal["report.html", "model.onnx", "model.onnx.json", "labels.csv"],
+    ) -> Response:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, name)
             if name == "report.html":
                 site.test(out=folder, progress=False)
-            elif name == "model.onnx":
-                site.export(file)
+            elif name.startswith("model.onnx"):
+                site.export(Path(folder, "model.onnx"))
             else:
                 with site.store() as store:
                     text = labels_as_csv(store, site.path, None)

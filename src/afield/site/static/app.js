@@ -285,6 +285,7 @@ function downloadPage() {
       card("Acceptance report", "The test's result, with pictures of the mistakes and a place to sign.",
         site.labels.test.labelled ? download("Download the report", "report.html", `${version}-report.html`, true) : link("#test", "Test the model first")),
       card("Model", "One ONNX file, with its classes and threshold. Preparing it can take a minute.", download("Download the model", "model.onnx", `${version}.onnx`, true)),
+      card("Description", "The model's classes and input as JSON, for programs that cannot read them from the ONNX file.", download("Download the description", "model.onnx.json", `${version}.onnx.json`)),
       card("Labels", "Every answer so far, as a table for a spreadsheet.", download("Download the labels", "labels.csv", "labels.csv"))),
     heading(3, "Versions"),
     table("", ["Every version is kept", ""], site.versions.toReversed().map(each => [about(each),
