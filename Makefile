@@ -18,7 +18,7 @@ test-slow: $(READY)
 test-light: $(READY)
 	$(PYTHON) -m venv --clear .venv/light
 	.venv/light/bin/pip install --quiet ".[serve]"
-	$(BIN)/pytest tests/test_light_install.py --light .venv/light
+	$(BIN)/pytest tests/test_light_install.py --light=.venv/light
 
 # The tests against the lowest versions that pyproject.toml allows. TESTS narrows them.
 test-lowest: $(READY)
