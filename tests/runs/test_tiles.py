@@ -155,6 +155,24 @@ def test_masks_mark_the_tiles(plates, cli, tmp_path):
     assert all(each.boxes[0][:4] == box_of(each.path) for each in found)
 
 
+def test_each_of_several_labels_gets_its_own_box(tmp_path):
+    rng, rows = np.random.default_rng(0), ["path,red,blue"]
+    for number in range(48):
+        pixels = plate(rng, number % 2 and (32, 0))
+        if number % 3 == 0:
+            pixels[20:28, 68:76] = 0, 0, 255
+        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
+        rows.append(f"{number}.png,{number % 2},{int(number % 3 == 0)}")
+    (tmp_path / "labels.csv").write_text("\n".join(rows[:-4]))
+    model = afield.train(tmp_path / "labels.csv", out=tmp_path / "run", tile=16, **TINY).load()
+    neither, both = model.predict([tmp_path / "44.png", tmp_path / "45.png"])
+    assert (neither.labels, neither.boxes) == ([], ())
+    assert {(box.label, box.left, box.top) for box in both.boxes} == {
+        ("red", 32, 0),
+        ("blue", 64, 16),
+    }
+
+
 def test_a_detector_sets_its_threshold_on_each_images_worst_tile(plates, tmp_path):
     good = write_plates(tmp_path / "good", 24, 3, ["good"])
     model = afield.train(good, out=tmp_path / "run", tile=16, **TINY).load()

@@ -330,14 +330,15 @@ class Predictor(ABC):
 
         for tags, logits, features in self.extract((split(x) for _, x in decoded), **how):
             rows = zip(logits, features, strict=True)
-            yield from ((*next(rows), None, *x) if isinstance(x, tuple) else x for x in tags)
+            yield from ((*next(rows), None, x[0]) if isinstance(x, tuple) else x for x in tags)
 
     def _in_tiles(
         self, decoded: Iterable[Any], **how: Any
     ) -> Iterator[Scored | UnreadableImageError]:
         pooling = self.metadata.pooling
         assert pooling is not None
-        images = (each[::-1] if isinstance(each, tuple) else (None, each) for each in decoded)
+        images: Iterable[Any] = (x[::-1] if isinstance(x, tuple) else (None, x) for x in decoded)
+        value: Any
         for value, tiles in score_tiles(self, images, **how):
             yield (*tiles.pooled(pooling), value) if isinstance(tiles, TileOutputs) else tiles
 

@@ -1,6 +1,7 @@
 """Scoring images tile by tile, in either runtime. Nothing here imports torch."""
 
 import heapq
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -112,7 +113,7 @@ class TileOutputs(NamedTuple):
             places = [order[0], *order[1:][agree[order[1:]]]]
             found += [(rank, -odds[x, label], x, label) for rank, x in enumerate(places)]
         return tuple(
-            TileBox(*self.boxes[place].tolist(), target.classes[label], float(np.exp(-loss)))
+            TileBox._make([*self.boxes[place].tolist(), target.classes[label], math.exp(-loss)])
             for _, loss, place, label in sorted(found)[:MOST_BOXES]
         )
 

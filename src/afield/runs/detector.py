@@ -32,7 +32,7 @@ from afield.runs.inputs import RunInputs, choose_domains, good_class
 from afield.runs.prepare import Prepared, prepare
 from afield.runs.settings import Settings
 from afield.runs.source_statistics import with_sources
-from afield.runs.tiled import sample_tiles, tiles_in, tiling_of
+from afield.runs.tiled import groups_of, sample_tiles, tiles_in, tiling_of
 from afield.runtime.distributed import Runtime
 from afield.seeds import stream
 from afield.training.head import even_sample
@@ -90,7 +90,7 @@ def prepare_detector(inputs: RunInputs, settings: Settings, runtime: Runtime) ->
         loader=replace(run.loader, labels=labels),
         metadata=replace(run.metadata, classes=classes),
     )
-    if (count := len(np.unique(_groups(run, np.concatenate([*train.values()]))))) < _LEAST_IMAGES:
+    if (count := len(np.unique(groups_of(run, np.concatenate([*train.values()]))))) < _LEAST_IMAGES:
         raise AfieldError(f"{start}, which needs {_LEAST_IMAGES} different images, not {count}.")
     return run
 
@@ -113,7 +113,7 @@ def fit_detector(run: Prepared, on_records: Callable[[Records], None]) -> Fitted
     backbone.coreset, backbone.spec = rows[chosen], replace(spec, coreset=len(chosen))
 
     # An image is scored without the rows of its own group, as a new image will be.
-    groups = torch.tensor(_groups(run, indices), device=rows.device)
+    groups = torch.tensor(groups_of(run, indices), device=rows.device)
     owners, scores = groups[chosen // backbone.num_patches], np.zeros(len(indices))
     if tiling:
         foreign = {i: owners != group for i, group in zip(indices.tolist(), groups, strict=True)}
@@ -156,7 +156,8 @@ def _features(
     most = max(_MOST_PATCHES // backbone.num_patches, _IMAGES_FOR_THRESHOLD)
     count = min(most, _MOST_TILED_IMAGES) if tiling else most
     sample = np.concatenate([*even_sample(run.split.train, loader.labels, count, rng).values()])
-    indices, found, size = [], [], scoring_order(model, 0)[1]
+    indices: list[int] = []
+    found, size = [], scoring_order(model, 0)[1]
     batches = loader.pixels(chunks(sample.tolist(), size))
     if tiling:
         batches = sample_tiles(run, tiling, sample, max(most // len(sample), 1), size)
@@ -196,11 +197,3 @@ def _worst_tiles(
                     worst.append(found.features[found.features[:, -1].argmax()])
     backbone.coreset = coreset
     return np.array(worst)[:, :-1], np.array(worst)[:, -1]
-
-
-def _groups(run: Prepared, indices: np.ndarray) -> np.ndarray:
-    """The split's, unless they are few, as when a fixed camera makes all parts near-duplicates."""
-    groups = run.split.groups[indices]
-    if len(np.unique(groups)) < _LEAST_IMAGES:
-        groups = run.screening.digests[indices]
-    return np.unique(groups, return_inverse=True)[1]

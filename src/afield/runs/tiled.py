@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -50,8 +51,10 @@ def check_tiles(run: Prepared) -> None:
 def rare_classes(run: PreparedData, indices: np.ndarray) -> list[str]:
     """Of single labels, the classes with too few images. A rare one of several is never given."""
     labels, classes = run.loader.labels[indices], run.metadata.classes
-    counts = np.bincount(labels, minlength=len(classes)) if labels.ndim == 1 else []
-    return [name for name, count in zip(classes, counts, strict=False) if count < LEAST_PER_CLASS]
+    if labels.ndim == 2:
+        return []
+    counts = np.bincount(labels, minlength=len(classes))
+    return [name for name, count in zip(classes, counts, strict=True) if count < LEAST_PER_CLASS]
 
 
 def fit_tiled(inputs: RunInputs, run: Prepared, on_records: Callable[[Records], None]) -> Fitted:
@@ -198,7 +201,9 @@ def tile_outputs(
         return TiledImage(source, tiling, model.preprocessing, name).read_ahead()
 
     batches = loader.decode(cut, chunks(own.tolist(), default_threads()))
-    images = (pair for batch in batches for pair in zip(*batch, strict=True))
+    images: Iterator[tuple[int, Any]] = (
+        pair for batch in batches for pair in zip(*batch, strict=True)
+    )
     with tile_progress(model, tiles_in(run, own, tiling), title, loader.runtime.progress) as step:
         for index, outcome in score_tiles(model, images, cached=True, advance=step):
             if isinstance(outcome, UnreadableImageError):

@@ -129,7 +129,7 @@ def _fold_scorers(
 def _whitening(features: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The mean of all the tiles, and a matrix that evens out their larger variances."""
     count = sum(map(len, features))
-    mean = (sum(x.sum(axis=0, dtype=np.float64) for x in features) / count).astype(np.float32)
+    mean = np.float32(1 / count) * np.sum([each.sum(axis=0) for each in features], axis=0)
     scatter = np.zeros((len(mean), len(mean)))
     for centred in (each - mean for each in features):
         scatter += centred.T @ centred

@@ -60,7 +60,8 @@ class OnnxClassifier(Predictor):
             if not len(pixels):
                 yield tag, np.zeros((0, 0)), np.zeros((0, 0))
             elif limit:
-                yield tag, *self._through_cache(pixels, limit)
+                logits, rows = self._through_cache(pixels, limit)
+                yield tag, logits, rows
             else:
                 logits, rows = self.run(["logits", "features"], pixels)
                 yield tag, logits, rows
