@@ -29,7 +29,7 @@ _DEFAULTS = {
     "augment.grayscale": 0.0,
 }
 _FOR_THE_DEFAULT_STUDENT = {
-    "model.image_size": 160,
+    "model.image_size": 128,
     "model.freeze_batch_norm": False,
     "optim.lr": 5e-4,
 }
