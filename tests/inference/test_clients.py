@@ -133,6 +133,15 @@ def test_opencv_runs_a_traced_backbone(backbone, shapes, tmp_path):
     assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected)
 
 
+@pytest.mark.slow
+def test_opencv_runs_an_anomaly_detector(shapes, tmp_path):
+    shutil.copytree(shapes / "red/box", tmp_path / "data/good")
+    run = train_tiny(tmp_path / "data", tmp_path / "run", None, steps=0, image_size=128)
+    afield.export(run, path := tmp_path / "fixed.onnx", fixed_size=True)
+    (found,) = in_opencv(path, images := drawn_images(3, 128, 128), ["novelty"])
+    np.testing.assert_allclose(found, [x.novelty for x in afield.predict(run, images)], rtol=1e-3)
+
+
 def test_another_answer_or_a_failure_in_opencv_is_an_error(folder):
     model, content = afield.load(folder / "fixed.onnx"), (folder / "fixed.onnx").read_bytes()
     assert check_opencv(content, model) == cv2.__version__

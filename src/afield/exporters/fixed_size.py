@@ -3,15 +3,16 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import onnx
 import onnxruntime
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from afield.config.sizes import height_width
 from afield.errors import AfieldError, first_line
 from afield.inference.onnx_file import keep_only, parse, serialize
 from afield.inference.onnx_fixed import is_fixed_size
-from afield.inference.onnx_graph import IR_VERSION
+from afield.inference.onnx_graph import IR_VERSION, Graph
 from afield.inference.predictor import Predictor
 
 
@@ -37,6 +38,7 @@ def to_fixed_size(content: bytes, source: Predictor) -> bytes:
     _set_gates_apart(folded.graph)
     _drop_nan_guards(folded.graph)
     _reorder_gelus(folded.graph)
+    _replace_top_k(folded)
     fixed = serialize(folded, about, model_id=source.model_id)
     try:
         onnx.checker.check_model(fixed)
@@ -98,3 +100,25 @@ def _reorder_gelus(graph: onnx.GraphProto) -> None:
             if halves := constants.intersection(first.input):
                 x = next(name for name in second.input if name != first.output[0])
                 first.input[:], second.input[:] = [x, plus.output[0]], [first.output[0], *halves]
+
+
+def _replace_top_k(model: onnx.ModelProto) -> None:
+    """OpenCV 4.10 has no TopK, which gives a detector the largest of its row of patches' distances.
+
+    The r-th largest value, from 0, is the least of those that at most r others exceed.
+    """
+    graph, op = model.graph, Graph(model, "top")
+    constants, nodes = {each.name: each for each in graph.initializer}, list(graph.node)
+    read = {name for node in nodes for name in node.input}
+    del graph.node[:]
+    for node in nodes:
+        if node.op_type != "TopK" or node.output[1] in read or node.input[1] not in constants:
+            graph.node.append(node)
+            continue
+        row, count = node.input[0], numpy_helper.to_array(constants[node.input[1]]).item()
+        column = op("Reshape", row, [-1, 1])
+        ranks = op("ReduceSum", op("Cast", op("Greater", row, column), to=TensorProto.FLOAT), [1])
+        beyond = op(
+            "Cast", op("Greater", ranks, np.arange(count)[None] + 0.5), to=TensorProto.FLOAT
+        )
+        op("ReduceMin", op("Add", column, op("Mul", beyond, 1e9)), [0], output=node.output[0])

@@ -262,7 +262,8 @@ def _novelty(op: Graph, metadata: ModelMetadata, features: str, num_features: in
         scaled = (op("Div", *each) for each in zip(terms, site.scales, strict=True))
         op("Max", *scaled, output="novelty")
     elif reference is None or reference.ends_in_novelty:
-        op("Gather", features, num_features - 1, axis=1, output="novelty")
+        last = op("Slice", features, [num_features - 1], [num_features], [1])
+        op("ReduceSum", last, [1], keepdims=0, output="novelty")  # OpenCV fails on a Gather.
     else:
         op("Div", distance(reference.directions), reference.usual_distance, output="novelty")
 
