@@ -155,6 +155,15 @@ def test_masks_mark_the_tiles(plates, cli, tmp_path):
     assert all(each.boxes[0][:4] == box_of(each.path) for each in found)
 
 
+def test_a_class_that_is_all_one_group_is_still_learnt(plates, tmp_path):
+    paths = sorted(plates.glob("old/*/*"))
+    rows = [f"{x},{x.parent.name},{n * (x.parent.name == 'spot')}" for n, x in enumerate(paths)]
+    (tmp_path / "data.csv").write_text("\n".join(["path,label,group", *rows]))
+    afield.train(tmp_path / "data.csv", out=tmp_path / "run", tile=16, **TINY)
+    found = afield.predict(tmp_path / "run", plates / "new")
+    assert [each.label for each in found] == ["good"] * 8 + ["spot"] * 8
+
+
 def test_each_of_several_labels_gets_its_own_box(tmp_path):
     rng, rows = np.random.default_rng(0), ["path,red,blue"]
     for number in range(48):

@@ -127,9 +127,13 @@ def read_bags(
 
 
 def groups_of(run: PreparedData, indices: np.ndarray) -> np.ndarray:
-    """The split's, unless they are few, as when a fixed camera makes all parts near-duplicates."""
-    groups = run.split.groups[indices]
-    if len(np.unique(groups)) < FOLDS:
+    """The split's, unless they are too few for folds, in all or in a class.
+
+    A fixed camera can make all parts near-duplicates.
+    """
+    groups, labels = run.split.groups[indices], run.loader.labels[indices]
+    classes = [labels == each for each in np.unique(labels)] if labels.ndim == 1 else []
+    if len(set(groups)) < FOLDS or any(len(set(groups[x])) < LEAST_PER_CLASS for x in classes):
         groups = run.screening.digests[indices]
     return np.unique(groups, return_inverse=True)[1]
 
