@@ -101,6 +101,7 @@ for purpose in ("fit", "calibration", "test"):
         fetch(f"{address}/api/update", b"{}")
         fetch(f"{address}/api/threshold", b'{"name": "dot", "threshold": 0.4}')
         assert b"<html" in fetch(f"{address}/download/report.html", b"{}")
+        assert json.loads(fetch(f"{address}/download/model.onnx.json", b"{}"))["rule"]
         (folder / "site.onnx").write_bytes(fetch(f"{address}/download/model.onnx", b"{}"))
     assert afield.load(folder / "site.onnx").rule.thresholds == {"dot": 0.4}
 

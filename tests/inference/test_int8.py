@@ -72,11 +72,12 @@ def test_a_file_that_changes_labels_is_not_written(export, trained, shapes, tmp_
 
 def test_a_file_that_is_no_faster_is_not_written(export, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(int8_checks, "seconds_per_image", lambda *_: [0.0029, 0.003])
+    monkeypatch.setattr(int8_checks, "_LEAST_BYTES", 0)
     result = export(trained.path)
     assert result.code == 2 and "no faster on this CPU: 2.9 ms an image, and 3.0" in result.err
     assert not list(tmp_path.iterdir())
     assert export(trained.path, "--force").code == 0 and (tmp_path / "m.onnx").is_file()
-    assert not judge_speed(0.002, 0.003) and not judge_speed(0.0002, 0.0001)
+    assert not judge_speed(0.002, 0.003, 10**7)
 
 
 @pytest.mark.parametrize("images", [3, 8, 40, 300])

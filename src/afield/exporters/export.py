@@ -93,7 +93,8 @@ def export(
     if output is not None:
         file = OutputFile(output, "an export", **how)
         beside = OutputFile(description_path(file.path), "an export's description", **how)
-    model: Any = load(run, **options | {"device": "cpu"})
+    options["device"] = "cpu"
+    model: Any = load(run, **options)
     if isinstance(model, OnnxClassifier) and (int8 or timm is not None):
         raise AfieldError(f"{'--int8' if int8 else '--timm'} needs a run, not {model.path}.")
     if fixed_size:
@@ -172,8 +173,9 @@ def _in_int8(
         for fault in faults:
             log.warning("The int8 file fails a check. %s", fault)
 
-    seconds = int8_checks.seconds_per_image([content, to_onnx(model)], sample.calibration[0])
-    require(int8_checks.judge_speed(*seconds))
+    exact = to_onnx(model)
+    seconds = int8_checks.seconds_per_image([content, exact], sample.calibration[0])
+    require(int8_checks.judge_speed(seconds[0], seconds[1], len(exact)))
     exported = OnnxClassifier(content)
     found = int8_checks.compare(exported, model, sample.check, progress)
     require(found.faults)

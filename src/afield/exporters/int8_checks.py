@@ -23,7 +23,7 @@ _TOLERANCE_NOVELTY = 0.2
 _TOLERANCE_LOST, _SIGNIFICANCE = 0.05, 0.05
 _LEAST_IMAGES = 20  # Of fewer, one image is over the tolerance.
 _LEAST_SPEEDUP = 1.1
-_LEAST_SECONDS = 5e-4  # A faster model's time is mostly that of the call.
+_LEAST_BYTES = 10**6  # A smaller model's time is mostly that of the call.
 _ROUNDS = 12
 # Windows counts CPU time in steps of 16 ms.
 _clock = time.perf_counter if sys.platform == "win32" else time.thread_time
@@ -137,8 +137,9 @@ def seconds_per_image(files: Sequence[bytes], image: np.ndarray) -> list[float]:
     return times.min(axis=0).tolist()
 
 
-def judge_speed(rounded: float, exact: float) -> list[str]:
-    if exact < _LEAST_SECONDS or exact >= _LEAST_SPEEDUP * rounded:
+def judge_speed(rounded: float, exact: float, size: int) -> list[str]:
+    """From each file's seconds for an image, and the float32 file's bytes."""
+    if size < _LEAST_BYTES or exact >= _LEAST_SPEEDUP * rounded:
         return []
     return [
         f"It is no faster on this CPU: {1000 * rounded:.1f} ms an image, and "

@@ -83,7 +83,7 @@ def _site_files(model: Predictor, run: PathLike) -> list[Any] | None:
     """The images of a site, or those that a run was adapted to. None if there never were any."""
     if current_model(run) is not None:
         return image_files(run, 2 * _OF_NEW_DOMAINS)
-    places = []
+    places: Any = None
     with suppress(AfieldError):  # A model file may stand alone.
         places = model.path and RunFolder(model.path.parent).read_config().get("site_images")
     return _listed([each for each in places if Path(each).exists()]) if places else None
