@@ -82,6 +82,16 @@ def test_the_agreement_is_that_of_predict_on_the_test_images(trained, site, tmp_
     assert any("finds bar in none" in warning for warning in about["warnings"])
 
 
+def test_a_lost_class_is_named_though_the_overall_agreement_is_high(trained, site, tmp_path):
+    test = [*site.glob("other/[bd]o*/*.png")] * 2 + sorted(site.glob("other/bar/*.png"))[:4]
+    given = [site / "given/box", site / "given/dot"]
+    run = distill(trained, given, tmp_path / "run", {"distill.sources": 0}, test=test)
+    about = run.summary["distilled"]
+    assert about["agreement"] > 0.9
+    assert about["classes"]["bar"]["agreement"] == 0
+    assert any("where that finds bar" in warning for warning in about["warnings"])
+
+
 def test_groups_are_held_out_whole(trained, site, tmp_path):
     files = sorted(site.glob("given/*/*.png"))
 
@@ -240,7 +250,7 @@ def test_refusals(trained, shapes, site, tmp_path):
     with pytest.raises(AfieldError, match="anomaly detector"):
         distill(detector, site / "given", tmp_path / "run")
     tiled = train_tiny(shapes, tmp_path / "tiled", tile=8, stylize=None, steps=0)
-    with pytest.raises(AfieldError, match="tiled"):
+    with pytest.raises(AfieldError, match="--tile"):
         distill(tiled, site / "given", tmp_path / "run")
     by_batch = train_tiny(shapes, tmp_path / "mtl", method="mtl", steps=1)
     with pytest.raises(AfieldError, match="other images in its batch"):

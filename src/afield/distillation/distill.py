@@ -81,7 +81,6 @@ def distill(
     if not isinstance(run, Predictor) and not is_onnx(find_model_file(run)):
         options["device"] = str(runtime.device)
     original = open_model(run, reading, **options)
-    original.require_whole_images("distill")
     teacher = _as_teacher(original)
     inputs = [original, images, test, settings.model.backbone, settings.model.weights]
     output = OutputFolder.for_run(out, inputs=inputs, overwrite=overwrite)
@@ -151,11 +150,7 @@ def _as_teacher(model: Predictor) -> Predictor:
             "An anomaly detector cannot be distilled: a student learns only from the images that "
             "it is shown, and would miss new defects. Train the detector on a smaller --backbone."
         )
-    if model.metadata.pooling:
-        raise AfieldError(
-            "A tiled model cannot be distilled, since the student would see each image squeezed "
-            "whole. Train it on a smaller --backbone."
-        )
+    model.require_whole_images("distill")
     teacher = copy.copy(model)
     teacher.rule = None
     return teacher
@@ -174,15 +169,19 @@ def _warnings(teacher: Predictor, split: Split, about: dict[str, Any]) -> list[s
             "These images are unlike those that the teacher knows, and the student learns its "
             "mistakes too. Measure the teacher here with `afield evaluate`, and adapt it first."
         )
-    if absent := [*compress(teacher.classes, ~given_classes(table.target, table.logits).any(0))]:
+    counts = given_classes(table.target, table.logits).sum(axis=0)
+    if absent := [*compress(teacher.classes, counts == 0)]:
         warnings.append(
             f"The teacher finds {listing(absent)} in none of the {counted(len(table), 'image')} "
             "that the student trained on, so the student may never predict that here."
         )
-    if about["agreement"] < _GOOD_AGREEMENT:
+    rows = about["classes"].items()
+    missed = [name for name, row in rows if row["images"] and row["interval"][1] < _GOOD_AGREEMENT]
+    if missed or about["agreement"] < _GOOD_AGREEMENT:
+        where = f", above all where that finds {listing(missed)}" if missed else ""
         warnings.append(
-            "The student often differs from the teacher. Compare them on labelled images with "
-            "`afield evaluate --compare`. More images help most, and then more --steps."
+            f"The student often differs from the teacher{where}. Compare them on labelled images "
+            "with `afield evaluate --compare`, or give more images."
         )
     own, other = about["milliseconds"].values()
     if other and own >= other:

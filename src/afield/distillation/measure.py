@@ -1,7 +1,6 @@
 """How often a student agrees with its teacher, and how long each takes over a frame."""
 
 import copy
-import time
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from afield.inference.backends.torch import Classifier
 from afield.inference.features import FeatureTable
 from afield.inference.predictor import Predictor
 from afield.metrics.intervals import binomial_interval
+from afield.runtime.clock import thread_clock
 
 _TIMED_FRAMES = 7
 
@@ -48,9 +48,9 @@ def milliseconds(model: Predictor, image: Any) -> float | None:
     torch.set_num_threads(1)
     try:
         for _ in range(_TIMED_FRAMES):
-            began = time.perf_counter()
+            began = thread_clock()
             next(model.score(pixels))
-            times.append(time.perf_counter() - began)
+            times.append(thread_clock() - began)
     finally:
         torch.set_num_threads(threads)
     return round(1000 * min(times), 2)

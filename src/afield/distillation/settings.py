@@ -51,7 +51,6 @@ class DistillSettings:
         0.3, "Fraction of the views from the teacher's training data", at_least=0, at_most=0.5
     )
     feature_weight: float = setting(1.0, "Weight of the loss on features", at_least=0)
-    logit_std: float = setting(2.0, "The temperature gives the logits this spread", above=0)
     blocks: int | None = setting(None, "Keep only so many blocks of a ViT student", at_least=1)
 
     @property

@@ -34,6 +34,7 @@ from afield.training.loop import Callbacks, Trainer, TrainerSettings
 from afield.training.optimizers import default_rate
 from afield.training.settings import AverageSettings, HeadSettings
 
+_LOGIT_STD = 2.0
 _RIDGE_PENALTY = 1e-3  # On features of total variance 1.
 _MOST_PROBED, _BATCH_NORM_BATCHES = 2000, 10
 
@@ -51,7 +52,7 @@ class Distillation(Method):
         super().__init__(backbone, Task(views.logits.shape[1], 1), settings)
         self.sigmoid = multi_label
         logits = views.logits - (0 if multi_label else views.logits.mean(axis=1, keepdims=True))
-        self.temperature = float(np.sqrt(np.square(logits).mean()) / settings.logit_std) or 1.0
+        self.temperature = float(np.sqrt(np.square(logits).mean()) / _LOGIT_STD) or 1.0
         features = views.features - views.features.mean(axis=0)
         self.logits = logits / self.temperature
         self.targets = features / (features.std() or 1)
@@ -108,7 +109,7 @@ class _ViewTrainer(Trainer):
         method: Any = self.method
         estimate_batch_norm(method, self._batches(range(_BATCH_NORM_BATCHES)))
         rows = stream(self.sampler.seed, "probe").permutation(len(self.pixels))[:_MOST_PROBED]
-        batches = ((None, self.pixels[x]) for x in chunks(rows, scoring_order(method, 0)[1]))
+        batches = ((None, [*self.pixels[x]]) for x in chunks(rows, scoring_order(method, 0)[1]))
         found = []
         with self.progress.task("Fitting the head", len(rows)) as advance:
             for _, _, features in extract(method, batches):
@@ -143,7 +144,7 @@ def train_student(
     reader = CatalogueReader(split.training.catalogue, Preprocessing(backbone.spec.image_size), 1)
     loader = Loader(reader, np.zeros(len(views.pixels), int), runtime)
     method = Distillation(backbone, views, multi_label, settings.distill).to(device)
-    _lay_out(method, torch.channels_last)  # MobileNet then trains in two thirds of the time.
+    method.to(memory_format=torch.channels_last)  # It saves MobileNet a third of its time.
     set_precision(method, choose_precision(settings.train.precision, device))
     optim = settings.optim
     if optim.lr is None:
@@ -155,9 +156,5 @@ def train_student(
     trainer.pixels = views.pixels
     trainer.run(Callbacks())
     set_precision(method, "float32")
-    _lay_out(method, torch.contiguous_format)
+    method.to(memory_format=torch.contiguous_format)
     return method.classifier(), trainer.history.records
-
-
-def _lay_out(module: nn.Module, memory_format: torch.memory_format) -> None:
-    module.to(memory_format=memory_format)  # type: ignore[call-overload]

@@ -1,8 +1,6 @@
 """What an int8 file must show before it is written: float32's labels, class by class, and speed."""
 
 import logging
-import sys
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,6 +12,7 @@ from afield.errors import listing
 from afield.inference.backends.onnx import OnnxClassifier
 from afield.inference.predictor import Input, Predictor
 from afield.progress import Progress
+from afield.runtime.clock import thread_clock
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +24,6 @@ _LEAST_IMAGES = 20  # Of fewer, one image is over the tolerance.
 _LEAST_SPEEDUP = 1.1
 _LEAST_BYTES = 10**6  # A smaller model's time is mostly that of the call.
 _ROUNDS = 12
-# Windows counts CPU time in steps of 16 ms.
-_clock = time.perf_counter if sys.platform == "win32" else time.thread_time
 
 
 @dataclass(frozen=True)
@@ -131,9 +128,9 @@ def seconds_per_image(files: Sequence[bytes], image: np.ndarray) -> list[float]:
     models = [OnnxClassifier(content, threads=1) for content in files]
     times = np.zeros((_ROUNDS, len(models)))
     for place in np.ndindex(times.shape):
-        began = _clock()
+        began = thread_clock()
         models[place[1]].run(["logits"], [image])
-        times[place] = _clock() - began
+        times[place] = thread_clock() - began
     return times.min(axis=0).tolist()
 
 
