@@ -77,9 +77,10 @@ def main():
         "tiles": {"tile": options.tile},
     }.items():
         began, data, out = time.process_time(), options.work / "mosaics", options.work / name
-        found = afield.train(data, out=out, image_size=options.image_size, **how).summary
-        ((domain, accuracy),) = found["holdout_accuracy"].items()
-        auroc = found["holdout_auroc"][domain], found["holdout_interval"][domain]["auroc"]
+        afield.train(data / "train", out=out, image_size=options.image_size, **how)
+        found = afield.evaluate(out, data / "test", out=options.work / f"{name}-test")
+        ((domain, accuracy),) = found.accuracy.items()
+        auroc = found.auroc[domain], found.interval[domain]["auroc"]
         seconds = time.process_time() - began
         print(f"| {name} | {with_interval(*auroc)} | {accuracy:.1%} | {seconds:.0f} |")
 

@@ -16,11 +16,12 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
+from afield.data.names import Part
 from afield.metrics.folds import deal_folds
 from afield.runs.inputs import RunInputs
 from afield.runs.prepare import prepare, start_runtime
 from afield.runs.settings import resolve_settings
-from afield.runs.tiled import frozen_model, joined, read_bags, tiling_of
+from afield.runs.tiled import frozen_model, read_bags, tiling_of
 from afield.training.mil import Bags, fit_tiled_head
 
 EPOCHS = (10, 30)
@@ -85,10 +86,11 @@ def main():
     inputs = RunInputs.open(options.data, settings.data)
     with start_runtime(settings.train) as runtime:
         run = prepare(inputs, settings, runtime)
-        parts = [joined(x) for x in (run.split.train, run.split.validation, run.split.test)]
-        read, bags = read_bags(inputs, run, frozen_model(run), np.concatenate(parts), "Reading")
+        catalogue = run.screening.catalogue
+        read, bags = read_bags(inputs, run, frozen_model(run), np.arange(len(catalogue)), "Reading")
     folds = deal_folds(bags.labels, bags.groups, 5)
-    tests = [np.isin(read, parts[2])] if len(parts[2]) else [folds == n for n in range(5)]
+    is_test = catalogue.parts[read] == Part.TEST
+    tests = [is_test] if is_test.any() else [folds == n for n in range(5)]
     aurocs = {}
     for held in tests:
         for name, scores in scores_of(take(bags, ~held), take(bags, held), run):
