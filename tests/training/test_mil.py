@@ -94,6 +94,18 @@ def test_marks_overrule_a_louder_tile_that_only_goes_with_the_class():
         assert np.mean([pooling.chosen(x)[0] == tile for x in features[1::2]]) > 0.9
 
 
+def test_marks_rule_out_a_shortcut_that_covers_the_unmarked_class():
+    labels = np.arange(60) % 2
+    features = bags_with(np.c_[0 * labels, labels], 3)
+    for tiles in features[::2]:
+        tiles[:, 2] += 0.7
+    marks = [np.outer(np.arange(len(x)) == 1, [0, 1]) for x in features]
+    marks = [each if label else None for each, label in zip(marks, labels, strict=True)]
+    assert fitted(features, labels, "ab").pooling.top == 0
+    pooling = fitted(features, labels, "ab", marks).pooling
+    assert (pooling.top > 0, pooling.background) == (True, ("a",))
+
+
 def test_a_region_marks_the_tiles_that_hold_most_of_it():
     covered = np.array([[0.5, 0], [0.4, 0], [0.1, 0], [0, 1]])
     regions = [Region(None, (0, 0, 1, 1), None), Region("Dent", (0, 0, 1, 1), None)]

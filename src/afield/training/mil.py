@@ -69,7 +69,7 @@ def fit_tiled_head(
             for count in tops:
                 pooling = TilePooling(tiling, count, _mean(rows), target.multi_label, background)
                 candidates.append(_with_head(pooling, rows, bags, folds, len(classes)))
-    if not top:
+    if top == 0 or (top is None and all(each is None for each in bags.marks)):
         means = np.stack([each.mean(axis=0) for each in bags.features])
         head, logits = cross_validated_probe(means, labels, len(classes), folds)
         candidates.append(TiledHead(TilePooling(tiling, 0, head), head, logits))
@@ -141,14 +141,23 @@ def _whitening(features: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _sought_classes(bags: Bags, scorers: list[Head], folds: np.ndarray) -> Iterator[list[int]]:
-    """All but the class that its best tile tells least of, which no tile may show; then all."""
+    """All but the class that its best tile tells least of, which no tile may show; then all.
+
+    Where boxes or masks leave a class unmarked, the background is such a class. A scorer for it
+    could only learn what happens to go with it.
+    """
     every = list(range(len(scorers[0].bias)))
     if bags.labels.ndim == 1:
         pairs = zip(bags.features, folds, strict=True)
         best = np.stack([scorers[fold](tiles).max(axis=0) for tiles, fold in pairs])
         has = _indicators(bags.labels, len(every)) == 1
         gaps = [best[own, c].mean() - best[~own, c].mean() for c, own in enumerate(has.T)]
-        yield [label for label in every if label != np.argmin(gaps)]
+        marked = {c for x in bags.marks if x is not None for c in np.nonzero(x == 1)[1].tolist()}
+        unmarked = [label for label in every if label not in marked]
+        background = min(unmarked or every, key=gaps.__getitem__)
+        yield [label for label in every if label != background]
+        if marked and unmarked:
+            return
     yield every
 
 
