@@ -166,9 +166,14 @@ def _with_head(
 ) -> TiledHead:
     """The head reads only the scorers' directions, which far more tiles than images have set."""
     own = [replace(pooling, scorer=scorer) for scorer in scorers]
-    pairs = zip(bags.features, folds, strict=True)
-    scores = np.stack([scorers[fold](own[fold](tiles)) for tiles, fold in pairs])
-    return TiledHead(pooling, *_calibrated(pooling.scorer, scores, bags.labels, classes))
+    *by_fold, final = (
+        each.scorer(np.stack([each(tiles) for tiles in bags.features])) for each in (*own, pooling)
+    )
+    scores = np.array(by_fold)[folds, np.arange(len(folds))]
+    # The mean scorer has less noise than those that the head is calibrated on, so its best tiles
+    # score lower. Left so, every image would lean to the background class.
+    first = pooling.scorer.shifted(np.mean(by_fold - final, axis=(0, 1)))
+    return TiledHead(pooling, *_calibrated(first, scores, bags.labels, classes))
 
 
 def _calibrated(
