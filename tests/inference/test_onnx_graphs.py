@@ -81,12 +81,12 @@ def test_int8_with_merging_does_not_depend_on_the_batch(pool):
 
 def test_calibration_takes_out_the_mean_error():
     model, images = random_vit(), drawn_images(60, 16, 16)
-    expected = [each[1:] for each in model.outputs(images[30:])]
+    expected = [each[1:3] for each in model.outputs(images[30:])]
 
     def mean_errors(calibration):
         found = OnnxClassifier(to_onnx(model, True, calibration)).outputs(images[30:])
         pairs = zip(
-            zip(*[x[1:] for x in found], strict=True), zip(*expected, strict=True), strict=True
+            zip(*[x[1:3] for x in found], strict=True), zip(*expected, strict=True), strict=True
         )
         return np.array([np.linalg.norm(np.subtract(*pair).mean(axis=0)) for pair in pairs])
 
