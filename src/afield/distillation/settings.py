@@ -12,7 +12,7 @@ from afield.training.settings import OptimSettings, TrainSettings
 
 STUDENT = "mobilenetv3_large_100.ra_in1k"
 
-# These values were chosen with the field suite in view: see docs/results.md.
+# The student was chosen with the field suite in view. The rates and strengths were not searched.
 _DEFAULTS = {
     "model.backbone": STUDENT,
     "model.pool": "token+mean",
