@@ -28,7 +28,8 @@ def test_only_a_large_and_certain_fall_is_a_collapse(before, after, images, stop
 
 
 def test_a_collapse_stops_the_run_and_its_cure_works(trained, shapes, tmp_path):
-    settings = {"data.validation": 0.4, "model.tune": "all", "head.fit": True}
+    # No refit: whether a new head can still read the wrecked features differs between CPUs.
+    settings = {"data.validation": 0.4, "model.tune": "all", "head.fit": True, "head.whiten": 0}
     options = {"weights": trained, "set": settings | {"optim.lr": 30}}
     with pytest.raises(
         afield.AfieldError, match=r"diverged: validation .* fell .* below 30 .*optim\.lr"

@@ -55,7 +55,7 @@ def assert_equals_the_library(run, location, texts, images):
     )
     with torch.no_grad():
         expected = library(input_ids=inputs.input_ids, pixel_values=inputs.pixel_values)
-    _, logits, features = zip(*run.load().outputs(images), strict=True)
+    _, logits, features, _ = zip(*run.load().outputs(images), strict=True)
     np.testing.assert_allclose(features, expected.image_embeds, atol=1e-5)
     np.testing.assert_allclose(logits, expected.logits_per_image, atol=1e-3)
 
