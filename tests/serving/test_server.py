@@ -269,7 +269,8 @@ def test_the_openapi_document_describes_the_answers(client, shapes):
     assert set(document["paths"]) == {"/predict", "/health", "/metrics"}
     schemas = document["components"]["schemas"]
     _, answer = client.predict(shapes / "red/box/0.png", query="?top=1&probabilities=1")
-    assert set(answer) | {"review", "unknown", "labels"} == set(schemas["Prediction"]["properties"])
+    optional = {"review", "unknown", "labels", "boxes"}
+    assert set(answer) | optional == set(schemas["Prediction"]["properties"])
     assert set(client.send("/health")[1]) == set(schemas["Health"]["properties"])
 
 

@@ -4,9 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 
 
 class ClassConfidence(BaseModel):
