@@ -12,9 +12,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from afield.config.options import Assignments, parse_assignments
-from afield.config.sizes import (
-    height_width,
-)
+from afield.config.sizes import height_width
 from afield.errors import listing, unknown_name
 from afield.inference.extract import evaluating
 from afield.inference.model_file import load_model, save_model

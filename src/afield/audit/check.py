@@ -10,10 +10,7 @@ from afield.audit.manifest import write_manifest
 from afield.audit.report import DataReport
 from afield.audit.sheet import write_sheet
 from afield.config.options import Assignments
-from afield.config.sizes import (
-    ImageSize,
-    parse_size,
-)
+from afield.config.sizes import ImageSize, parse_size
 from afield.data.checks.screening import Screener, Screening, why_unusable
 from afield.data.images.levels import choose_intensity
 from afield.data.images.preprocess import Preprocessing

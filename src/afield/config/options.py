@@ -13,10 +13,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from afield.config.sizes import (
-    ImageSize,
-    parse_size,
-)
+from afield.config.sizes import ImageSize, parse_size
 from afield.errors import AfieldError, unknown_name
 
 Section = TypeVar("Section")

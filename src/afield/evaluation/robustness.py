@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter
 
-from afield.config.sizes import (
-    size_of,
-)
+from afield.config.sizes import size_of
 from afield.data.images.preprocess import resize
 from afield.data.loading.threads import chunks, or_error
 from afield.inference.image_set import ImageSet

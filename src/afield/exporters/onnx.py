@@ -6,10 +6,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from afield.config.sizes import (
-    ImageSize,
-    height_width,
-)
+from afield.config.sizes import ImageSize, height_width
 from afield.errors import AfieldError
 from afield.exporters.traced import quantize, trace
 from afield.exporters.vit import is_plain_vit, write_vit

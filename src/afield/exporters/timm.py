@@ -6,9 +6,7 @@ import safetensors.torch
 import timm
 import torch
 
-from afield.config.sizes import (
-    height_width,
-)
+from afield.config.sizes import height_width
 from afield.errors import AfieldError, first_line
 from afield.files import write_json
 from afield.inference.backends.torch import Classifier

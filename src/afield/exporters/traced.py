@@ -14,9 +14,7 @@ import torch
 from onnx import ModelProto, numpy_helper
 from torch import Tensor, nn
 
-from afield.config.sizes import (
-    height_width,
-)
+from afield.config.sizes import height_width
 from afield.errors import AfieldError, first_line
 from afield.exporters.int8 import Quantized, round_filters
 from afield.inference.onnx_graph import OPSET, Graph

@@ -16,9 +16,7 @@ from timm.layers.activations import QuickGELU
 from timm.models.vision_transformer import Block, LayerScale, VisionTransformer
 from torch import Tensor, nn
 
-from afield.config.sizes import (
-    width_height,
-)
+from afield.config.sizes import width_height
 from afield.exporters.int8 import Inputs, Quantized
 from afield.inference.onnx_graph import ONNXRUNTIME, Graph
 from afield.models.classifier import ClassifierModule

@@ -6,9 +6,7 @@ import numpy as np
 import torch
 
 from afield.config.options import Assignments, build_section
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 from afield.data.settings import DataSettings, data_settings
 from afield.files import PathLike
 from afield.inference.backends.torch import Classifier

@@ -12,9 +12,7 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from afield.config.sizes import (
-    area,
-)
+from afield.config.sizes import area
 from afield.inference.cache import FeatureCache, cache_limit
 from afield.inference.predictor import Batches, Tag
 from afield.models.classifier import ClassifierModule

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 from afield.data.images.preprocess import Preprocessing
 from afield.data.similarity.seen import SeenImages
 from afield.inference.novelty import FeatureStatistics

@@ -15,9 +15,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 
 from afield.config.options import Assignments, parse_assignments
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 from afield.data.catalogue import Columns
 from afield.data.images.read import UnreadableImageError
 from afield.data.images.video import is_video, read_frames

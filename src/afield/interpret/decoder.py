@@ -12,11 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afield.config.sizes import (
-    ImageSize,
-    grid_of,
-    size_of,
-)
+from afield.config.sizes import ImageSize, grid_of, size_of
 from afield.errors import AfieldError, require_known_format
 from afield.files import atomic_path
 

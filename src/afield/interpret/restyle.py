@@ -13,11 +13,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from afield.config.sizes import (
-    area,
-    scaled,
-    width_height,
-)
+from afield.config.sizes import area, scaled, width_height
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.threads import chunks

@@ -13,10 +13,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
 from afield.config.options import build_section
-from afield.config.sizes import (
-    ImageSize,
-    is_square,
-)
+from afield.config.sizes import ImageSize, is_square
 from afield.errors import AfieldError
 from afield.files import PathLike
 from afield.models.architectures.from_transformers import without_text_tower

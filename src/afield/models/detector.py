@@ -9,9 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from afield.config.sizes import (
-    grid_of,
-)
+from afield.config.sizes import grid_of
 from afield.errors import AfieldError
 from afield.models.backbone import Backbone
 from afield.models.dry_run import dry_run

@@ -5,10 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from afield.config.sizes import (
-    ImageSize,
-    width_height,
-)
+from afield.config.sizes import ImageSize, width_height
 from afield.errors import AfieldError, first_line
 from afield.runtime.memory import is_out_of_memory
 

@@ -12,11 +12,7 @@ from timm.models.deit import VisionTransformerDistilled
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
-from afield.config.sizes import (
-    ImageSize,
-    height_width,
-    is_square,
-)
+from afield.config.sizes import ImageSize, height_width, is_square
 from afield.errors import AfieldError, first_line
 from afield.models.architectures.alexnet import AlexNet
 from afield.models.architectures.convtran import ConvTran

@@ -11,12 +11,7 @@ from typing import Any
 import timm
 from timm.models._hub import load_model_config_from_path
 
-from afield.config.sizes import (
-    ImageSize,
-    area,
-    size_of,
-    width_height,
-)
+from afield.config.sizes import ImageSize, area, size_of, width_height
 from afield.errors import AfieldError, first_line, unknown_name
 from afield.models.architectures import t2t
 from afield.models.architectures.from_transformers import image_tower, is_transformers_model

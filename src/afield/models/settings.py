@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from afield.config.options import setting
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 from afield.errors import AfieldError
 
 DEFAULT_BACKBONE = "facebook/dinov2-small"

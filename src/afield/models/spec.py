@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 
 OWN_MODULE = "module"  # The family of a module that the user has built.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)

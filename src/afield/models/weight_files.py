@@ -13,10 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from afield.config.sizes import (
-    ImageSize,
-    size_of,
-)
+from afield.config.sizes import ImageSize, size_of
 from afield.errors import AfieldError, first_line
 from afield.runtime.memory import is_out_of_memory
 from afield.storage.run_folder import MODEL_NAME, folder_kind

@@ -13,9 +13,7 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from afield.config.options import Assignments, parse_assignments
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 from afield.data.catalogue import label_text
 from afield.data.names import tidy
 from afield.data.readers.frames import as_list

@@ -10,10 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from afield.config.sizes import (
-    ImageSize,
-    width_height,
-)
+from afield.config.sizes import ImageSize, width_height
 from afield.data.checks.screening import Screening
 from afield.data.images.levels import choose_intensity
 from afield.data.loading.reader import CatalogueReader
@@ -31,11 +28,7 @@ from afield.models.spec import BackboneSpec
 from afield.models.stylization import attach_stylization
 from afield.progress import Progress
 from afield.runs.aspect import common_aspect, with_aspect
-from afield.runs.effects import (
-    ignored_settings,
-    warn_of_ignored,
-    warn_of_lost_classes,
-)
+from afield.runs.effects import ignored_settings, warn_of_ignored, warn_of_lost_classes
 from afield.runs.inputs import RunInputs, choose_domains
 from afield.runs.settings import Settings
 from afield.runtime.devices import choose_device, choose_precision, repeatable

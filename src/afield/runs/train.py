@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from afield.config.options import Assignments
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 from afield.data.open import DataSource
 from afield.errors import AfieldError, needing_extras
 from afield.files import PathLike

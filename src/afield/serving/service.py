@@ -12,9 +12,7 @@ import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from afield.config.sizes import (
-    height_width,
-)
+from afield.config.sizes import height_width
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.threads import default_threads
 from afield.errors import AfieldError

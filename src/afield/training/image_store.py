@@ -6,11 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afield.config.sizes import (
-    ImageSize,
-    area,
-    height_width,
-)
+from afield.config.sizes import ImageSize, area, height_width
 from afield.runtime.tensors import to_device
 
 _FRACTION_OF_FREE_MEMORY = 0.2

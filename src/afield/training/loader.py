@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 from afield.data.images.read import UnreadableImageError
 from afield.data.loading.sampling import Sampler
 from afield.data.loading.threads import chunks

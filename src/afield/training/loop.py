@@ -25,12 +25,7 @@ from afield.training.micro_batches import micro_batch_updates
 from afield.training.optimizers import Optimizers, attention_for, fresh_parameters
 from afield.training.schedule import Phases, Schedule, sampler_for
 from afield.training.selection import BestCheckpoint, Selection, Validation, validate
-from afield.training.settings import (
-    AverageSettings,
-    HeadSettings,
-    OptimSettings,
-    TrainSettings,
-)
+from afield.training.settings import AverageSettings, HeadSettings, OptimSettings, TrainSettings
 from afield.training.swad import Swad
 
 # On an accelerator, losses are read back this seldom, and before anything is stored.

@@ -13,12 +13,7 @@ from PIL import Image
 from afield.data.images.channels import Channels
 from afield.data.images.intensity import Scaler
 from afield.data.images.segments import MAX_SEGMENT_BYTES, Box, PageReader, segment_bytes
-from afield.data.images.tiff import (
-    Stack,
-    alpha_of,
-    channel_pages,
-    to_image,
-)
+from afield.data.images.tiff import Stack, alpha_of, channel_pages, to_image
 from afield.errors import missing_extra
 
 LARGE_PIXELS = 50_000_000

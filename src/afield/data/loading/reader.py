@@ -13,9 +13,7 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 from afield.data.catalogue import Catalogue
 from afield.data.images.preprocess import Preprocessing, resize
 from afield.data.images.read import UnreadableImageError

@@ -7,12 +7,7 @@ from importlib.util import find_spec
 
 from afield.data.catalogue import Entry, GroupKind
 from afield.data.images.dicom import read_dataset
-from afield.data.images.formats import (
-    DICOM_SUFFIXES,
-    HEADER_BYTES,
-    has_image_suffix,
-    sniff_format,
-)
+from afield.data.images.formats import DICOM_SUFFIXES, HEADER_BYTES, has_image_suffix, sniff_format
 from afield.data.images.read import open_binary
 from afield.data.loading.threads import chunks, default_threads, map_batches
 from afield.data.problems import Problem, counted

@@ -10,12 +10,7 @@ from afield.data.images.read import read_image
 from afield.data.loading.threads import chunks, default_threads, map_batches, or_error
 from afield.data.settings import DataSettings
 from afield.data.similarity.alignment import SIDE, likeness
-from afield.data.similarity.fingerprints import (
-    DECODE_SIZE,
-    find_copies,
-    fingerprints_of,
-    thumbnail,
-)
+from afield.data.similarity.fingerprints import DECODE_SIZE, find_copies, fingerprints_of, thumbnail
 from afield.data.similarity.groups import near_duplicate_pairs
 from afield.data.stores import FileStore
 from afield.progress import Progress

@@ -7,9 +7,7 @@ import torch
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from afield.config.sizes import (
-    ImageSize,
-)
+from afield.config.sizes import ImageSize
 from afield.errors import AfieldError
 from afield.models.architectures.encoder import ClassTokenTransformer
 from afield.models.dry_run import dry_run

@@ -9,10 +9,7 @@ from timm.layers import Mlp
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from afield.config.sizes import (
-    ImageSize,
-    width_height,
-)
+from afield.config.sizes import ImageSize, width_height
 from afield.models.architectures.encoder import ClassTokenTransformer, initialise_linear
 
 TOKEN_WIDTH = 64

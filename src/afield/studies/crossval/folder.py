@@ -13,13 +13,7 @@ from afield.runs.resume import first_config, require_same
 from afield.runs.settings import Settings
 from afield.runs.stored_groups import with_stored_groups
 from afield.storage.outputs import OutputFolder
-from afield.storage.run_folder import (
-    FINAL_NAME,
-    FOLDS_NAME,
-    OtherRunError,
-    RunFolder,
-    runs_in,
-)
+from afield.storage.run_folder import FINAL_NAME, FOLDS_NAME, OtherRunError, RunFolder, runs_in
 from afield.studies.crossval.result import FORMAT_VERSION
 
 _RESULTS = ("report.html", "images.csv", "crossval.json")

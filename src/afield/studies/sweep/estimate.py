@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from afield.config.sizes import (
-    height_width,
-)
+from afield.config.sizes import height_width
 from afield.data.loading.sampling import Sampler
 from afield.inference.extract import evaluating
 from afield.methods.contract import Batch

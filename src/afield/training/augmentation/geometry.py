@@ -7,10 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afield.config.sizes import (
-    ImageSize,
-    width_height,
-)
+from afield.config.sizes import ImageSize, width_height
 from afield.runtime.tensors import to_device
 from afield.training.augmentation.batched import apply_to, between, log_between, per_image
 from afield.training.augmentation.settings import MIN_AREA, AugmentSettings

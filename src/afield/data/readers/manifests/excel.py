@@ -13,13 +13,7 @@ from afield.data.readers.manifests.columns import header_score
 from afield.data.readers.manifests.header import find_table, first_rows, lists_image
 from afield.data.readers.manifests.table import Manifest, Row, cell_text, check_size
 from afield.data.settings import DataSettings
-from afield.errors import (
-    AfieldError,
-    first_line,
-    import_extra,
-    listing,
-    unknown_name,
-)
+from afield.errors import AfieldError, first_line, import_extra, listing, unknown_name
 
 # A sheet's XML is about twice as long as the same rows in a CSV file.
 _MARKUP_FACTOR = 2

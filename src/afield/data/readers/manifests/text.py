@@ -13,13 +13,7 @@ from afield.data.readers.manifests.columns import has_known_name, header_score, 
 from afield.data.readers.manifests.exports import cvat_table
 from afield.data.readers.manifests.header import HEADER_WITHIN, find_table
 from afield.data.readers.manifests.json_records import JSON_START, json_table
-from afield.data.readers.manifests.table import (
-    MAX_BYTES,
-    Manifest,
-    Row,
-    check_size,
-    row_error,
-)
+from afield.data.readers.manifests.table import MAX_BYTES, Manifest, Row, check_size, row_error
 from afield.data.settings import DataSettings
 from afield.files import decode, detect_encoding, is_unicode, read_bytes
 
