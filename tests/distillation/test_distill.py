@@ -15,6 +15,7 @@ from afield.errors import AfieldError
 
 SMALL = {"distill.views": 200, "distill.blocks": 2, "train.batch_size": 16, "optim.fresh_lr": 1e-3}
 SMALL |= {"augment.min_area": 1, "augment.flip": 0, "train.precision": "float32"}
+FROM_SCRATCH = {"model.pretrained": False}  # With the teacher's weights, a student hardly errs.
 
 
 def distill(teacher, images, out, set=None, **options):
@@ -40,7 +41,9 @@ def site(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def student(trained, site, tmp_path_factory):
-    return distill(trained, site / "given", tmp_path_factory.mktemp("student") / "run", steps=30)
+    return distill(
+        trained, site / "given", tmp_path_factory.mktemp("student") / "run", FROM_SCRATCH, steps=30
+    )
 
 
 @pytest.mark.parametrize("sigmoid", [False, True])
@@ -72,7 +75,7 @@ def test_it_predicts_new_images_as_the_teacher_does(trained, student, site):
 def test_the_agreement_is_that_of_predict_on_the_test_images(trained, site, tmp_path):
     noise = np.random.default_rng(0).integers(0, 255, (30, 2, 2, 3), np.uint8)
     test = [*map(Image.fromarray, noise), *sorted((site / "given/bar").iterdir())]
-    run = distill(trained, site / "given", tmp_path / "run", test=test)
+    run = distill(trained, site / "given", tmp_path / "run", FROM_SCRATCH, test=test)
     about, own, taught = run.summary["distilled"], labels(run, test), labels(trained, test)
     assert about["trained_on"] == 40  # The bars are left out.
     assert 0 < about["agreement"] == np.mean(own == taught) < 1
@@ -85,7 +88,9 @@ def test_the_agreement_is_that_of_predict_on_the_test_images(trained, site, tmp_
 def test_a_lost_class_is_named_though_the_overall_agreement_is_high(trained, site, tmp_path):
     test = [*site.glob("other/[bd]o*/*.png")] * 2 + sorted(site.glob("other/bar/*.png"))[:4]
     given = [site / "given/box", site / "given/dot"]
-    run = distill(trained, given, tmp_path / "run", {"distill.sources": 0}, test=test)
+    run = distill(
+        trained, given, tmp_path / "run", FROM_SCRATCH | {"distill.sources": 0}, test=test
+    )
     about = run.summary["distilled"]
     assert about["agreement"] > 0.9
     assert about["classes"]["bar"]["agreement"] == 0
@@ -255,3 +260,14 @@ def test_refusals(trained, shapes, site, tmp_path):
     by_batch = train_tiny(shapes, tmp_path / "mtl", method="mtl", steps=1)
     with pytest.raises(AfieldError, match="other images in its batch"):
         distill(by_batch, site / "given", tmp_path / "run")
+
+
+def test_a_student_of_the_teachers_network_starts_from_its_weights(trained, site, tmp_path):
+    def features(run):
+        return afield.load(run).embed(site / "other")
+
+    whole = {"distill.blocks": None}
+    own = distill(trained, site / "given", tmp_path / "own", whole)
+    np.testing.assert_allclose(features(own), features(trained), atol=1e-5)
+    fresh = distill(trained, site / "given", tmp_path / "new", whole | FROM_SCRATCH)
+    assert not np.allclose(features(fresh), features(trained), atol=0.1)

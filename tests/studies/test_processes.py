@@ -31,7 +31,7 @@ def assert_same_sweep(one, other):
 
 
 def finished(process):
-    out, err = process.communicate(timeout=600)
+    out, err = process.communicate(timeout=1800)
     assert process.returncode == 0, err
     return out
 

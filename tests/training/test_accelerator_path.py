@@ -25,10 +25,10 @@ SGD = {"optim.name": "sgd", "optim.fresh_lr": 0.02, "train.precision": "float32"
 @on_each_device
 def test_the_room_on_the_device_changes_the_decoding_and_not_the_model(device, shapes, tmp_path):
     def train(name, room):
-        square = CatalogueReader.square
+        resized = CatalogueReader.resized
         with (
             patch.object(image_store, "_spare_bytes", lambda _: room),
-            patch.object(CatalogueReader, "square", autospec=True, side_effect=square) as seen,
+            patch.object(CatalogueReader, "resized", autospec=True, side_effect=resized) as seen,
         ):
             settings = UNCHECKED | {"train.exact": True, "train.balance_classes": False}
             run = train_tiny(shapes, tmp_path / name, steps=18, device=device, set=settings)

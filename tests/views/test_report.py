@@ -33,7 +33,7 @@ def test_a_useless_model_is_called_so(cli, trained, shapes, tmp_path):
     for number, path in enumerate((data / "grey").rglob("*.png")):  # All alike, to the eye.
         path.write_bytes((shapes / "grey/box/0.png").read_bytes() + bytes(number))
     result = cli("train", data, "--holdout=grey", "--out", tmp_path / "run", *TINY_FLAGS)
-    for text in (result.out, (tmp_path / "run/report.html").read_text()):
+    for text in (result.err + result.out, (tmp_path / "run/report.html").read_text()):
         assert "no better than always guessing" in text and "collapse onto one class" in text
 
 
@@ -64,7 +64,7 @@ def test_a_report_in_a_browser(browser, trained, shapes, tmp_path):
     assert f"grey, the model gets {trained.holdout_accuracy['grey']:.1%} of 30" in text[:200]
     assert "would get 33.3%" in text[:300]
     adapted = afield.adapt(trained, shapes / "grey", tmp_path, progress=False)
-    assert "30 unlabelled images" in text_in_browser(browser, adapted.path / "report.html")
+    assert "site's 30 images" in text_in_browser(browser, adapted.path / "report.html")
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ def distill(
     images: flags.Images,
     out: Path = option("RUN2", "Output folder for the student's run.", ...),
     test: list[Path] | None = option("IMAGES", "Held-out images. Default: a fifth. Repeatable."),
-    backbone: str | None = option("NAME", "The student's. Default: MobileNetV3-Large."),
+    backbone: str | None = option("NAME", "The student's. Default: DINOv2-small at 70 pixels."),
     image_size: flags.ImageSize = None,
     steps: flags.Steps = None,
     seed: int | None = option("N", "Random seed."),

@@ -69,7 +69,7 @@ def distill(
             teacher's training images are added, if they are still where its run read them.
         test: Images to measure the agreement on. They and their groups are not trained on. By
             default, a fifth of `images`.
-        backbone: The student's. By default MobileNetV3-Large.
+        backbone: The student's. By default DINOv2-small at 70 pixels.
         set: Settings of the sections data, model, train, optim, augment and distill.
         overwrite: Replace the run in `out`.
         options: `method` of `afield.load`.
@@ -87,7 +87,7 @@ def distill(
 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.train.seed)
-        student = create_student(settings, teacher.preprocessing.size)
+        student = create_student(settings, teacher)
         split = Split.read(teacher, images, test, reading, settings.distill, progress)
         views = score_views(teacher, split, student.spec.image_size, settings, runtime)
         module, records = train_student(student, views, split, settings, runtime)

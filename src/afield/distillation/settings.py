@@ -6,15 +6,13 @@ from typing import Any, get_type_hints
 from afield.config.options import Assignments, build_section, is_unset, parse_assignments, setting
 from afield.data.settings import DataSettings
 from afield.errors import AfieldError, unknown_name
-from afield.models.settings import ModelSettings
+from afield.models.settings import DEFAULT_BACKBONE, ModelSettings
 from afield.training.augmentation.settings import AugmentSettings
 from afield.training.settings import OptimSettings, TrainSettings
 
-STUDENT = "mobilenetv3_large_100.ra_in1k"
-
 # The student was chosen with the field suite in view. The rates and strengths were not searched.
 _DEFAULTS = {
-    "model.backbone": STUDENT,
+    "model.backbone": DEFAULT_BACKBONE,
     "model.pool": "token+mean",
     "train.steps": 800,
     "train.batch_size": 16,
@@ -28,10 +26,14 @@ _DEFAULTS = {
     "augment.hue": 0.05,
     "augment.grayscale": 0.0,
 }
-_FOR_THE_DEFAULT_STUDENT = {
-    "model.image_size": 128,
-    "model.freeze_batch_norm": False,
-    "optim.lr": 5e-4,
+# For the students that were measured, by their names less any tag of the weights.
+_BY_BACKBONE: dict[str, dict[str, Any]] = {
+    DEFAULT_BACKBONE: {"model.image_size": 70, "model.tune": "attention", "train.steps": 400},
+    "mobilenetv3_large_100": {
+        "model.image_size": 128,
+        "model.freeze_batch_norm": False,
+        "optim.lr": 5e-4,
+    },
 }
 # Of these sections, only these settings apply.
 _SOME_OF = {
@@ -71,8 +73,8 @@ class Settings:
 def resolve(set: Assignments, flags: dict[str, Any]) -> Settings:
     """The defaults, then `set`, then the flags that are not None."""
     given = parse_assignments(set) | {key: x for key, x in flags.items() if x is not None}
-    is_default = given.get("model.backbone", STUDENT) in (STUDENT, STUDENT.partition(".")[0])
-    values = _DEFAULTS | (_FOR_THE_DEFAULT_STUDENT if is_default else {}) | given
+    backbone = str(given.get("model.backbone", DEFAULT_BACKBONE)).partition(".")[0]
+    values = _DEFAULTS | _BY_BACKBONE.get(backbone, {}) | given
     if not is_unset(given.get("model.image_size")):
         values["model.keep_aspect"] = False
     kinds = get_type_hints(Settings)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from afield.config.sizes import ImageSize, width_height
+from afield.config.sizes import width_height
 from afield.data.images.preprocess import Preprocessing
 from afield.data.loading.reader import CatalogueReader
 from afield.data.loading.threads import chunks
@@ -18,7 +18,9 @@ from afield.distillation.split import Split
 from afield.distillation.views import Views
 from afield.errors import AfieldError
 from afield.heads import Head, ridge_solver
+from afield.inference.backends.torch import Classifier
 from afield.inference.extract import extract, scoring_order, to_input
+from afield.inference.predictor import Predictor
 from afield.inference.scoring import Loader
 from afield.methods.contract import Batch, Method, Task, Update
 from afield.models.backbone import Backbone, set_precision
@@ -118,10 +120,10 @@ class _ViewTrainer(Trainer):
         method.probe(np.concatenate(found), rows)
 
 
-def create_student(settings: Settings, teacher_size: ImageSize) -> Backbone:
+def create_student(settings: Settings, teacher: Predictor) -> Backbone:
     """The pretrained backbone, cut to `distill.blocks`. An oblong teacher gives it its shape."""
     backbone = create_backbone(settings.model)
-    side, (width, height) = backbone.spec.image_size, width_height(teacher_size)
+    side, (width, height) = backbone.spec.image_size, width_height(teacher.preprocessing.size)
     if settings.model.keep_aspect and width != height and isinstance(side, int):
         size = with_aspect(side, width / height, backbone.patch_size)
         backbone = create_backbone(replace(settings.model, image_size=size))
@@ -132,7 +134,20 @@ def create_student(settings: Settings, teacher_size: ImageSize) -> Backbone:
         backbone.network.blocks = backbone.network.blocks[:blocks]
         arguments = spec.architecture.arguments | {"depth": blocks}
         backbone.spec = replace(spec, architecture=replace(spec.architecture, arguments=arguments))
+    if isinstance(teacher, Classifier) and settings.model.pretrained and not settings.model.weights:
+        _inherit_weights(backbone, teacher.module.backbone)
     return backbone
+
+
+def _inherit_weights(student: Backbone, teacher: Backbone) -> None:
+    """Start from what the teacher has learnt, if it is the same network."""
+    if student.spec.name != teacher.spec.name:
+        return
+    own, tuned = student.state_dict(), teacher.state_dict()
+    # The position embeddings of another input size stay the pretrained ones.
+    fitting = {name: x for name, x in tuned.items() if name in own and x.shape == own[name].shape}
+    student.load_state_dict(fitting, strict=False)
+    student.spec = replace(student.spec, pretraining=teacher.spec.pretraining)
 
 
 def train_student(
