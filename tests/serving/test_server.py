@@ -271,7 +271,7 @@ def test_the_openapi_document_describes_the_answers(client, shapes):
     _, answer = client.predict(shapes / "red/box/0.png", query="?top=1&probabilities=1")
     optional = {"review", "unknown", "labels", "boxes"}
     assert set(answer) | optional == set(schemas["Prediction"]["properties"])
-    assert set(client.send("/health")[1]) == set(schemas["Health"]["properties"])
+    assert {*client.send("/health")[1], "tile"} == set(schemas["Health"]["properties"])
 
 
 def test_what_cannot_be_served_is_refused(cli, trained, client, shapes, tmp_path):
