@@ -105,6 +105,25 @@ def test_a_stated_class_prior_rescues_a_collapsed_model(prior):
     )
 
 
+def test_a_class_that_is_stated_to_be_rare_keeps_its_recall():
+    world, prior, falls = World(), np.array([12, 12, 12, 12, 1]) / 49, []
+    for _ in range(50):
+        noise = 2 * world.rng.normal(size=(4100, 48))  # So that the classes overlap.
+        head = refit_to_prior(world.source, world.draw(100, prior, noise[:100])[0], prior)
+        before, after = (world.recalls(each, noise[100:])[4] for each in (world.head, head))
+        falls.append(before - after)
+    assert np.mean(falls) <= 0 and max(falls) < 0.1
+
+
+@pytest.mark.parametrize(("stated", "most"), [(0, 0.02), (0.02, 0.52)])
+def test_a_class_that_took_the_site_gives_it_up_if_stated_rare_or_absent(stated, most):
+    world, prior = World(), np.array([stated, *[(1 - stated) / 4] * 4])
+    features = world.draw(300, prior, world.collapsing_shift())[0]
+    head = refit_to_prior(world.source, features, prior)
+    before, after = (np.mean(each(features).argmax(axis=1) == 0) for each in (world.head, head))
+    assert before > 0.8 and after < most
+
+
 @pytest.mark.parametrize("labelled", [[0, 1, 2, 3, 4], [0, 1, 2]])
 def test_one_label_a_class_is_enough_and_classes_without_any_are_kept(labelled):
     world = World()

@@ -8,6 +8,12 @@ stated. The constants were chosen on one direction of the field suite: see docs/
 
 import numpy as np
 
+from afield.adaptation.rare_classes import (
+    interpolate,
+    protect_rare_classes,
+    rarity_of,
+    with_at_least,
+)
 from afield.adaptation.source import Source
 from afield.heads import Head, ridge_solver, sigmoid_refit
 from afield.targets import Target
@@ -20,17 +26,12 @@ _UNLABELLED_WEIGHT = 20  # All unlabelled images together weigh as this many lab
 _SHARPNESS = 3  # The standard deviation of the logits that give pseudo-labels.
 _ROUNDS = 3
 _CONTRACTION = 0.7  # Classes lie closer together at a new site than at the sources.
-# A class is rare below the first of these fractions of an even share, and not above the second.
-_RARE = (0.4, 0.6)
-# The labels at which a rare class's weights have moved half way, and at which it may lose half of
-# the images that the old head gave it.
-_LABELS_TO_MOVE, _LABELS_TO_SHRINK = 2.0, 10.0
-_FALSE_ALARMS = 15  # So many count as one label of the class, and twice as many as four.
 # The old head speaks for the old classes alone. So a new one's logit is raised by this many
 # standard deviations while it has up to this many labels, and by less and less after that.
 _HEAD_START, _LABELS_OF_HEAD_START = 0.35, 5
 _MULTI_LABEL_PENALTY = 0.1  # Chosen on the MIML scenes, with 25 and 100 labels.
 _STATED_PRIOR_LABELS = 3  # A stated class prior weighs as this many labels a class.
+_MOST_KEPT = 0.5  # Of the site, by a class that is stated to be rare.
 
 
 def refit_labelled(
@@ -90,19 +91,27 @@ def refit_labelled(
         start *= 1 + source.added[labels].all()  # Stand-ins vary less than images, and fit better.
         head = head.shifted(added * start * _spread(head(site)))
     head = _as_confident_as(source.head, head, site)
-    return _protect_rare_classes(source.head, head, site, labels, frequencies, added)
+    return protect_rare_classes(source.head, head, site, labels, frequencies, added)
 
 
 def refit_to_prior(source: Source, features: np.ndarray, class_prior: np.ndarray) -> Head:
-    """The head for unlabelled images whose classes have these fractions. It favours no class."""
-    head, weight = _like_one_hot(source.head, features), _UNLABELLED_WEIGHT / len(features)
-    penalty = _penalty(features, len(class_prior))
-    solve = ridge_solver(head, features, np.full(len(features), weight), penalty)
+    """The head for unlabelled images whose classes have these fractions. It favours no class.
+
+    A rare class keeps its weights, and as many images as it had: nothing here tells its false
+    alarms from its own. A class that is stated to be absent keeps nothing.
+    """
+    head = old = _like_one_hot(source.head, features)
+    weights = np.full(len(features), _UNLABELLED_WEIGHT / len(features))
+    solve = ridge_solver(old, features, weights, _penalty(features, len(class_prior)))
     for _ in range(_ROUNDS):
         head = solve(_pseudo_labels(head(features), class_prior))
+    rarity = rarity_of(class_prior) * (class_prior > 0)
+    head = interpolate(_like_one_hot(head, features), old, rarity)
     head = head.scaled(_SHARPNESS / _spread(head(features)))
     logs = np.log(np.where(class_prior > 0, class_prior, 1))
     head = head.shifted(_offsets(head(features), class_prior) - logs)
+    had = np.bincount(Target().predict(source.head(features)), minlength=len(logs)) / len(features)
+    head = with_at_least(head, features, np.minimum(had, _MOST_KEPT), rarity)
     return _as_confident_as(source.head, head, features)
 
 
@@ -123,50 +132,6 @@ def recentre(source: Source, features: np.ndarray) -> Head:
     system = np.vstack([corners.T, np.ones(len(corners))])
     fractions = nnls(system, np.eye(len(system))[-1], maxiter=30 * len(system))[0]
     return source.head.shifted(fractions @ corners / fractions.sum())
-
-
-def _protect_rare_classes(
-    old: Head,
-    new: Head,
-    site: np.ndarray,
-    labels: np.ndarray,
-    frequencies: np.ndarray,
-    added: np.ndarray,
-) -> Head:
-    """Keep a rare class near where it was, until it has enough labels to say where it belongs.
-
-    A few labels show little of a class's variety, so a head fitted to them misses the rest of it.
-    The labelled images come first in `site`. An `added` class has no place to be kept at.
-    """
-    classes, before = len(old.bias), Target().predict(old(site))
-    after = Target().predict(new(site))
-    predicted = np.bincount(after, minlength=classes) / len(site)
-    rarity = np.interp(classes * np.minimum(frequencies, predicted), _RARE, (1, 0)) * ~added
-    # False alarms count too, or a class that the site lacks would never give up its images.
-    false_alarms = before[: len(labels)][before[: len(labels)] != labels]
-    evidence = np.bincount(labels, minlength=classes).astype(float)
-    evidence += (np.bincount(false_alarms, minlength=classes) / _FALSE_ALARMS) ** 2
-
-    kept = rarity * _LABELS_TO_MOVE / (_LABELS_TO_MOVE + evidence)
-    if added.any():  # An old row would take back an added class, with no label to gain by it.
-        kept *= np.isin(np.arange(classes), labels)
-    if classes == 2:  # The two rows are one boundary.
-        kept = np.full(2, kept.max())
-    weight, bias = old.weight - old.weight.mean(axis=0), old.bias - old.bias.mean()
-    new = Head(
-        new.weight + kept[:, None] * (weight - new.weight), new.bias + kept * (bias - new.bias)
-    )
-
-    # What an added class has taken was never rightly an old one's.
-    least = np.bincount(before[~added[after]], minlength=classes) / len(site)
-    least *= _LABELS_TO_SHRINK / (_LABELS_TO_SHRINK + evidence)
-    logits, offsets = new(site), np.zeros(classes)
-    second, best = np.sort(logits)[:, -2:].T
-    for label in np.flatnonzero(rarity * least):
-        own = logits[:, label]
-        deficits = np.where(own == best, second, best) - own
-        offsets[label] = max(np.quantile(deficits, least[label]), 0)
-    return new.shifted(rarity * offsets)
 
 
 def _penalty(features: np.ndarray, classes: int) -> float:
