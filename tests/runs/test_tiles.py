@@ -113,6 +113,16 @@ def test_the_default_tries_tiles_and_the_same_command_reads_the_run(plates, cli,
     assert cli(*command, "--json").json["model_id"] == summary["model_id"]
 
 
+def test_a_sweep_keeps_whole_images_so_that_its_rows_compare(plates, cli, tmp_path):
+    (tmp_path / "plan.toml").write_text(
+        f'data = "{plates}"\nholdout = "new"\n[compare]\nmethod = ["erm", "sd"]\n'
+        '[settings]\nbackbone = "vit_micro"\nimage_size = 16\nsteps = 0\n'
+    )
+    assert cli("sweep", tmp_path / "plan.toml", "--out", tmp_path / "sweep").code == 0
+    summaries = (tmp_path / "sweep").glob("runs/*/summary.json")
+    assert [json.loads(each.read_text())["tile"] for each in summaries] == [None, None]
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [

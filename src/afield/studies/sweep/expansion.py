@@ -110,9 +110,12 @@ class RunNames:
 
 
 def shared_settings(plan: Plan, dataset: str) -> dict[str, Any]:
-    """The settings of every run. Held-out accuracy is tracked by default, for model selection."""
-    tracked = {"train.track_holdout": plan.header.protocol == "holdout"}
-    return merge_layers(tracked, plan.settings, plan.per_data.get(dataset, {}))
+    """The settings of every run. Held-out accuracy is tracked by default, for model selection.
+
+    No run switches to tiles by itself: only ERM could, and its row would no longer compare.
+    """
+    defaults = {"train.track_holdout": plan.header.protocol == "holdout", "tiles.budget": 0}
+    return merge_layers(defaults, plan.settings, plan.per_data.get(dataset, {}))
 
 
 def expand(
