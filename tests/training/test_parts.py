@@ -8,14 +8,24 @@ from torch.testing import assert_close
 from afield.data.loading.sampling import Sampler
 from afield.heads import logistic_head
 from afield.metrics.intervals import binomial_interval
+from afield.models.create import create_backbone
+from afield.models.settings import ModelSettings
 from afield.training.averaging import RunningMean
 from afield.training.batch_norm import estimate_batch_norm
 from afield.training.head import even_sample
-from afield.training.optimizers import rate_factor
+from afield.training.optimizers import default_rate, rate_factor
 from afield.training.schedule import Schedule
 from afield.training.selection import BestCheckpoint, Validation
 from afield.training.settings import AverageSettings, OptimSettings, TrainSettings
 from afield.training.swad import Swad
+
+
+@pytest.mark.parametrize(("size", "rate"), [(0.005, 1e-5), (0.02, 4e-5), (0.25, 1e-4)])
+def test_the_default_rate_follows_the_weights_up_to_a_cap(size, rate):
+    network = nn.Conv2d(3, 4, 3)
+    nn.init.constant_(network.weight, size)
+    settings = ModelSettings(image_size=8, mean=(0.5,), std=(0.5,))
+    assert default_rate(create_backbone(settings, module=network)) == rate
 
 
 def test_running_means():

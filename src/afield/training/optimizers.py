@@ -17,21 +17,23 @@ from afield.models.backbone import Backbone
 from afield.runtime.distributed import Distributed
 from afield.training.settings import OptimSettings
 
-_RELATIVE_RATE, _RATE_FROM_SCRATCH = 2e-3, 5e-5
+_RELATIVE_RATE, _MOST_RATE, _RATE_FROM_SCRATCH = 2e-3, 1e-4, 5e-5
 
 
 def default_rate(backbone: Backbone) -> float:
     """A learning rate in proportion to the pretrained weights that train, to one digit.
 
-    Adam moves each weight by about the rate, and pretrained weights differ tenfold in size: 4e-5
-    fine-tunes DINOv2, and hardly changes a ResNet.
+    Adam moves each weight by about the rate, and pretrained weights differ tenfold in size. The cap
+    is for CNNs: with all layers training and batch norm frozen, a ResNet at 5e-4 hardly learns.
     """
     sizes = [
         each.detach().square().mean().sqrt().item()
         for name, each in backbone.network.named_parameters()
         if each.requires_grad and each.squeeze().ndim > 1 and name not in backbone.fresh
     ]
-    return float(f"{_RELATIVE_RATE * median(sizes):.0e}") if any(sizes) else _RATE_FROM_SCRATCH
+    if not any(sizes):
+        return _RATE_FROM_SCRATCH
+    return min(float(f"{_RELATIVE_RATE * median(sizes):.0e}"), _MOST_RATE)
 
 
 def rate_factor(settings: OptimSettings, step: int, steps: int) -> float:

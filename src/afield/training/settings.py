@@ -64,7 +64,7 @@ class OptimSettings:
     name: Literal["adamw", "adam", "sgd"] = setting("adamw", "adam and sgd couple the decay")
     lr: float | None = setting(
         None,
-        "Learning rate; unset, 0.002 of the typical size of the pretrained weights",
+        "Learning rate; unset, 0.002 of the pretrained weights' typical size, up to 1e-4",
         at_least=0,
     )
     fresh_lr: float | None = setting(
