@@ -1,9 +1,15 @@
+import shutil
+from contextlib import suppress
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from PIL import Image
 from support import SHAPES, weights_of
 
 import afield
+from afield.adaptation.tuning import try_tuning
+from afield.errors import AfieldError
 
 
 @pytest.fixture(scope="module")
@@ -35,3 +41,17 @@ def test_tuning_that_gains_nothing_is_dropped(trained, shapes, tmp_path):
     red = shapes / "red"
     run = afield.adapt(trained, red, tmp_path, labels=red, tune=True, progress=False)
     assert run.summary["adapted"]["tuning"]["gain"] <= 0 and not backbone_moved(trained, run)
+
+
+@pytest.mark.parametrize(("count", "tried"), [(19, False), (20, True)])
+def test_tuning_is_tried_from_twenty_labels_a_class(trained, tints, tmp_path, count, tried):
+    for name in SHAPES:
+        (tmp_path / "site" / name).mkdir(parents=True)
+        for number in range(count):
+            shutil.copy(tints / name / f"{number}.png", tmp_path / "site" / name)
+    with (
+        patch("afield.adaptation.adapt.try_tuning", wraps=try_tuning) as spy,
+        suppress(AfieldError),
+    ):
+        afield.adapt(trained, tints, tmp_path / "run", labels=tmp_path / "site", progress=False)
+    assert spy.called == tried

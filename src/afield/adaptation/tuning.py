@@ -16,14 +16,14 @@ from afield.metrics.folds import deal_folds
 from afield.storage.run_folder import MODEL_NAME
 from afield.targets import Target
 
-# Labels in all and of each class. benchmarks/site_tuning.py measures from where tuning wins.
-_LEAST_LABELS, _LEAST_PER_CLASS = 100, 10
+# Labels a class, on average and at least. benchmarks/site_tuning.py shows from where tuning wins.
+_MEAN_PER_CLASS, _LEAST_PER_CLASS = 20, 10
 _GOOD_ENOUGH = 0.95
 _PARTS = 4
 
 
 def should_tune(model: Predictor, counts: np.ndarray, head_alone: Update) -> bool:
-    is_enough = counts.sum() >= _LEAST_LABELS and counts.min() >= _LEAST_PER_CLASS
+    is_enough = counts.mean() >= _MEAN_PER_CLASS and counts.min() >= _LEAST_PER_CLASS
     can_tune = model.file_name == MODEL_NAME and not model.metadata.is_detector
     can_tune &= model.metadata.pooling is None
     return is_enough and can_tune and head_alone.after.value < _GOOD_ENOUGH

@@ -26,7 +26,7 @@ from afield.training.optimizers import default_rate
 from afield.training.settings import AverageSettings, HeadSettings, OptimSettings, TrainSettings
 
 _BATCH, _EPOCHS, _LEAST_STEPS, _MOST_STEPS = 8, 8, 40, 300
-_CACHE_GB = 1
+_DROP_PATCHES, _CACHE_GB = 0.5, 1
 # The site is the target, so its colours are kept; and nothing says that its images may be mirrored.
 _AUGMENT = AugmentSettings(min_area=0.7, flip=0, jitter=0.2, hue=0, grayscale=0)
 
@@ -39,8 +39,11 @@ class _SiteTuning(Method):
         self.model, self.temperature = model, temperature
 
     def train(self, mode: bool = True) -> Self:
-        """A few images must not replace the batch statistics."""
-        return super().train(False)
+        """Only patch dropout follows the mode: a few images must not replace batch statistics."""
+        super().train(False)
+        if (dropout := getattr(self.backbone.network, "patch_drop", None)) is not None:
+            dropout.train(mode)
+        return self
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images) / self.temperature
@@ -59,6 +62,7 @@ def tune_backbone(model: Predictor, images: ImageSet, progress: bool) -> Predict
     backbone = module.backbone
     for parameter in attention_and_norms(backbone.network) or backbone.parameters():
         parameter.requires_grad_()
+    backbone.drop_patches(_DROP_PATCHES)
     steps = int(np.clip(_EPOCHS * len(images) // _BATCH, _LEAST_STEPS, _MOST_STEPS))
     settings = TrainerSettings(
         TrainSettings(steps=steps, batch_size=_BATCH, balance_classes=True),
@@ -79,4 +83,4 @@ def tune_backbone(model: Predictor, images: ImageSet, progress: bool) -> Predict
             Callbacks()
         )
     backbone.autocast_dtype = None
-    return Classifier(module, model.metadata, str(model.device))
+    return Classifier(module.eval(), model.metadata, str(model.device))
