@@ -98,7 +98,7 @@ class _ViewTrainer(Trainer):
 
     pixels: np.ndarray
 
-    def _batches(self, steps: range) -> Iterator[Batch]:
+    def batches(self, steps: range) -> Iterator[Batch]:
         spec, device = self.method.backbone.spec, self.loader.runtime.device
         for step in steps:
             (rows,) = self.sampler.draw(step).values()
@@ -107,9 +107,9 @@ class _ViewTrainer(Trainer):
             rng = stream(self.sampler.seed, "method", step)
             yield Batch(images, ids, torch.zeros_like(ids), (len(rows),), step, rng, (0,), ids)
 
-    def _start(self) -> None:
+    def initialize(self) -> None:
         method: Any = self.method
-        estimate_batch_norm(method, self._batches(range(_BATCH_NORM_BATCHES)))
+        estimate_batch_norm(method, self.batches(range(_BATCH_NORM_BATCHES)))
         rows = stream(self.sampler.seed, "probe").permutation(len(self.pixels))[:_MOST_PROBED]
         batches = ((None, [*self.pixels[x]]) for x in chunks(rows, scoring_order(method, 0)[1]))
         found = []

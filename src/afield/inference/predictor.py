@@ -30,7 +30,7 @@ from afield.inference.tiled import (
     Advance,
     TiledImage,
     TileOutputs,
-    score_tiles,
+    score_pooled,
     tile_progress,
     total_tiles,
 )
@@ -224,7 +224,7 @@ class Predictor(ABC):
         A tiled model takes pixels from `preprocessing` for an image of one tile.
         """
         if any(isinstance(each, TiledImage) for each in pixels):
-            for outcome in self._in_tiles((each, None) for each in pixels):
+            for outcome in score_pooled(self, ((each, None) for each in pixels)):
                 if isinstance(outcome, UnreadableImageError):
                     raise outcome
                 yield Output(None, *outcome[:3])
@@ -307,7 +307,7 @@ class Predictor(ABC):
             batches = chunks(items, threads or 1)
             decoded = map_batches(or_error(decode), batches, threads, self._batches_ahead)
             how.pop("features", None)  # The pooling needs them.
-            return self._in_tiles((each for _, batch in decoded for each in batch), **how)
+            return score_pooled(self, (each for _, batch in decoded for each in batch), **how)
         if not self.depends_on_batch:
             return self._in_batches(decode, items, self.scoring_order(0)[1], **how)
         listed = list(items)
@@ -329,16 +329,6 @@ class Predictor(ABC):
         for tags, logits, features in self.extract((split(x) for _, x in decoded), **how):
             rows = zip(logits, features, strict=True)
             yield from ((*next(rows), None, x[0]) if isinstance(x, tuple) else x for x in tags)
-
-    def _in_tiles(
-        self, decoded: Iterable[Any], **how: Any
-    ) -> Iterator[Scored | UnreadableImageError]:
-        pooling = self.metadata.pooling
-        assert pooling is not None
-        images: Iterable[Any] = (x[::-1] if isinstance(x, tuple) else (None, x) for x in decoded)
-        value: Any
-        for value, tiles in score_tiles(self, images, **how):
-            yield (*tiles.pooled(pooling), value) if isinstance(tiles, TileOutputs) else tiles
 
     def _with_frames(self, listed: Iterable[Listed]) -> Iterator[Listed]:
         """With each video replaced by its frames, and by an error where it is damaged."""

@@ -24,7 +24,7 @@ from afield.progress import Progress
 from afield.targets import Target
 
 if TYPE_CHECKING:
-    from afield.inference.predictor import Predictor
+    from afield.inference.predictor import Predictor, Scored
 
 Tag = TypeVar("Tag")
 Advance = Callable[[int], None]
@@ -158,6 +158,18 @@ def score_tiles(
         else:
             parts.append((np.array(about[0]), logits, features))
             advance(about[1])
+
+
+def score_pooled(
+    model: "Predictor", decoded: Iterable[Any], **how: Any
+) -> Iterator["Scored | UnreadableImageError"]:
+    """`Predictor.map`'s outcomes, for errors and for pairs of a `TiledImage` and a value."""
+    pooling = model.metadata.pooling
+    assert pooling is not None
+    images: Iterable[Any] = (x[::-1] if isinstance(x, tuple) else (None, x) for x in decoded)
+    value: Any
+    for value, tiles in score_tiles(model, images, **how):
+        yield (*tiles.pooled(pooling), value) if isinstance(tiles, TileOutputs) else tiles
 
 
 class _End(NamedTuple):

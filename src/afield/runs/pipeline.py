@@ -2,19 +2,22 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from afield.errors import AfieldError, listing
 from afield.inference.backends.torch import Classifier
 from afield.inference.model_file import load_model, save_model
 from afield.inference.scoring import predict_split
-from afield.metrics.predictions import accuracy
+from afield.metrics.predictions import Predictions, accuracy
 from afield.runs.choose import choose
 from afield.runs.detector import fit_detector, prepare_detector
 from afield.runs.effects import describe_tuning, lower_rate_advice
 from afield.runs.findings import embed
-from afield.runs.fit import Fitted, Records, fit, track
+from afield.runs.fit import Fitted, Records, fit
 from afield.runs.inputs import RunInputs, choose_domains, good_class
 from afield.runs.prepare import Prepared, PreparedData, prepare, start_runtime
 from afield.runs.provenance import input_digests
@@ -124,25 +127,25 @@ def finish(
 def evaluate(prepared: PreparedData, model: Classifier) -> Scores:
     """Score the held-out domains."""
     loader, split, screening = prepared.loader, prepared.split, prepared.screening
-    title = "Scoring the held-out images"
-    if tiled := model.metadata.pooling is not None:
-        found = predict_tiled(prepared, model, split.test, title)
-        found = {name: replace(x, features=embed(x.features)) for name, x in found.items()}
-    else:
-        found = predict_split(model.module, loader, split.test, title, features=embed)
-    unscored = unscored_images(split.test, found)
-    holdout = {name: each.under(model.target) for name, each in found.items()}
+
+    def score(parts: Mapping[str, np.ndarray], title: str) -> dict[str, Predictions]:
+        if model.metadata.pooling is None:
+            found = predict_split(model.module, loader, parts, title, features=embed)
+        else:
+            found = predict_tiled(prepared, model, parts, title)
+            found = {name: replace(x, features=embed(x.features)) for name, x in found.items()}
+        return {name: each.under(model.target) for name, each in found.items()}
+
+    holdout = score(split.test, "Scoring the held-out images")
+    unscored = unscored_images(split.test, holdout)
     reserved = split.reserved if prepared.settings.train.track_holdout else {}
-    if tiled:
-        tracked = predict_tiled(prepared, model, reserved, "Tracking the held-out images")
-        reserved_accuracy = {name: accuracy(x.under(model.target)) for name, x in tracked.items()}
-    else:
-        reserved_accuracy = track(prepared, model.module, reserved)
+    tracked = score(reserved, "Tracking the held-out images")
+    reserved_accuracy = {name: accuracy(each) for name, each in tracked.items()}
     unreadable = {screening.listed.name(index) for index in screening.unreadable}
     unreadable.update(*loader.runtime.distributed.gather(loader.reader.unreadable))
     if unreadable:  # A resumed run remembers images that were away only for a while.
         name = loader.reader.catalogue.name
-        unreadable -= {name(int(index)) for each in found.values() for index in each.indices}
+        unreadable -= {name(int(index)) for each in holdout.values() for index in each.indices}
     return Scores(holdout, reserved_accuracy, unreadable, unscored)
 
 

@@ -122,8 +122,24 @@ def with_model(data: PreparedData, backbone: Backbone, stylization: str) -> Prep
     )
 
 
+def rebuilt(
+    data: PreparedData, values: dict[str, Any], module: nn.Module | None = None
+) -> tuple[PreparedData, Backbone, str]:
+    """The same split, with the reader, backbone and stylization of other settings."""
+    settings, old = data.settings.with_values(values), data.loader.reader
+    backbone, stylization = build_backbone(settings, module)
+    how = data.metadata.preprocessing(backbone.spec.image_size)
+    reader = CatalogueReader(old.catalogue, how, old.max_unreadable, settings.data.cache_gb)
+    loader = replace(data.loader, reader=reader)
+    return replace(data, settings=settings, loader=loader), backbone, stylization
+
+
+def allows_tiles(settings: Settings) -> bool:
+    return settings.method_name == "erm" and settings.style.name == "none"
+
+
 def _for_tiles(settings: Settings) -> Settings:
-    if settings.method_name != "erm" or settings.style.name != "none":
+    if not allows_tiles(settings):
         raise AfieldError(
             "--tile fits a head on a frozen backbone, so it takes no --method or --stylize. "
             "Leave one or the other out."
@@ -148,26 +164,15 @@ def _oblong(data: PreparedData, backbone: Backbone) -> tuple[PreparedData, Backb
         if aspect > 1
         else f"{1 / aspect:.1f} times as high as wide"
     )
-    settings = settings.with_values({"model.image_size": size})
     try:
-        backbone, stylization = build_backbone(settings)
+        oblong = rebuilt(data, {"model.image_size": size})
     except AfieldError as error:
         log.warning(f"The images are {shape}, and are squeezed into a square: {error}")
         return None
     data.loader.runtime.progress.say(
         f"The images are {shape}, so the input is {size} pixels. --image-size {side} is a square."
     )
-    reader = CatalogueReader(
-        reader.catalogue,
-        data.metadata.preprocessing(size),
-        reader.max_unreadable,
-        settings.data.cache_gb,
-    )
-    return (
-        replace(data, settings=settings, loader=replace(data.loader, reader=reader)),
-        backbone,
-        stylization,
-    )
+    return oblong
 
 
 def prepare_data(

@@ -10,12 +10,11 @@ import numpy as np
 from afield.config.sizes import area, width_height
 from afield.data.images.raster import stated_geometry
 from afield.data.images.read import UnreadableImageError
-from afield.data.loading.reader import CatalogueReader
 from afield.inference.scoring import predict_split
 from afield.metrics.predictions import Predictions
 from afield.runs.choose import Choice
 from afield.runs.inputs import RunInputs
-from afield.runs.prepare import FOR_TILES, Prepared, build_backbone, with_model
+from afield.runs.prepare import FOR_TILES, Prepared, allows_tiles, rebuilt, with_model
 from afield.runs.settings import Settings
 from afield.runs.tiled import (
     LEAST_PER_CLASS,
@@ -80,7 +79,7 @@ def try_tiles(
         )
 
     values = FOR_TILES | {"tiles.size": tile, "model.image_size": requested.model.image_size}
-    tiled = _with_values(run, inputs, values)
+    tiled = with_model(*rebuilt(run, values, inputs.module))
     run.loader.runtime.progress.say(f"{start}, so tiles of {tile} are tried.")
     read, bags = read_bags(inputs, tiled, frozen_model(tiled), indices, "Trying tiles")
     found = Predictions(read, bags.labels, fit_head(tiled, bags).logits, np.zeros((len(read), 0)))
@@ -116,7 +115,7 @@ def _tile_sizes(side: int, longest: int) -> list[int]:
 
 def _what_rules_out_tiles(run: Prepared) -> str | None:
     settings = run.settings
-    if settings.method_name != "erm" or settings.style.name != "none":
+    if not allows_tiles(settings):
         return "they take no --method or --stylize"
     if run.schedule.steps and settings.given & {"train.steps", "train.epochs"}:
         return "--steps asks for fine-tuning, which they do not have"
@@ -151,12 +150,3 @@ def _balanced_hits(found: Predictions) -> np.ndarray:
         known, len(labels) / np.count_nonzero(counts) / counts.clip(1)[sides * known], 0
     )
     return (hits * weights).sum(axis=1)
-
-
-def _with_values(run: Prepared, inputs: RunInputs, values: dict) -> Prepared:
-    """The same split, with a model for other settings."""
-    settings, old = run.settings.with_values(values), run.loader.reader
-    backbone, stylization = build_backbone(settings, inputs.module)
-    how = run.metadata.preprocessing(backbone.spec.image_size)
-    loader = replace(run.loader, reader=CatalogueReader(old.catalogue, how, old.max_unreadable))
-    return with_model(replace(run, settings=settings, loader=loader), backbone, stylization)

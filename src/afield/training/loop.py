@@ -59,7 +59,7 @@ class Trainer:
     """Trains `method` on `training` and chooses on `validation`, both images by source domain.
 
     It is never told of a held-out domain. Every draw derives from the seed and the step's number,
-    so a checkpoint needs no generator's state.
+    so a checkpoint needs no generator's state. A subclass may replace `batches` and `initialize`.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class Trainer:
         steps = self.schedule.steps
         remaining = range(self.done, 0 if self.selection.ends_run else steps)
         with self.progress.task("Training", steps, self.done) as advance:
-            for batch in self._batches(remaining):
+            for batch in self.batches(remaining):
                 self._step(batch)
                 self.progress.detail = self.history.describe()
                 advance(1)
@@ -141,15 +141,19 @@ class Trainer:
             self.progress.say(f"Resuming at step {self.done} of {self.schedule.steps}.")
             return
         warn_of_unreached(self.method, self.schedule.steps)
+        self.initialize()
+        self._save()
+
+    def initialize(self) -> None:
+        """Set the weights that the first step starts from."""
         if self.settings.head.fit and not has_linear_head(self.method):
             self.progress.say("The method's head is no linear layer with a bias: it is not fitted.")
         if self.fits_head:
             self._fit_head()
             if self.schedule.steps:
                 self.probe_accuracy = self._validate(cached=True).accuracy
-        self._save()
 
-    def _batches(self, steps: range) -> Iterator[Batch]:
+    def batches(self, steps: range) -> Iterator[Batch]:
         spec = self.method.backbone.spec
         return training_batches(self.loader, spec, self.sampler, steps, self.settings.augment)
 
@@ -196,7 +200,7 @@ class Trainer:
         self.method.load_state_dict(weights, strict=False)
         if validation is None:  # An average that has neither batch statistics nor a score yet.
             count = min(self.settings.average.batch_norm_batches, self.schedule.steps)
-            batches = self._batches(range(count))
+            batches = self.batches(range(count))
             torch.manual_seed(
                 derive_seed(self.settings.train.seed, "batch norm", self.distributed.rank)
             )
