@@ -1,6 +1,4 @@
 import shutil
-from contextlib import suppress
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,8 +6,6 @@ from PIL import Image
 from support import SHAPES, weights_of
 
 import afield
-from afield.adaptation.tuning import try_tuning
-from afield.errors import AfieldError
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +45,6 @@ def test_tuning_is_tried_from_twenty_labels_a_class(trained, tints, tmp_path, co
         (tmp_path / "site" / name).mkdir(parents=True)
         for number in range(count):
             shutil.copy(tints / name / f"{number}.png", tmp_path / "site" / name)
-    with (
-        patch("afield.adaptation.adapt.try_tuning", wraps=try_tuning) as spy,
-        suppress(AfieldError),
-    ):
-        afield.adapt(trained, tints, tmp_path / "run", labels=tmp_path / "site", progress=False)
-    assert spy.called == tried
+    labels = tmp_path / "site"
+    run = afield.adapt(trained, tints, tmp_path / "run", labels=labels, progress=False)
+    assert (run.summary["adapted"]["tuning"] is not None) == tried

@@ -30,8 +30,7 @@ def protect_rare_classes(
     """
     classes, before = len(old.bias), Target().predict(old(site))
     after = Target().predict(new(site))
-    predicted = np.bincount(after, minlength=classes) / len(site)
-    rarity = rarity_of(np.minimum(frequencies, predicted)) * ~added
+    rarity = rarity_of(np.minimum(frequencies, predicted_fractions(new(site)))) * ~added
     # False alarms count too, or a class that the site lacks would never give up its images.
     false_alarms = before[: len(labels)][before[: len(labels)] != labels]
     evidence = np.bincount(labels, minlength=classes).astype(float)
@@ -44,6 +43,11 @@ def protect_rare_classes(
     least = np.bincount(before[~added[after]], minlength=classes) / len(site)
     least *= _LABELS_TO_SHRINK / (_LABELS_TO_SHRINK + evidence)
     return with_at_least(interpolate(new, old, kept), site, least, rarity)
+
+
+def predicted_fractions(logits: np.ndarray) -> np.ndarray:
+    """For each class, the fraction of the images that are predicted as it."""
+    return np.bincount(Target().predict(logits), minlength=logits.shape[1]) / len(logits)
 
 
 def rarity_of(fractions: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from afield.adaptation.rare_classes import (
     interpolate,
+    predicted_fractions,
     protect_rare_classes,
     rarity_of,
     with_at_least,
@@ -71,8 +72,7 @@ def refit_labelled(
     head = ridge_solver(prior, points, balance, penalty)(targets)
     if added.any() and len(unlabelled):
         # A new class's labels were sought out, so their number says little of how common it is.
-        shares = np.bincount(Target().predict(head(site)), minlength=classes) / len(site)
-        frequencies[added] = np.minimum(frequencies, shares)[added]
+        frequencies[added] = np.minimum(frequencies, predicted_fractions(head(site)))[added]
         frequencies[~added] *= (1 - frequencies[added].sum()) / frequencies[~added].sum()
     if len(unlabelled):
         each = np.full(len(unlabelled), min(_UNLABELLED_WEIGHT / len(unlabelled), 0.5))
@@ -110,7 +110,7 @@ def refit_to_prior(source: Source, features: np.ndarray, class_prior: np.ndarray
     head = head.scaled(_SHARPNESS / _spread(head(features)))
     logs = np.log(np.where(class_prior > 0, class_prior, 1))
     head = head.shifted(_offsets(head(features), class_prior) - logs)
-    had = np.bincount(Target().predict(source.head(features)), minlength=len(logs)) / len(features)
+    had = predicted_fractions(source.head(features))
     head = with_at_least(head, features, np.minimum(had, _MOST_KEPT), rarity)
     return _as_confident_as(source.head, head, features)
 

@@ -21,7 +21,7 @@ CONVTRAN_PREFIX = "convtran:"
 
 BACKBONES = {
     "facebook/dinov2-small": "DINOv2 ViT-S/14, self-supervised on 142M images (the default)",
-    "facebook/dinov2-base": "DINOv2 ViT-B/14, on the same images (the thorough recipe's)",
+    "facebook/dinov2-base": "DINOv2 ViT-B/14, on the same images",
     "deit_small_patch16_224.fb_in1k": "DeiT-Small, ImageNet-1k (TFS-ViT's)",
     "t2t_vit_t_14": "T2T-ViT-14 with a transformer tokeniser, ImageNet-1k (TFS-ViT's)",
     "t2t_vit_14": "T2T-ViT-14 with a performer tokeniser, ImageNet-1k",
