@@ -28,7 +28,8 @@ from afield.inference.novelty import FeatureStatistics
 from afield.inference.shift_test import compare_batch
 from afield.targets import Target
 
-LABELS, RARE, TOTALS, BATCHES = (1, 2, 5, 10, 20), (0.1, 0.02), (30, 60, 120), (5, 10, 30, 100)
+LABELS, RARE = (1, 2, 5, 10, 20, 50), (0.1, 0.02)
+TOTALS, BATCHES = (30, 60, 120), (5, 10, 30, 100)
 
 
 def held_out_table(model):
@@ -102,7 +103,7 @@ def adapted_heads(source, features, labels, rng, of_each=False):
             source, features, labels, count * (1 if of_each else classes), rng, of_each
         )
         name = f"{count} of each class" if of_each else f"{count} × classes, drawn"
-        yield name, source.head if found.harmful else found.head
+        yield name, source.head if found.refused else found.head
 
 
 def gains(source, features, labels, trial, rng):

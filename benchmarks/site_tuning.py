@@ -21,6 +21,7 @@ import afield
 from afield.adaptation.sampling import stratify
 from afield.adaptation.source import Source
 from afield.adaptation.tuning import try_tuning
+from afield.adaptation.update import update
 from afield.inference.features import extract_features
 from afield.targets import Target
 
@@ -35,7 +36,7 @@ def even_sites(pools, counts):
 
 
 def skewed_sites(pools):
-    """Each class in turn is rare, with the fewest labels at which the default tunes."""
+    """The same, with each class in turn a tenth of the site and of its labels."""
     count = (SKEWED_LABELS - RARE_LABELS) // (len(pools) - 1)
     for rare, own in enumerate(pools):
         parts = [(rows[:count], rows[count:]) for rows in pools]
@@ -49,11 +50,13 @@ def compare(model, labelled, others, test):
     """Each class's recall on `test`, by the way of adapting."""
     strata = stratify(np.vstack([labelled.logits, others.logits]))
     design = {"current": labelled.logits, "strata": strata, "groups": np.arange(len(strata))}
-    found = try_tuning(model, Source.of(model), labelled, others, design, progress=False)
+    source, features = Source.of(model), np.vstack([labelled.features, others.features])
+    alone = update(source, features, np.arange(len(labelled)), labelled.labels, **design)
+    found = try_tuning(model, source, labelled, others, design, progress=False)
     moved = extract_features(found.model, test, cached=False, progress=False).features
     logits = {
         "not adapted": test.logits,
-        "head alone": found.head_alone.head(test.features),
+        "head alone": alone.head(test.features),
         "tuned": found.update.head(moved),
     }
     logits["the better on held-out labels"] = logits["tuned" if found.gain > 0 else "head alone"]

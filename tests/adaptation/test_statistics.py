@@ -143,6 +143,40 @@ def test_a_rare_class_with_few_labels_keeps_its_recall():
     assert max(falls) < 0.1
 
 
+def two_classes(rng, counts):
+    """Unit Gaussians that mirror each other, so the best boundary gives both the same recall."""
+    labels = np.repeat([0, 1], counts)
+    return rng.normal(size=(len(labels), 300)) + 0.12 * (2 * labels[:, None] - 1), labels
+
+
+def update_of_all(source, features, labels, **more):
+    rows = np.arange(len(labels))
+    how = {"current": source.head, "strata": stratify(source.head(features)), "groups": rows}
+    return update(source, features, rows, labels, **how | more)
+
+
+def test_many_labels_of_a_common_class_do_not_crowd_out_a_rare_one():
+    rng, recalls = np.random.default_rng(0), []
+    test, truth = two_classes(rng, (1000, 1000))
+    for _ in range(10):
+        source = Source(Head(rng.normal(size=(2, 300)), np.zeros(2)), None)
+        head = update_of_all(source, *two_classes(rng, (150, 12))).head
+        recalls.append(np.bincount(truth, head(test).argmax(axis=1) == truth) / 1000)
+    common, rare = np.mean(recalls, axis=0)
+    assert rare == pytest.approx(common, abs=0.08)
+
+
+def test_the_same_skewed_labels_again_gain_nothing():
+    rng = np.random.default_rng(0)
+    source, site = (
+        Source(Head(rng.normal(size=(2, 300)), np.zeros(2)), None),
+        two_classes(rng, (150, 12)),
+    )
+    first = update_of_all(source, *site)
+    again = update_of_all(source, *site, current=first.head, seen=np.ones(162, bool))
+    assert again.gain.value == 0 and again.before.value == first.after.value
+
+
 def test_labels_take_images_from_a_class_that_the_site_lacks():
     world = World()
     shift = world.collapsing_shift()

@@ -39,9 +39,13 @@ def test_tuning_that_gains_nothing_is_dropped(trained, shapes, tmp_path):
     assert run.summary["adapted"]["tuning"]["gain"] <= 0 and not backbone_moved(trained, run)
 
 
-@pytest.mark.parametrize(("count", "tried"), [(19, False), (20, True)])
-def test_tuning_is_tried_from_twenty_labels_a_class(trained, tints, tmp_path, count, tried):
-    for name in SHAPES:
+@pytest.mark.parametrize(
+    ("counts", "tried"), [((19, 19, 19), False), ((20, 20, 20), True), ((40, 40, 12), False)]
+)
+def test_tuning_needs_twenty_labels_a_class_and_no_rare_one(
+    trained, tints, tmp_path, counts, tried
+):
+    for name, count in zip(SHAPES, counts, strict=True):
         (tmp_path / "site" / name).mkdir(parents=True)
         for number in range(count):
             shutil.copy(tints / name / f"{number}.png", tmp_path / "site" / name)

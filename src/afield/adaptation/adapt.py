@@ -204,7 +204,7 @@ def _with_labels(
         if tried.gain > 0:
             start, features, found = tried.model, tried.features, tried.update
             site_features = extract_features(start, site, progress=progress).features
-    if found.harmful or (found.advice == "keep" and found.gain.value < 0):
+    if found.refused:
         raise AfieldError(
             f"{found.reason} Nothing was written. Keep the current model, or label more images."
         )

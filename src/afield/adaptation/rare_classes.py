@@ -14,6 +14,7 @@ _RARE = (0.4, 0.6)
 # the images that the old head gave it.
 _LABELS_TO_MOVE, _LABELS_TO_SHRINK = 2.0, 10.0
 _FALSE_ALARMS = 15  # So many count as one label of the class, and twice as many as four.
+_LABELS_TO_BALANCE = 4  # With fewer, leaving one out changes the class too much.
 
 
 def protect_rare_classes(
@@ -45,6 +46,21 @@ def protect_rare_classes(
     return with_at_least(interpolate(new, old, kept), site, least, rarity)
 
 
+def midway_offsets(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """What to add to rare classes' logits to put their boundaries midway, from out-of-fold logits.
+
+    A class with many labels is fitted better than one with few, so on new images its margins are
+    wider, even where both had the same weight in the fit.
+    """
+    counts = np.bincount(labels, minlength=logits.shape[1])
+    rarity, margins = rarity_of(counts / len(labels)), _margins(logits)
+    offsets = np.zeros(len(counts))
+    for label in np.flatnonzero((rarity > 0) & (counts >= _LABELS_TO_BALANCE)):
+        own = labels == label
+        offsets[label] = -(margins[own, label].mean() + margins[~own, label].mean()) / 2
+    return rarity * offsets.clip(min=0)
+
+
 def predicted_fractions(logits: np.ndarray) -> np.ndarray:
     """For each class, the fraction of the images that are predicted as it."""
     return np.bincount(Target().predict(logits), minlength=logits.shape[1]) / len(logits)
@@ -67,10 +83,13 @@ def interpolate(new: Head, old: Head, kept: np.ndarray) -> Head:
 
 def with_at_least(head: Head, site: np.ndarray, least: np.ndarray, rarity: np.ndarray) -> Head:
     """The head with each rare class's bias raised until it gets that fraction of the site."""
-    logits, offsets = head(site), np.zeros(len(least))
-    second, best = np.sort(logits)[:, -2:].T
+    margins, offsets = _margins(head(site)), np.zeros(len(least))
     for label in np.flatnonzero(rarity * least):
-        own = logits[:, label]
-        deficits = np.where(own == best, second, best) - own
-        offsets[label] = max(np.quantile(deficits, least[label]), 0)
+        offsets[label] = max(np.quantile(-margins[:, label], least[label]), 0)
     return head.shifted(rarity * offsets)
+
+
+def _margins(logits: np.ndarray) -> np.ndarray:
+    """Each logit less the greatest of the image's others."""
+    second, best = np.sort(logits)[:, -2:, None].swapaxes(0, 1)
+    return logits - np.where(logits == best, second, best)

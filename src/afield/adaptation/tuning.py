@@ -16,14 +16,15 @@ from afield.metrics.folds import deal_folds
 from afield.storage.run_folder import MODEL_NAME
 from afield.targets import Target
 
-# Labels a class, on average and at least. benchmarks/site_tuning.py shows from where tuning wins.
-_MEAN_PER_CLASS, _LEAST_PER_CLASS = 20, 10
+# benchmarks/site_tuning.py shows from how many labels a class tuning wins, and that it memorises
+# a class with far fewer than the others, which then loses its recall.
+_MEAN_PER_CLASS, _LEAST_OF_MEAN = 20, 0.5
 _GOOD_ENOUGH = 0.95
 _PARTS = 4
 
 
 def should_tune(model: Predictor, counts: np.ndarray, head_alone: Update) -> bool:
-    is_enough = counts.mean() >= _MEAN_PER_CLASS and counts.min() >= _LEAST_PER_CLASS
+    is_enough = counts.mean() >= _MEAN_PER_CLASS and counts.min() >= _LEAST_OF_MEAN * counts.mean()
     can_tune = model.file_name == MODEL_NAME and not model.metadata.is_detector
     can_tune &= model.metadata.pooling is None
     return is_enough and can_tune and head_alone.after.value < _GOOD_ENOUGH

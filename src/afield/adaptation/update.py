@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from afield.adaptation.estimates import Estimate, balanced_accuracy, paired_gain
+from afield.adaptation.rare_classes import midway_offsets
 from afield.adaptation.refit import refit_labelled
 from afield.adaptation.sampling import sampling_weights
 from afield.adaptation.source import Source
@@ -51,6 +52,11 @@ class Update:
     measured: bool
     scored: int
     harmful: bool
+
+    @property
+    def refused(self) -> bool:
+        """Whether `adapt` keeps the current model."""
+        return self.harmful or (self.advice == "keep" and self.gain.value < 0)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -119,6 +125,11 @@ def update(
             before[again] = after[again] if seen.all() else fit(seen & ~fold)(labelled[again])
 
     head = fit(folds >= 0)
+    if not target.multi_label:
+        offsets = midway_offsets(after[held_out], labels[held_out])
+        head, after = head.shifted(offsets), after + offsets
+        if seen.any():
+            before[seen] += midway_offsets(before[seen], labels[seen])
     # A temperature would move a multi-label model's decisions away from those that are scored.
     if held_out.sum() >= _LABELS_FOR_TEMPERATURE and not target.multi_label:
         head = head.scaled(
